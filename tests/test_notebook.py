@@ -123,3 +123,19 @@ def test_an_interrupt_leaves_nothing_and_the_next_cell_runs(kernel):
     assert "KeyboardInterrupt" in kernel.output_of(request)
     assert not any(map(alive, workers))
     assert kernel.run("print(gang.run(lambda: 6 * 7))") == "42\n"
+
+
+def test_a_search_updates_one_table_in_its_cell(kernel):
+    request = kernel.send("gang.tune(lambda x: x, {'x': [1, 2]}, minimize=True, sampler='grid').trials")
+    pages = []
+    while (message := kernel.client.get_iopub_msg(timeout=90))["content"].get(
+        "execution_state"
+    ) != "idle" or (message["parent_header"].get("msg_id") != request):
+        if "data" in message["content"]:
+            pages.append((message["msg_type"], message["content"]["data"]["text/html"]))
+    assert [kind for kind, _ in pages] == [
+        "display_data",
+        *["update_display_data"] * (len(pages) - 2),
+        "execute_result",
+    ]
+    assert "running" in pages[0][1] and "2 trials (2 succeeded)" in pages[-2][1] and "<table>" in pages[-1][1]

@@ -18,6 +18,8 @@ __all__ = [
     "Role",
     "State",
     "Status",
+    "Study",
+    "Trial",
     "UsageError",
     "__version__",
     "attach",
@@ -25,10 +27,14 @@ __all__ = [
     "dry_run",
     "engines",
     "load_checkpoint",
+    "loguniform",
     "module",
+    "randint",
+    "report",
     "save_checkpoint",
     "should_stop",
     "submit",
+    "uniform",
 ]
 
 if _TYPE_CHECKING:
@@ -38,13 +44,18 @@ if _TYPE_CHECKING:
     from ._client.gang import Gang
     from ._client.job import Job
     from ._spec import State, Status, module
+    from ._tuning.results import Study, Trial
+    from ._tuning.space import loguniform, randint, uniform
     from ._worker.checkpoints import load_checkpoint, save_checkpoint
     from ._worker.context import Context, context
+    from ._worker.metrics import report
     from ._worker.stops import should_stop
 else:
     # Agents and workers import this package too, and should not pay for the caller's side.
     _HOMES = {
         **dict.fromkeys(("App", "Role", "dry_run", "submit"), "._client.app"),
+        **dict.fromkeys(("Study", "Trial"), "._tuning.results"),
+        **dict.fromkeys(("loguniform", "randint", "uniform"), "._tuning.space"),
         "attach": "._client.catalog",
         "Context": "._worker.context",
         "Gang": "._client.gang",
@@ -54,6 +65,7 @@ else:
         "context": "._worker.context",
         "load_checkpoint": "._worker.checkpoints",
         "module": "._spec",
+        "report": "._worker.metrics",
         "save_checkpoint": "._worker.checkpoints",
         "should_stop": "._worker.stops",
     }

@@ -160,7 +160,7 @@ def refuse(name: str, value: object, fix: str) -> NoReturn:
     raise UsageError(f"{name}={value!r}: {fix}.")
 
 
-def _count(name: str, value: object, least: int = 1) -> int:
+def whole(name: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         refuse(name, value, f"give a whole number, {least} or more")
     return int(value)
@@ -169,7 +169,7 @@ def _count(name: str, value: object, least: int = 1) -> int:
 def _worker_range(value: object) -> dict[str, object]:
     if not isinstance(value, tuple | list):
         return {"fewest_workers": None}
-    if len(value) != 2 or _count("workers", value[0]) > _count("workers", value[1]):
+    if len(value) != 2 or whole("workers", value[0]) > whole("workers", value[1]):
         refuse("workers", value, "give a number, or (fewest, most)")
     return {"workers": value[1], "fewest_workers": value[0] if value[0] < value[1] else None}
 
@@ -280,24 +280,24 @@ def is_asked_for(path: str, patterns: Iterable[str]) -> bool:
 
 
 _CHECKS: dict[str, Any] = {
-    "workers": _count,
-    "workers_per_node": _count,
+    "workers": whole,
+    "workers_per_node": whole,
     "cpus_per_worker": positive,
     "gpus_per_worker": _gpus,
     "memory_per_worker": parse_size,
     "backend": _backend,
-    "max_restarts": lambda name, value: _count(name, value, least=0),
+    "max_restarts": lambda name, value: whole(name, value, least=0),
     "timeout": positive,
     "grace_period": _number,
     "env": _environment,
     "warm": switch,
     "code": lambda name, value: value if value is False else _paths(name, value),
     "outputs": _outputs,
-    "fewest_workers": _count,
-    "max_disruptions": lambda name, value: _count(name, value, least=0),
+    "fewest_workers": whole,
+    "max_disruptions": lambda name, value: whole(name, value, least=0),
     "hang_timeout": positive,
     "checkpoint_dir": _location,
-    "keep_checkpoints": _count,
+    "keep_checkpoints": whole,
     "force_resume": switch,
     "detach": switch,
 }

@@ -1,8 +1,15 @@
+import os
+
 import lab
+import lab_dask
 import lab_docker
 import lab_kubernetes
+import lab_ray
 import lab_slurm
 import pytest
+
+# Short-lived JVMs spend most of their time in the optimizing compiler and in parallel collection.
+os.environ["JAVA_TOOL_OPTIONS"] = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData"
 
 
 def pytest_collection_modifyitems(items):
@@ -31,6 +38,18 @@ def docker():
 @pytest.fixture(scope="module")
 def kubernetes():
     with lab_kubernetes.cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def ray_cluster():
+    with lab_ray.cluster() as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+def dask_cluster():
+    with lab_dask.cluster() as cluster:
         yield cluster
 
 

@@ -169,6 +169,7 @@ def _spark_env(on):
         "SPARK_HOME": str(SPARK),
         "SPARK_LOCAL_IP": on.address,
         "SPARK_DAEMON_MEMORY": "512m",
+        **{name: os.environ[name] for name in ["JAVA_TOOL_OPTIONS"] if name in os.environ},
         "PYSPARK_PYTHON": str(PYTHON),
     }
 

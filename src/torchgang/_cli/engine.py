@@ -27,17 +27,18 @@ def build(name: str, options: Sequence[str], config: Config | None = None) -> En
             hint = suggest(head, fields) if fields else "It has none. Choose another with --on."
             raise UsageError(f"-o {head}: the engine {name} has no such option. {hint}")
         kind = str(field.type)
+        is_switch = kind.startswith("bool")
         whole = not dot and text.startswith("{")
         if kind.startswith("Mapping") != bool(dot) and not whole:
             form = field.name if dot else f"{field.name}.NAME"
             raise UsageError(f"-o {key}: write -o {form}=VALUE.")
-        if not equals and (field.name == "sbatch" or isinstance(field.default, bool)):
+        if not equals and (field.name == "sbatch" or is_switch):
             value: object = True
         elif not equals:
             raise UsageError(f"-o {key} needs a value: write -o {key}=VALUE.")
         elif field.name == "sbatch" and text.lower() in ("true", "false"):
             value = _SWITCHES[text.lower()]
-        elif isinstance(field.default, bool):
+        elif is_switch:
             value = _SWITCHES.get(text.lower(), text)
         elif "Mapping" in kind and (whole or "Any" in kind) and text.startswith(("{", "[")):
             value = _json(key, text)

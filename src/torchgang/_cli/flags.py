@@ -1,4 +1,4 @@
-"""The flags of `torchgang run`: all of torchrun's, and a few more."""
+"""The flags of `torchgang run`, which has all of torchrun's, and of `torchgang tune`."""
 
 from __future__ import annotations
 
@@ -13,6 +13,14 @@ from typing import Any, NoReturn
 from torchgang._errors import UsageError
 from torchgang._spec import STOP_SIGNALS, suggest
 
+_ABOUT_RUN = (
+    "Run a script as a gang of processes. Options may be spelled with - or _, and torchrun's may be set as "
+    "variables, such as PET_NPROC_PER_NODE."
+)
+_ABOUT_TUNE = (
+    "Search a script's hyper-parameters. Each trial is a gang, with its values in the place of {NAME} "
+    "in ARGS. The best trial is printed as JSON."
+)
 _SWITCH = None
 Reader = Callable[[str], Any]
 
@@ -144,7 +152,9 @@ _TORCHRUN = (
 )
 _own = functools.partial(_Flag, from_env=False)
 _OWN = (
-    _own("on", str, None, "the engine that starts all nodes: slurm, kubernetes, docker, ssh, spark or local"),
+    _own(
+        "on", str, None, "the engine for all nodes: slurm, kubernetes, docker, ssh, spark, ray, dask or local"
+    ),
     _own("option", str, (), "NAME=VALUE for the engine, such as hosts=a,b", "-o", repeats=True),
     _own("profile", str, None, "a named set of options from pyproject.toml or your config file"),
     _own("detach", _SWITCH, False, "print the job's id and return; the job goes on"),
@@ -165,19 +175,58 @@ _OWN = (
     _own("outputs", str, None, "a path or pattern of new files to bring back to this folder", repeats=True),
 )
 _USE_ENV = _Flag("use-env", _SWITCH, False, "do not pass --local-rank to the script", from_env=False)
+_TUNE = (
+    _own("param", str, (), "NAME=a,b,c or NAME=uniform(0,1), loguniform(..) or randint(..)", repeats=True),
+    _own("minimize", str, None, "the metric, which rank 0 prints as NAME=0.31 or NAME: 0.31, or reports"),
+    _own("maximize", str, None, "the same, where more is better"),
+    _own("pattern", str, None, "a regular expression whose group is the metric"),
+    _own("trials", _whole, None, "how many, with those in --storage"),
+    _own("timeout", _number, None, "seconds for the whole search"),
+    _own("trial-timeout", _number, None, "seconds for each trial"),
+    _own("parallel", _whole, None, "the most trials at a time. Default: as many as fit"),
+    _own("sampler", str, "tpe", "tpe, random or grid"),
+    _own("pruner", str, None, "median, asha or hyperband, to stop poor trials early"),
+    _own("seed", _whole, None, "for the sampler"),
+    _own("storage", str, None, "a folder or a database's URL. A search that is found there goes on"),
+    _own("name", str, None, "the study's name in that storage"),
+    _own("show", str, "table", "table, output or nothing"),
+    _own(
+        "pass-local-rank",
+        _one_of("local-rank", "local_rank"),
+        None,
+        "local-rank or local_rank: the flag that a script for torch.distributed.launch takes",
+    ),
+)
+_FOR_TRIALS = (
+    "nnodes",
+    "nproc-per-node",
+    "max-restarts",
+    "module",
+    "no-python",
+    "run-path",
+    "shutdown-timeout",
+)
+_NOT_FOR_TRIALS = ("detach", "dry-run", "timeout")
 
 
 def torchrun_values(flags: argparse.Namespace) -> dict[str, Any]:
     return {flag.attribute: getattr(flags, flag.attribute) for flag in _TORCHRUN}
 
 
-def parse(words: Sequence[str], env: Mapping[str, str], legacy: bool = False) -> argparse.Namespace:
+def parse(
+    words: Sequence[str], env: Mapping[str, str], legacy: bool = False, tune: bool = False
+) -> argparse.Namespace:
     """The command line beats a PET_ variable, which beats the default.
 
     Argparse only writes the help. It would look for abbreviations among the script's own arguments
     too, and so refuse `train.py --n 3`.
     """
     known = (*_TORCHRUN, *_OWN, *([_USE_ENV] if legacy else []))
+    program = "python -m torchgang.compat.launch" if legacy else "torchgang run"
+    if tune:
+        shared = (flag for flag in _TORCHRUN if flag.name in _FOR_TRIALS)
+        known = (*_TUNE, *shared, *(flag for flag in _OWN if flag.name not in _NOT_FOR_TRIALS))
+        program = "torchgang tune"
     values: dict[str, Any] = {}
     rest = list(words)
     while rest and rest[0].startswith("-") and rest[0] != "-":
@@ -185,7 +234,7 @@ def parse(words: Sequence[str], env: Mapping[str, str], legacy: bool = False) ->
         if word == "--":
             break
         if word in ("-h", "--h", "--he", "--hel", "--help"):
-            _show_help(known, "python -m torchgang.compat.launch" if legacy else "torchgang run")
+            _show_help(known, program, _ABOUT_TUNE if tune else _ABOUT_RUN)
         flag, text = _find(word, known)
         if flag.read is _SWITCH:
             if text is not None:
@@ -202,7 +251,7 @@ def parse(words: Sequence[str], env: Mapping[str, str], legacy: bool = False) ->
         if flag.attribute not in values:
             values[flag.attribute] = _default(flag, env)
     if not rest:
-        raise UsageError("No script was given. Write `torchgang run [options] SCRIPT [ARGS ...]`.")
+        raise UsageError(f"No script was given. Write `{program} [options] SCRIPT [ARGS ...]`.")
     script, *args = rest
     if args[:1] == ["--"]:
         del args[0]  # as torchrun does
@@ -250,12 +299,11 @@ def _read(source: str, read: Reader, text: str) -> Any:
         raise UsageError(f"{source}={text!r}: {error}.") from None
 
 
-def _show_help(known: Sequence[_Flag], program: str) -> NoReturn:
+def _show_help(known: Sequence[_Flag], program: str, description: str) -> NoReturn:
     parser = argparse.ArgumentParser(
         prog=program,
         usage="%(prog)s [options] SCRIPT [ARGS ...]",
-        description="Run a script as a gang of processes. Options may be spelled with - or _, and torchrun's "
-        "may be set as variables, such as PET_NPROC_PER_NODE.",
+        description=description,
     )
     for flag in known:
         names = [*filter(None, [flag.short]), f"--{flag.name}"]

@@ -13,7 +13,7 @@ from string import Template
 from torchgang._client.console import NOTICE, TRACEBACK, Console
 from torchgang._client.feed import Piece
 from torchgang._errors import UsageError
-from torchgang._wire.messages import STDERR, STDOUT
+from torchgang._wire.messages import METRICS, STDERR, STDOUT
 
 _BITS = {STDOUT: 1, STDERR: 2}
 
@@ -71,7 +71,7 @@ class LogFiles:
 
     def _route(self, piece: Piece) -> bool:
         """Write the piece to its files, and return whether the console shows it."""
-        if piece.stream == NOTICE:
+        if piece.stream in (NOTICE, METRICS):
             return True
         stream = STDERR if piece.stream == TRACEBACK else piece.stream
         local_rank = piece.rank % self._per_node

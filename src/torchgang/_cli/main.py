@@ -22,6 +22,7 @@ Run a PyTorch script as a gang of processes.
 
 commands:
   run          run a script; takes every torchrun flag (see `torchgang run --help`), or TorchX's -s
+  tune         search its hyper-parameters (see `torchgang tune --help`)
   list         list the jobs
   status ID    show a job's state; ID may be `last`
   logs ID      print its output; -f follows it
@@ -50,6 +51,10 @@ def _dispatch(words: list[str]) -> int:
         from torchgang._cli import jobs
 
         return jobs.main("logs" if words[0] == "log" else words[0], words[1:])
+    if words[0] == "tune":
+        from torchgang._cli import flags, tune
+
+        return tune.main(flags.parse(words[1:], os.environ, tune=True))
     if words[0] != "run":
         raise UsageError(
             f"{words[0]!r} is not a command; see --help. "

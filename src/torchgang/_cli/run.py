@@ -54,7 +54,7 @@ def run(flags: argparse.Namespace) -> int:
     engine = engines.build(flags.on or "local", flags.option, settings)
     if engine._remote and flags.nnodes == _ONE_BY_DEFAULT and "nnodes" not in flags.given:
         flags.nnodes = str(engine._own_node_count(flags.detach))
-    target = _target(flags, engine._remote)
+    target = target_of(flags, engine._remote)
     place = rendezvous.meeting(flags)
     if flags.shutdown_timeout is None:
         flags.shutdown_timeout = int(setting("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30))
@@ -76,7 +76,7 @@ def run(flags: argparse.Namespace) -> int:
     return _run_under_torchs_agent(flags, target, place)
 
 
-def _target(flags: argparse.Namespace, remote: bool) -> targets.Target:
+def target_of(flags: argparse.Namespace, remote: bool) -> targets.Target:
     if flags.module and flags.no_python and not flags.run_path:
         raise UsageError("--module needs Python, so it does not go with --no-python. Leave out one of them.")
     kinds = {
@@ -125,12 +125,7 @@ def _run_own(
     target: targets.Target,
     place: rendezvous.Meeting,
 ) -> int:
-    if engine._remote and not flags.nproc_per_node.strip().isdecimal():
-        raise UsageError(
-            f"--nproc-per-node={flags.nproc_per_node} would count this machine's devices, not those of "
-            f"--on {flags.on}. Give a number."
-        )
-    nodes, per_node = node_range(flags.nnodes)[1], _workers_per_node(flags.nproc_per_node)
+    nodes, per_node = node_range(flags.nnodes)[1], workers_per_node(flags, engine)
     options = job_options(flags, settings, per_node)
     if flags.dry_run:
         print(pool.render(engine, options), end="")
@@ -220,9 +215,14 @@ def supervise(signals: str, start: Callable[[], Job[Any]]) -> tuple[int, Job[Any
     return 0, job
 
 
-def _workers_per_node(choice: str) -> int:
-    if choice.strip().isdecimal():
+def workers_per_node(flags: argparse.Namespace, engine: Engine) -> int:
+    if (choice := flags.nproc_per_node).strip().isdecimal():
         return int(choice)
+    if engine._remote:
+        raise UsageError(
+            f"--nproc-per-node={choice} would count this machine's devices, not those of --on {flags.on}. "
+            "Give a number."
+        )
     if choice == "cpu":
         return cpu_count()
     # Only torch knows which devices its build can use, and this process must not import it.

@@ -68,7 +68,8 @@ def load(profile: str | None = None) -> Config:
 def engine_fields(name: str) -> dict[str, dataclasses.Field[Any]]:
     """The options of an engine that text can give."""
     kind: Any = engine_type(name)
-    return {each.name: each for each in dataclasses.fields(kind) if each.init and each.name != "session"}
+    fields = dataclasses.fields(kind)
+    return {each.name: each for each in fields if each.init and each.name not in ("session", "client")}
 
 
 def _tables() -> Iterator[tuple[Path, str, _Table]]:

@@ -19,6 +19,8 @@ from torchgang.engines import Engine
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from torchgang._tuning.results import Study
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -184,6 +186,55 @@ class Gang:
             if self._blocks.depth and not self._options.detach:
                 self._blocks.jobs = [*filter(_is_unfinished, self._blocks.jobs), job]
         return job
+
+    def tune(
+        self,
+        target: Callable[..., Any] | Script,
+        space: Mapping[str, Any],
+        /,
+        *,
+        minimize: str | Literal[True] | None = None,
+        maximize: str | Literal[True] | None = None,
+        trials: int | None = None,
+        timeout: float | None = None,
+        parallel: int | None = None,
+        sampler: Literal["tpe", "random", "grid"] | Any = "tpe",
+        pruner: Literal["median", "asha", "hyperband"] | Any = None,
+        seed: int | None = None,
+        fixed: Mapping[str, Any] | None = None,
+        args: Sequence[Argument] = (),
+        pattern: str | None = None,
+        local_rank_flag: Literal["--local-rank", "--local_rank"] | None = None,
+        storage: str | os.PathLike[str] | Any = None,
+        name: str | None = None,
+        show: Literal["table", "output", "nothing"] = "table",
+    ) -> Study:
+        """Search for the best parameters. Every trial is a job with this gang's options.
+
+        Args:
+            target: A function, which gets the parameters by keyword, or a script.
+            space: For each parameter, a list, a range, `tg.uniform` and its like, or an Optuna distribution.
+            minimize: The metric's name: a key of the returned dict, a name in `tg.report`, or one that a
+                script prints. A returned number is always the metric, and True will do for that.
+            maximize: The same, where more is better.
+            trials: How many, with those in `storage`. Default: all of a grid, or until `timeout`.
+            timeout: Seconds for the whole search. The gang's own `timeout` is for each trial.
+            parallel: The most trials at a time. Default: as many as fit.
+            sampler: "tpe", "random", "grid", or an Optuna sampler.
+            pruner: What stops poor trials early: "median", "asha", "hyperband", or an Optuna pruner.
+            seed: For the sampler.
+            fixed: The target's other arguments.
+            args: A script's arguments, in which `{name}` stands for a parameter.
+            pattern: A regular expression whose group is the metric, for a script's output.
+            local_rank_flag: Passed to a script that was written for `torch.distributed.launch`.
+            storage: A folder, or an Optuna storage or its URL. A search that is found there goes on.
+            name: The study's name in that storage.
+            show: A live table, the workers' output, or nothing.
+        """
+        given = {key: value for key, value in locals().items() if key != "self"}
+        from torchgang._tuning import search
+
+        return search.run(self._engine, self._options, self._blocks.held, search.Request(**given))
 
     def dry_run(self) -> str:
         """The batch script, manifest or commands that a job would be started with, without secrets."""

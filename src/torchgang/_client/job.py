@@ -14,6 +14,7 @@ from torchgang._client.console import Console, Display
 from torchgang._client.progress import Progress
 from torchgang._errors import Error, UsageError
 from torchgang._spec import Status, suggest
+from torchgang._wire import measures
 
 if TYPE_CHECKING:
     from torchgang._client.follower import Follower
@@ -92,6 +93,13 @@ class Job(Generic[R_co]):
         """Wait, and return the files that have come back from other machines, also after a failure."""
         self.wait(timeout)
         return [self._record.folder / path for path in self._record.facts.get("outputs", ())]
+
+    def metrics(self) -> list[dict[str, float]]:
+        """What `tg.report` has been given so far, in order, each with its `step`."""
+        if not isinstance(self._source, Progress):
+            self._source.refresh()
+        found = measures.read(self._record.metrics)
+        return [{"step": each.step, **each.values} for each in found if not each.returned]
 
     def stacks(self) -> str:
         """Where every rank is now. Ranks with the same stack are shown once."""

@@ -7,8 +7,9 @@ import hashlib
 import os
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from torchgang._client import console
 from torchgang._client.record import Record
@@ -22,11 +23,15 @@ from torchgang._spec import JobOptions
 from torchgang._wire.messages import Code, Program, Terminal
 from torchgang.engines import Engine
 
+if TYPE_CHECKING:
+    from torchgang._client.snapshot import Snapshot
+
 # Remote workers get their node's environment, and of the caller's only these.
 _TRAVELLING_VARIABLES = (
     "CUDA_LAUNCH_BLOCKING",
     "NCCL_DEBUG",
     "NCCL_DEBUG_SUBSYS",
+    "TORCHGANG_PRELOAD",
     "TORCH_CPP_LOG_LEVEL",
     "TORCH_DISTRIBUTED_DEBUG",
     "TORCH_LOGS",
@@ -49,6 +54,11 @@ class Manner:
     lenient: bool = False  # a project that is too large sends its modules alone
     job_id: str | None = None
     facts: Mapping[str, object] = field(default_factory=dict)  # more for the record
+    local_rank_flag: str | None = None
+    nodes: tuple[NodePlan, ...] | None = None  # if they have been chosen already
+    snapshot: Snapshot | None = None  # if the files have been read already
+    delivers_outputs: bool = True  # False: they stay in the record
+    on_news: Callable[[], object] = lambda: None
 
 
 @dataclass(frozen=True)
@@ -111,7 +121,7 @@ def prepare(
     programs, code, left_out = [part.target.program for part in parts], None, dict[str, str]()
     if engine._remote:
         programs, code, left_out = _pack(programs, options, manner, cargo)
-    nodes = _within(find_nodes(engine, options, target.parts), held)
+    nodes = _within(manner.nodes or find_nodes(engine, options, target.parts), held)
     options = replace(options, workers=sum(node.workers for node in nodes))
     roles = [_role(part, program) for part, program in zip(parts, programs, strict=True)]
     program = target.program if target.parts else programs[0]
@@ -143,6 +153,7 @@ def prepare(
         hang_warning=hang_warning,
         rejoin_timeout=engine._rejoin_timeout(),
         node_rank_variable=manner.node_rank_variable,
+        local_rank_flag=manner.local_rank_flag,
         first_host_variable=manner.first_host_variable,
         roles=tuple(roles) if target.parts else (),
     )
@@ -182,8 +193,10 @@ def _pack(
             None,
             {},
         )
-    taken = snapshot.take(programs, options, manner.more_files, manner.lenient)
+    taken = manner.snapshot or snapshot.take(programs, options, manner.more_files, manner.lenient)
     cargo.contents, cargo.places = taken.contents, taken.places
+    if manner.snapshot:
+        cargo.contents = open(os.dup(taken.contents.fileno()), "rb")  # noqa: SIM115 (closed with the cargo)
     return taken.programs, taken.code, taken.left_out
 
 

@@ -69,7 +69,8 @@ def launch(
             refused.pop_all()
             return Job(follower, manner.display)
         pool = held.pool if held else borrow(engine)
-        progress = Progress(prepared.plan, prepared.record, pool, prepared.left_out)
+        progress = Progress(prepared.plan, prepared.record, pool, prepared.left_out, manner.on_news)
+        progress.outputs.delivers = manner.delivers_outputs
         if prepared.announcement:
             progress.tell(prepared.announcement)
         with _lock:

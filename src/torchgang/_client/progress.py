@@ -20,7 +20,7 @@ from torchgang._control.placing import Pool
 from torchgang._control.plan import JobPlan, Outcome, Report
 from torchgang._control.recovery import RESIZE
 from torchgang._spec import State, Status
-from torchgang._wire.messages import EXCEPTION, RESULT, Chunk, Collected, Output, Started, Want
+from torchgang._wire.messages import EXCEPTION, METRICS, RESULT, Chunk, Collected, Output, Started, Want
 
 _LONGEST_LOOK = 30.0
 
@@ -32,7 +32,16 @@ def add_to_history(record: Record, attempt: int, kind: str, explanation: str) ->
 
 
 class Progress:
-    def __init__(self, plan: JobPlan, record: Record, pool: Pool, left_out: dict[str, str]) -> None:
+    def __init__(
+        self,
+        plan: JobPlan,
+        record: Record,
+        pool: Pool,
+        left_out: dict[str, str],
+        on_news: Callable[[], object] = lambda: None,
+    ) -> None:
+        """`on_news` is called after new output, and at the end."""
+        self._on_news = on_news
         self.plan = plan
         self.record = record
         self.status = Status(State.PENDING, plan.first_attempt)
@@ -46,6 +55,7 @@ class Progress:
         self._left_out = left_out
         self._changed = threading.Condition()
         self._feed = Feed()
+        self._metrics_size = _size(record.metrics)
         self._logs: dict[int, RankLog] = {}
         self._sizes: dict[Path, int] = {}
 
@@ -113,6 +123,11 @@ class Progress:
             self._append(self.record.result(message.rank), body)
         elif message.stream == EXCEPTION:
             self._append(self.record.exception(message.attempt, message.rank), body)
+        elif message.stream == METRICS:
+            with contextlib.suppress(OSError):
+                write_at(self.record.metrics, self._metrics_size, body)
+                self._metrics_size += len(body)
+            self._show(message.rank, METRICS, body)
         else:
             self._log(message.rank).write(message.stream, body)
             self._show(message.rank, message.stream, body)
@@ -147,6 +162,7 @@ class Progress:
                 self.status = self.record.status
                 self.outcome = outcome
                 self._changed.notify_all()
+            self._on_news()
 
     def _conclude(self, outcome: Outcome) -> None:
         failure = None
@@ -260,3 +276,12 @@ class Progress:
         with self._changed:
             self._feed.put(Piece(self.status.attempt, rank, stream, data))
             self._changed.notify_all()
+        self._on_news()
+
+
+def _size(path: Path) -> int:
+    """An earlier head may have begun the file."""
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0

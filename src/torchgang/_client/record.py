@@ -156,6 +156,10 @@ class Record:
         return self.folder / "logs"
 
     @property
+    def metrics(self) -> Path:
+        return self.logs / "metrics.jsonl"
+
+    @property
     def results(self) -> Path:
         return self.folder / "results"
 

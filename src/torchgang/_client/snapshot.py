@@ -37,27 +37,35 @@ class Snapshot:
 
 
 def take(
-    programs: Sequence[Program], options: JobOptions, also: Sequence[str] = (), lenient: bool = False
+    programs: Sequence[Program],
+    options: JobOptions,
+    also: Sequence[str] = (),
+    lenient: bool = False,
+    never: Sequence[str] = (),
 ) -> Snapshot:
-    """Scripts, and the files in `also`, travel in any case.
+    """Scripts, and the files in `also`, travel in any case. The folders in `never` do not.
 
     With `lenient`, a project that is too large sends its modules alone.
     """
     try:
         try:
-            return _take(programs, options, also, only_modules=False)
+            return _take(programs, options, also, never, only_modules=False)
         except _TooMuch:
             if not lenient:
                 raise
-            return _take(programs, options, also, only_modules=True)
+            return _take(programs, options, also, never, only_modules=True)
     except _TooMuch as refusal:
         raise UsageError(str(refusal)) from None
 
 
 def _take(
-    programs: Sequence[Program], options: JobOptions, also: Sequence[str], only_modules: bool
+    programs: Sequence[Program],
+    options: JobOptions,
+    also: Sequence[str],
+    never: Sequence[str],
+    only_modules: bool,
 ) -> Snapshot:
-    picker = _Picker(options.checkpoint_dir)
+    picker = _Picker([*never, options.checkpoint_dir or home(), home()])
     programs = [_add_program(picker, program, options, only_modules) for program in programs]
     for name in (*(options.code or ()), *also):
         picker.add_asked(name, programs[0].cwd)
@@ -90,13 +98,13 @@ def _add_script(picker: _Picker, program: Program, path: list[str]) -> tuple[Pro
 
 
 class _Picker:
-    def __init__(self, checkpoints: str | None) -> None:
+    def __init__(self, stores: Sequence[str | os.PathLike[str]]) -> None:
         self.left_out: dict[str, str] = {}
         self._sizes: dict[str, int] = {}
         self._folders: set[str] = set()
         self._links: dict[str, str] = {}
         self._walked: set[str] = set()
-        self._stores = {os.path.realpath(home()), os.path.realpath(checkpoints or home())}
+        self._stores = {os.path.realpath(store) for store in stores}
 
     def add_own(self, path: str, only_modules: bool) -> None:
         if not os.path.isdir(path):

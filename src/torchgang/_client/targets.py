@@ -121,6 +121,16 @@ def function(
     return Target(program, (), file, has_bytecode, fingerprint.of_call(program, names))
 
 
+def wrapped(wrapper: Callable[..., Any], target: Callable[..., Any], args: Sequence[Any]) -> Target:
+    """Runs `wrapper(target, *args)`, under the target's own name."""
+    from torchgang._client import payload
+
+    program = function_program(target)
+    names = {program.name: target, "its arguments": args}
+    file, has_bytecode = payload.write(payload.CallPickler, (wrapper, (target, *args), {}), target, names)
+    return Target(program, (), file, has_bytecode, {"target": program.name})
+
+
 def function_program(target: Callable[..., Any], backend: str | None = None) -> Program:
     if getattr(sys.modules.get("torchgang._worker.functions"), "loading", False):
         raise UsageError(

@@ -25,7 +25,8 @@ def raise_unless_succeeded(record: Record, load_cause: bool = True) -> None:
     kept = record.facts["options"].get("checkpoint_dir") or (
         record.checkpoints.exists() and record.checkpoints
     )
-    resume = f"To resume, run it again with checkpoint_dir={str(kept)!r}.\n" if kept else ""
+    resumable = kept and "trial" not in record.facts
+    resume = f"To resume, run it again with checkpoint_dir={str(kept)!r}.\n" if resumable else ""
     parts = [failure["text"], recount(record.facts.get("history", ())), f"{resume}Log: {log}"]
     error = JobFailed(
         "\n\n".join(filter(None, parts)),

@@ -111,6 +111,8 @@ def worker_plans(
         if role.variants:
             variant = role.variants[rank - role_ranks.start]
             env, args = {**env, **variant.env}, list(variant.args)
+        if plan.local_rank_flag:
+            args.insert(0, f"{plan.local_rank_flag}={local_rank}")
         if plan.first_host_variable:
             env[plan.first_host_variable] = plan.nodes[0].address
         if plan.node_rank_variable:

@@ -21,6 +21,7 @@ class Request:
     grace: float = 30.0
     elastic: bool = False
     devices: tuple[str, ...] = ()  # the very GPUs, where the engine must choose them itself
+    gpu_part: float = 0  # set where the node needs less than all of its one GPU
 
     def covers(self, other: Request) -> bool:
         amounts = ((self.cpus, other.cpus), (self.gpus, other.gpus), (self.memory, other.memory))
@@ -97,7 +98,7 @@ class JobPlan:
     rejoin_timeout: float = 600.0  # how long a restart waits for nodes
     first_attempt: int = 0
     node_rank_variable: str | None = None  # set to the node's number, beside GROUP_RANK
-
+    local_rank_flag: str | None = None  # goes before a script's own arguments, with the local rank
     first_host_variable: str | None = None  # set to the first node's address
     roles: tuple[RolePlan, ...] = ()  # of an app. Their ranks, and their nodes, are in this order
     earlier_endings: tuple[str, ...] = ()  # the kinds that ended attempts under an earlier controller

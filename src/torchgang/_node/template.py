@@ -1,7 +1,7 @@
 """A process that has imported torch, and forks a keeper for each link that the agent hands it.
 
 It runs no tensor operation and never asks about CUDA: threads and driver state do not survive a
-fork. It imports no user code, and no framework that reads its rank at import.
+fork. Unless asked, it imports no user code, and no framework that reads its rank at import.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ from torchgang._node import keeper, tree
 from torchgang._worker import patches
 from torchgang._worker.stops import NOTICES
 
-# The first optimizer imports torch._dynamo, which takes as long as torch itself.
-_OPTIONAL = ("torch._dynamo", "numpy.random", "torchgang._wire.values", "torchgang._worker.functions")
+_PRELOADED = "torch._dynamo"  # the first optimizer imports it, which takes as long as torch itself
+_OPTIONAL = ("numpy.random", "torchgang._wire.values", "torchgang._worker.functions")
 
 
 def _preload(library_path: list[str]) -> None:
@@ -31,7 +31,7 @@ def _preload(library_path: list[str]) -> None:
     sys.path[:0] = library_path
     gc.disable()  # there is nothing to collect yet, and looking costs a tenth of the time
     importlib.import_module("torch.distributed").TCPStore  # noqa: B018 (absent from some builds)
-    for name in _OPTIONAL:
+    for name in (*os.environ.get("TORCHGANG_PRELOAD", _PRELOADED).replace(",", " ").split(), *_OPTIONAL):
         with contextlib.suppress(Exception):
             importlib.import_module(name)
     patches.install()

@@ -25,7 +25,7 @@ from typing import Any, ClassVar
 from torchgang._wire.records import record
 
 STDOUT, STDERR, PAYLOAD, RESULT, EXCEPTION = "stdout", "stderr", "payload", "result", "exception"
-CODE, CHECKPOINT = "code", "checkpoint"
+CODE, CHECKPOINT, METRICS = "code", "checkpoint", "metrics"
 KEPT_DAYS = 7  # for which a node keeps the new files that did not go back
 
 
@@ -53,6 +53,7 @@ class Program(_Encodable):
     python: str | None = None  # another interpreter than the agent's
     backend: str | None = None
     root: str = ""  # on a node, the folder that stands for the caller's "/"
+    scored: bool = False  # the numbers that a function returns are reported too
 
 
 @record

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import IO, Any
 
 
 def split_storage(value: object) -> tuple[Any, str] | None:
@@ -51,3 +51,9 @@ def with_dtype(storage: Any, dtype: str) -> Any:
     import torch
 
     return torch.storage.TypedStorage(wrap_storage=storage, dtype=getattr(torch, dtype), _internal=True)
+
+
+def load_on_cpu(file: IO[bytes]) -> Any:
+    import torch
+
+    return torch.load(file, map_location="cpu", weights_only=False)

@@ -10,7 +10,7 @@ from typing import Any
 
 from torchgang._wire import values
 from torchgang._wire.messages import RESULT
-from torchgang._worker import scripts
+from torchgang._worker import metrics, scripts
 from torchgang._worker.channel import Channel
 from torchgang._worker.group import join_group
 
@@ -39,6 +39,8 @@ def run(channel: Channel) -> None:
     del definitions
     join_group(assignment.program.backend)
     value = function(*args, **kwargs)
+    if assignment.program.scored:
+        metrics.report_returned(value)
     if assignment.worker.returns and channel.mine:
         try:
             values.Pickler(channel.writer(RESULT)).write_value(value, {"result": value})

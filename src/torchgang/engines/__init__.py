@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from torchgang.engines import _names
 from torchgang.engines._base import Capabilities, Engine
 
-__all__ = ["SSH", "Capabilities", "Docker", "Engine", "Kubernetes", "Local", "Slurm", "Spark"]
+__all__ = ["SSH", "Capabilities", "Dask", "Docker", "Engine", "Kubernetes", "Local", "Ray", "Slurm", "Spark"]
 
 if _TYPE_CHECKING:
+    from torchgang.engines._dask import Dask
     from torchgang.engines._docker import Docker
     from torchgang.engines._kubernetes import Kubernetes
     from torchgang.engines._local import Local
+    from torchgang.engines._ray import Ray
     from torchgang.engines._slurm import Slurm
     from torchgang.engines._spark import Spark
     from torchgang.engines._ssh import SSH

@@ -3,7 +3,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -79,6 +79,10 @@ class Engine(abc.ABC):
             for role, options in enumerate(roles)
             for node in self._nodes(options, env)
         )
+
+    def _lanes(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[tuple[NodePlan, ...]]:
+        """The nodes of each of the jobs that can run side by side. It has no end if a scheduler decides."""
+        return itertools.repeat(self._nodes(options, env))
 
     def _render(self, nodes: Sequence[NodePlan], options: JobOptions, job: str) -> str:
         """What would be sent, less its secrets."""

@@ -7,7 +7,7 @@ import os
 import shutil
 import subprocess
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
@@ -18,9 +18,10 @@ from torchgang._errors import PlacementError
 from torchgang._spec import JobOptions, parse_size, refuse
 from torchgang._wire.devices import memory_size, visible_gpus
 from torchgang._wire.messages import Failure
-from torchgang._wire.processes import describe_exit
+from torchgang._wire.processes import cpu_count, describe_exit
 from torchgang.engines._bundle import bundle
 from torchgang.engines._janitor import Janitor
+from torchgang.engines._packing import side_by_side
 from torchgang.engines._piped import PipedAgent
 from torchgang.engines._remote import RemoteEngine, requested_nodes, text_option, words_option
 
@@ -82,6 +83,17 @@ class Docker(RemoteEngine):
 
     def _app_nodes(self, roles: Sequence[JobOptions], env: Mapping[str, str]) -> tuple[NodePlan, ...]:
         return self._with_devices(super()._app_nodes(roles, env), env)
+
+    def _lanes(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[tuple[NodePlan, ...]]:
+        """By this machine's size, which a remote daemon's may differ from."""
+        nodes = self._nodes(options, env)
+        count = side_by_side(
+            replace(options, gpus_per_worker=0), options.workers, cpu_count(), 0, memory_size()
+        )
+        if each := sum(node.request.gpus for node in nodes):
+            count = min(count, len(visible_gpus(env) if self.gpus is None else self.gpus) // each)
+        every = self._with_devices(nodes * count, env)
+        return (every[first : first + len(nodes)] for first in range(0, len(every), len(nodes)))
 
     def _with_devices(self, nodes: Sequence[NodePlan], env: Mapping[str, str]) -> tuple[NodePlan, ...]:
         if not (need := sum(node.request.gpus for node in nodes)):

@@ -1,10 +1,11 @@
 from __future__ import annotations
 
 import importlib.util
+import itertools
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -102,6 +103,11 @@ class Kubernetes(RemoteEngine):
             )
         sharers = math.floor(1 / options.gpus_per_worker + 1e-9) if options.gpus_per_worker else 1
         return requested_nodes(options, options.workers_per_node or max(1, sharers), self.image or "")
+
+    def _lanes(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[tuple[NodePlan, ...]]:
+        """Nothing would limit the number of pods that ask for nothing."""
+        asks = options.cpus_per_worker or options.gpus_per_worker or options.memory_per_worker
+        return itertools.islice(super()._lanes(options, env), None if asks else 1)
 
     def _open(self) -> Pool:
         from torchgang.engines._batches import Batches

@@ -1,9 +1,10 @@
 from __future__ import annotations
 
+import itertools
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -45,6 +46,12 @@ class Local(Engine):
                 "Use fewer workers, or fractions to share a GPU."
             )
         return nodes
+
+    def _lanes(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[tuple[NodePlan, ...]]:
+        from torchgang.engines._packing import side_by_side
+
+        count = side_by_side(options, options.workers, cpu_count(), len(visible_gpus(env)), memory_size())
+        return itertools.repeat(self._nodes(options, env), count)
 
     def _open(self) -> Pool:
         return ControlLoop(lambda seats: [_start_agent(seat) for seat in seats])

@@ -10,8 +10,10 @@ from torchgang.engines._base import Engine
 
 ENGINES = {
     "local": "Local",
+    "dask": "Dask",
     "docker": "Docker",
     "kubernetes": "Kubernetes",
+    "ray": "Ray",
     "slurm": "Slurm",
     "spark": "Spark",
     "ssh": "SSH",

@@ -61,6 +61,7 @@ def requested_nodes(options: JobOptions, size: int, image: str | None = None) ->
         image=image,
         grace=options.grace_period,
         elastic=options.fewest_workers is not None,
+        gpu_part=part if (part := round(size * (options.gpus_per_worker or 0), 4)) < 1 else 0,
     )
     return tuple(
         NodePlan(f"node-{number}", min(size, options.workers - first), request=request)

@@ -1,9 +1,10 @@
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -125,6 +126,10 @@ class Slurm(RemoteEngine):
         if stays := self._stays(roles[0].detach):
             roles = [replace(role, workers_per_node=role.workers_per_node or role.workers) for role in roles]
         return self._fitting(super()._app_nodes(roles, env), stays)
+
+    def _lanes(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[tuple[NodePlan, ...]]:
+        """Within an allocation, every job begins at its first node."""
+        return itertools.islice(super()._lanes(options, env), 1 if self._stays(False) else None)
 
     def _fitting(self, nodes: tuple[NodePlan, ...], stays: bool) -> tuple[NodePlan, ...]:
         if stays and len(nodes) > (have := commands.nodes_of_this_job()):

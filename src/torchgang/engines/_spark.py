@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -70,6 +70,9 @@ class Spark(RemoteEngine):
 
     def _elastic_nodes(self, options: JobOptions, env: Mapping[str, str]) -> tuple[NodePlan, ...]:
         return self._nodes(options, env)
+
+    def _lanes(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[tuple[NodePlan, ...]]:
+        return self._flavour().lanes(options)
 
     def _controller_is_here(self) -> bool:
         return not is_connect(self._session())

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -68,6 +68,15 @@ class Classic:
         names = [f"driver-{number}" for number in range(on_driver)]
         names += [f"task-{number}" for number in range(len(sizes) - on_driver)]
         return tuple(NodePlan(name, size, cpus=slot.cpus) for name, size in zip(names, sizes, strict=True))
+
+    def lanes(self, options: JobOptions) -> Iterator[tuple[NodePlan, ...]]:
+        """Only the first may use the driver."""
+        yield (first := self.nodes(options))
+        slots = self._executor_slots(layout.Slot.of(self._setting), 1)
+        slots -= sum(node.name.startswith("task-") for node in first)
+        shares_gpus = self._local and self._driver_gpus()
+        while (slots := slots - len(first)) >= 0 and not shares_gpus:
+            yield tuple(replace(node, name=f"task-{number}") for number, node in enumerate(first))
 
     def open(self) -> Pool:
         return ControlLoop(self._place, self._engine._patience())

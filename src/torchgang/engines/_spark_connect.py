@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import pickle
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import IO, TYPE_CHECKING, Any
 
@@ -32,6 +33,7 @@ MOST_CARGO = 100 << 20  # a request may have 128 MiB, unless the server allows m
 _TRIAL_TIME = 4.0
 _OCCUPY_TIME = 1.5
 _LONGEST_COUNT = 45.0
+_MOST_LANES = 64
 _MOST_UNASKED_BYTES = 256 << 20  # a downloaded dataset must not cost the job its result
 
 
@@ -87,6 +89,11 @@ class Connect:
             NodePlan(f"task-{number}", size, cpus=slot.cpus) for number, size in enumerate(sizes[:slots])
         )
 
+    def lanes(self, options: JobOptions) -> Iterator[tuple[NodePlan, ...]]:
+        yield (nodes := self.nodes(options))
+        if (most := self._most_slots(_MOST_LANES * len(nodes))) >= 2 * len(nodes):
+            yield from itertools.repeat(nodes, self._count_slots(most) // len(nodes) - 1)
+
     def open(self) -> Pool:
         self._engine._patience()
         return _Stages(self)
@@ -103,16 +110,18 @@ class Connect:
         """
         if self._ask(self._occupying(wanted, 0.0, barrier=True), _TRIAL_TIME) is not None:
             return wanted
-        # There are never more slots than Spark's default number of partitions, unless that was set.
-        most = wanted
-        if self._setting("spark.default.parallelism") is None:
-            partitions = self._session.range(1 << 16).selectExpr("spark_partition_id() AS number")
-            rows = self._ask(partitions.selectExpr("max(number) + 1"), self._patience)
-            if rows is None:
-                return 0
-            most = min(wanted, rows[0][0])
+        if not (most := self._most_slots(wanted)):
+            return 0
         # The first count may be too low, while executors and their Pythons are starting.
         return wanted if self._count_slots(most) == wanted else self._count_slots(most)
+
+    def _most_slots(self, wanted: int) -> int:
+        """There are never more than Spark's default number of partitions, unless that was set."""
+        if self._setting("spark.default.parallelism") is not None:
+            return wanted
+        partitions = self._session.range(1 << 16).selectExpr("spark_partition_id() AS number")
+        rows = self._ask(partitions.selectExpr("max(number) + 1"), self._patience)
+        return min(wanted, rows[0][0]) if rows else 0
 
     def _count_slots(self, most: int) -> int:
         rows = self._ask(self._occupying(most, _OCCUPY_TIME, barrier=False), self._patience) or []

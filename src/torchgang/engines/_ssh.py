@@ -1,11 +1,15 @@
 from __future__ import annotations
 
+import concurrent.futures
+import contextlib
 import functools
 import math
 import os
+import re
 import shlex
 import shutil
-from collections.abc import Mapping, Sequence
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from torchgang._control.loop import ControlLoop
@@ -15,6 +19,7 @@ from torchgang._errors import PlacementError, UsageError
 from torchgang._spec import JobOptions, refuse
 from torchgang._wire.processes import describe_exit
 from torchgang.engines import _hosts
+from torchgang.engines._packing import side_by_side
 from torchgang.engines._remote import RemoteEngine, python_choices, text_option
 
 # Nothing here weakens a check. BatchMode turns a prompt, which no one would see, into an error.
@@ -32,6 +37,10 @@ _ADVICE = {
     "Permission denied (": "torchgang cannot type a password or a passphrase: set up a key, or an ssh-agent",
 }
 _NO_PYTHON = 127
+_MEASURE = b"""unset OMP_NUM_THREADS
+gpus=$(nvidia-smi -L 2>/dev/null | grep -c ^GPU)
+echo torchgang $(nproc) $gpus $(grep MemTotal /proc/meminfo | tr -cd 0-9)
+"""
 
 
 @dataclass(frozen=True)
@@ -98,6 +107,33 @@ class SSH(RemoteEngine):
             for role, options in enumerate(roles)
             for node in self._nodes(options, env)
         )
+
+    def _lanes(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[tuple[NodePlan, ...]]:
+        """Each takes the hosts that have the most room left."""
+        yield (first := self._nodes(options, env))
+        with concurrent.futures.ThreadPoolExecutor(32) as logins:
+            sizes = dict(zip(self._known, logins.map(self._measure, self._known), strict=True))
+        each, room = max(node.workers for node in first), dict[str, int]()
+        for host, size in sizes.items():
+            fit = side_by_side(options, each, *size) if size else 0
+            room[host.name] = fit if host.slots is None else min(fit, host.slots // each)
+        nodes = first
+        while True:
+            room.update((node.name, room[node.name] - 1) for node in nodes)
+            names = sorted(room, key=lambda name: -room[name])[: len(first)]
+            if room[names[-1]] <= 0:
+                return
+            yield (nodes := tuple(replace(node, name=name) for node, name in zip(first, names, strict=True)))
+
+    def _measure(self, host: _hosts.Host) -> tuple[int, int, int] | None:
+        """Its CPUs, GPUs and memory. None if it does not answer."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            said = subprocess.run(
+                self._command(host), input=_MEASURE, capture_output=True, timeout=30, start_new_session=True
+            )
+            if found := re.search(rb"torchgang (\d+) (\d+) (\d+)", said.stdout):
+                return int(found[1]), int(found[2]), int(found[3]) << 10
+        return None
 
     def _spread(self, workers: int) -> dict[_hosts.Host, int]:
         if (slots := sum(host.slots or math.inf for host in self._known)) < workers:

@@ -157,6 +157,20 @@ class EngineContract:
         for (worker, template), (next_worker, next_template) in zip(first, second, strict=True):
             assert worker != next_worker and template == next_template
 
+    def test_a_search_runs_its_trials_and_prunes_one(self, gang: Gang, engine: Engine) -> None:
+        optuna = pytest.importorskip("optuna")
+        live = engine.capabilities.live_logs
+        study = gang.options(backend="gloo").tune(
+            _drills.score,
+            {"loss": [1, 2, 9] if live else [1]},
+            minimize="loss",
+            sampler="grid",
+            pruner=optuna.pruners.ThresholdPruner(upper=10) if live else None,
+        )
+        states = {trial.params["loss"]: trial.state for trial in study.trials}
+        assert states == ({1: "succeeded", 2: "succeeded", 9: "pruned"} if live else {1: "succeeded"})
+        assert (study.best_value, study.best_result) == (3, "done")
+
     def test_a_detached_job_outlives_its_caller(
         self, gang: Gang, engine: Engine, make_engine: Callable[[], Engine]
     ) -> None:

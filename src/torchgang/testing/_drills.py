@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from torchgang._worker.context import context
+from torchgang._worker.metrics import report
 
 
 class DrillError(Exception):
@@ -25,6 +26,14 @@ def reduce_ranks(offset: int) -> tuple[int, Any]:
     total = torch.tensor(dist.get_rank() + offset)
     dist.all_reduce(total)
     return dist.get_rank(), total
+
+
+def score(loss: int) -> str:
+    """Goes on for ever if it is poor."""
+    while True:
+        report(loss=(total := reduce_ranks(loss)[1]))
+        if total < 10:
+            return "done"
 
 
 def fail_in_a_collective(how: str) -> None:

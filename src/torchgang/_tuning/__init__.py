@@ -1,0 +1,1 @@
+"""Searching hyper-parameters, with a job for each trial."""

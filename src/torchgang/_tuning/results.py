@@ -1,0 +1,160 @@
+"""What a search returns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchgang._errors import Error
+from torchgang._tuning import table
+
+RUNNING, SUCCEEDED, PRUNED, FAILED, UNFINISHED = "running", "succeeded", "pruned", "failed", "unfinished"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One job of a search.
+
+    Attributes:
+        number: From 0, as in Optuna.
+        state: `succeeded`, `pruned`, `failed`, or `unfinished` if the search has ended first.
+        params: What its target was given.
+        value: The metric. Of a trial that has not succeeded, its last report, or None.
+        metrics: The latest of all the numbers that it has reported or returned.
+        cause: Why it has failed.
+        kind: The `kind` of its `JobFailed`, or `nan` or `no_metric`.
+        job_id: For `tg.attach` and `torchgang logs`.
+        checkpoint_dir: Where its checkpoints are.
+    """
+
+    __module__ = "torchgang"
+
+    number: int
+    state: str
+    params: dict[str, Any]
+    value: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    step: int | None = None
+    seconds: float | None = None
+    cause: str | None = None
+    kind: str | None = None
+    job_id: str | None = None
+    checkpoint_dir: str | None = field(default=None, repr=False)
+    _result: str | None = field(default=None, repr=False)
+
+    def result(self) -> Any:
+        """What rank 0 has returned. None for a script."""
+        if self.state != SUCCEEDED:
+            raise Error(f"Trial {self.number} has no result: it is {self.state}.")
+        if self._result is None:
+            return None
+        from torchgang._wire import values
+
+        try:
+            with open(self._result, "rb") as file:
+                return values.load(file.fileno())
+        except Exception as error:
+            raise Error(
+                f"The result of trial {self.number} cannot be loaded from {self._result}: {error}"
+            ) from error
+
+    def checkpoint(self) -> Any:
+        """What it has saved last, on the CPU, or None. After `per_rank=True`, a list of each rank's."""
+        from torchgang._control.checkpoints import Checkpoints, Policy
+        from torchgang._wire import tensors
+
+        policy = Policy(self.checkpoint_dir or "", {}, keep=1, force=True)
+        found = Checkpoints(policy).newest(lambda text: None) if self.checkpoint_dir else None
+        if found is None:
+            return None
+        states = []
+        for file, _ in found.parts:
+            with file:
+                states.append(tensors.load_on_cpu(file))
+        return states if found.per_rank else states[0]
+
+
+class Trials(tuple[Trial, ...]):
+    """Shows itself as a table."""
+
+    metric = "value"
+
+    def __repr__(self) -> str:
+        return "\n".join(table.as_lines(table.cells(self, self.metric)))
+
+    def _repr_html_(self) -> str:
+        return table.as_html(table.cells(self, self.metric))
+
+
+def best_of(trials: Iterable[Trial], maximize: bool) -> Trial | None:
+    succeeded = (trial for trial in trials if trial.state == SUCCEEDED and trial.value is not None)
+    return (max if maximize else min)(succeeded, key=lambda trial: trial.value or 0.0, default=None)
+
+
+class Study:
+    """The result of `Gang.tune`.
+
+    Attributes:
+        trials: Every trial, in order. It prints as a table.
+        optuna: The `optuna.Study`, for its plots and its analysis.
+        storage: Give this to `tune` to go on with the search.
+    """
+
+    __module__ = "torchgang"
+
+    def __init__(
+        self, trials: Sequence[Trial], metric: str, maximize: bool, optuna: Any, storage: Any
+    ) -> None:
+        shown = Trials(trials)
+        shown.metric = metric
+        self.trials: Sequence[Trial] = shown
+        self.optuna, self.storage = optuna, storage
+        self._metric, self._best = metric, best_of(trials, maximize)
+
+    def __repr__(self) -> str:
+        return f"<Study of {table.summary(self.trials, self._best, self._metric)}>"
+
+    def _repr_html_(self) -> str:
+        caption = table.summary(self.trials, self._best, self._metric)
+        return table.as_html(table.cells(self.trials, self._metric), caption, self._best)
+
+    @property
+    def best_trial(self) -> Trial:
+        if self._best is None:
+            raise Error(f"No trial has succeeded, so there is no best one: {table.summary(self.trials)}.")
+        return self._best
+
+    @property
+    def best_params(self) -> dict[str, Any]:
+        return dict(self.best_trial.params)
+
+    @property
+    def best_value(self) -> float:
+        assert self.best_trial.value is not None
+        return self.best_trial.value
+
+    @property
+    def best_result(self) -> Any:
+        if "_result" not in vars(self):
+            self._result = self.best_trial.result()
+        return self._result
+
+    @property
+    def best_checkpoint(self) -> Any:
+        return self.best_trial.checkpoint()
+
+    def dataframe(self) -> Any:
+        """A pandas table with a row for each trial, and a column for each parameter and metric."""
+        import pandas
+
+        own = ("number", "state", "value", "step", "seconds", "cause", "job_id")
+        rows = []
+        for trial in self.trials:
+            row = {name: getattr(trial, name) for name in own}
+            for prefix, values in (("params", trial.params), ("metrics", trial.metrics)):
+                row.update(
+                    {f"{prefix}.{name}" if name in row else name: value for name, value in values.items()}
+                )
+            rows.append(row)
+        return pandas.DataFrame(rows)

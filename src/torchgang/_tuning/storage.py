@@ -1,0 +1,168 @@
+"""Where a search is kept: an Optuna study, and a folder for its trials' results and checkpoints.
+
+docs/tuning.md describes the format.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torchgang._client.record import new_id
+from torchgang._errors import UsageError
+from torchgang._settings import home
+from torchgang._spec import refuse, without_secrets
+
+FORMAT = 1
+KEY = "torchgang"  # of our user attribute, in the study and in each trial
+_JOURNAL = "journal.log"
+_DATABASE = re.compile(r"\.(db|sqlite3?)$")
+
+
+def load_optuna() -> Any:
+    try:
+        import optuna
+    except ImportError:
+        raise UsageError("A search needs Optuna. Install it: pip install 'torchgang[tune]'") from None
+    return optuna
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    logging = load_optuna().logging
+    level = logging.get_verbosity()
+    logging.set_verbosity(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+
+
+class _FileLock:
+    """Optuna's own lock is a file, which would hold up the next search after a kill."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def acquire(self) -> bool:
+        self._fd = os.open(self._path, os.O_RDWR)
+        with contextlib.suppress(OSError):  # a file system without such locks
+            fcntl.flock(self._fd, fcntl.LOCK_EX)
+        return True
+
+    def release(self) -> None:
+        with contextlib.suppress(OSError):
+            fcntl.flock(self._fd, fcntl.LOCK_UN)
+        os.close(self._fd)
+
+
+class Store:
+    def __init__(self, storage: object, name: str | None, stack: contextlib.ExitStack) -> None:
+        """`stack` gets what unlocks it."""
+        self._optuna, self._stack, self._name = load_optuna(), stack, name or "search"
+        self.given: Any = os.fsdecode(storage) if isinstance(storage, os.PathLike) else storage
+        if storage is None:
+            self.given = str(home() / "searches" / new_id())
+        if not isinstance(self.given, str | self._optuna.storages.BaseStorage) or self.given == "":
+            refuse("storage", storage, "give a folder, a database's URL, or an Optuna storage")
+        is_text = isinstance(self.given, str)
+        self.shown = repr(without_secrets(self.given)) if is_text else type(self.given).__name__
+        self.folder = home() / "searches"
+        self.backend: Any = self.given
+        with self._explained():
+            if is_text and "://" in self.given:
+                self.backend = self._optuna.storages.RDBStorage(self.given)
+            elif is_text:
+                self._open_path(Path(os.path.abspath(os.path.expanduser(self.given))))
+
+    def open(self, search: dict[str, Any], target: dict[str, str], maximize: bool, force: bool) -> Any:
+        """The study. The dicts hold what a resumed search must share. `force` allows another `target`."""
+        direction = "maximize" if maximize else "minimize"
+        with self._explained(), quiet():
+            while True:
+                study = self._optuna.create_study(
+                    storage=self.backend, study_name=self._name, direction=direction, load_if_exists=True
+                )
+                facts = study.user_attrs.get(KEY)
+                if facts and facts["format"] != FORMAT:
+                    raise UsageError(
+                        f"The search in {self.shown} has format {facts['format']}. Upgrade torchgang."
+                    )
+                if not (facts and facts.get("given_up")):
+                    break
+                self._optuna.delete_study(study_name=self._name, storage=self.backend)
+            self.facts = facts or {"format": FORMAT, "id": new_id(), "search": search, "target": target}
+            self.id: str = self.facts["id"]
+            self._lock(self.folder / self.id)
+            firm = _differences(search, self.facts["search"])
+            firm += ["the direction"] if study.direction.name.lower() != direction else []
+            if changed := firm or (not force and _differences(target, self.facts["target"])):
+                raise UsageError(
+                    f"storage={self.shown} holds a search that differs in {', '.join(changed)}. "
+                    f"Give another storage or name{'' if firm else ', or force_resume=True'}."
+                )
+            if facts is None:
+                study.set_user_attr(KEY, self.facts)
+        return study
+
+    def trial_folder(self, number: int) -> Path:
+        return self.folder / self.id / f"trial-{number}"
+
+    def _open_path(self, path: Path) -> None:
+        if _DATABASE.search(path.name) and not path.is_dir():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self.backend = self._optuna.storages.RDBStorage(f"sqlite:///{path}")
+            return
+        if path.is_file():
+            refuse("storage", self.given, "that is a file. Give a folder, or a name that ends in .db")
+        self.folder, journal = path, path / _JOURNAL
+        path.mkdir(parents=True, exist_ok=True)
+        journal.touch()
+        lock = _FileLock(journal)
+        lock.acquire()
+        try:
+            _drop_torn_line(journal)
+        finally:
+            lock.release()
+        backend = self._optuna.storages.journal.JournalFileBackend(str(journal), lock)
+        self.backend = self._optuna.storages.JournalStorage(backend)
+
+    def _lock(self, folder: Path) -> None:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._stack.callback(os.close, fd := os.open(folder, os.O_RDONLY))
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(
+                f"storage={self.shown}: that search is still running. Wait for it, or give another storage."
+            ) from None
+        except OSError:
+            return
+        self._stack.callback(fcntl.flock, fd, fcntl.LOCK_UN)  # forked children share the lock
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError:
+            raise
+        except Exception as error:
+            reason = getattr(error, "strerror", None) or " ".join(str(error).split())[:300] or repr(error)
+            reason = without_secrets(str(self.given), reason).rstrip(".")
+            raise UsageError(f"storage={self.shown} cannot be used: {reason}. Give another.") from None
+
+
+def _drop_torn_line(journal: Path) -> None:
+    """Optuna would append to what a kill or a full disk has left, and then never read past it."""
+    data = journal.read_bytes()
+    if data.startswith(b'{"op_code"') and not data.endswith(b"\n"):
+        os.truncate(journal, data.rfind(b"\n") + 1)
+
+
+def _differences(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
+    return sorted(key for key in {*ours, *theirs} if ours.get(key) != theirs.get(key))

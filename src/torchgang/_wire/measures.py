@@ -1,0 +1,34 @@
+"""Metrics as they travel and are stored: a line of JSON for each report."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+
+class Measure(NamedTuple):
+    step: int
+    values: dict[str, Any]
+    time: float = 0.0
+    attempt: int = 0
+    rank: int = 0
+    returned: bool = False  # these are the numbers in the function's value. One by itself has no name
+
+    def line(self) -> bytes:
+        return json.dumps(self._asdict(), separators=(",", ":")).encode() + b"\n"
+
+
+def parse(data: bytes) -> Iterator[Measure]:
+    """A line that is cut short, or damaged, is left out."""
+    for line in data.splitlines():
+        with contextlib.suppress(ValueError, TypeError, AttributeError):
+            yield Measure(**{key: value for key, value in json.loads(line).items() if key in Measure._fields})
+
+
+def read(path: os.PathLike[str]) -> list[Measure]:
+    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        return list(parse(file.read()))
+    return []

@@ -1,0 +1,255 @@
+"""`tune.run`."""
+
+from __future__ import annotations
+
+import datetime
+import math
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torchgang._client import config as configs
+from torchgang._client import pool, targets
+from torchgang._errors import Error, JobFailed, PlacementError, UsageError
+from torchgang._spec import JobOptions, positive, refuse, whole
+from torchgang._tuning import results
+from torchgang._tuning.board import Board
+from torchgang._tuning.conductor import Conductor
+from torchgang._tuning.search import GIVE_UP_AFTER
+from torchgang._tuning.storage import load_optuna, quiet
+from torchgang._wire.messages import Program
+from torchgang.compat.ray_tune import _trainable
+from torchgang.compat.ray_tune._analysis import ExperimentAnalysis, Trial, number_in
+from torchgang.compat.ray_tune._running import Rules, Running
+from torchgang.compat.ray_tune._spaces import Variants
+from torchgang.compat.ray_tune.schedulers import FIFOScheduler
+from torchgang.engines import Engine
+
+# These concern Ray's own processes and its display.
+_NO_MATTER = (
+    "progress_reporter",
+    "sync_config",
+    "log_to_file",
+    "reuse_actors",
+    "queue_trials",
+    "server_port",
+    "trial_name_creator",
+    "trial_dirname_creator",
+    "sync_on_checkpoint",
+)
+_INSTEAD = {"search_alg": " Gang.tune has samplers.", "resume": " Gang.tune resumes from its storage."}
+
+
+class TuneError(Error, RuntimeError):
+    """Trials have failed. The first one's `JobFailed` is the cause."""
+
+
+class CLIReporter:
+    """Accepted, and not needed: the table is torchgang's."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def add_metric_column(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    add_parameter_column = add_metric_column
+
+
+JupyterNotebookReporter = CLIReporter
+
+
+def run(
+    run_or_experiment: Callable[..., Any],
+    name: str | None = None,
+    metric: str | None = None,
+    mode: str | None = None,
+    stop: Mapping[str, float] | Callable[[str, dict[str, Any]], bool] | None = None,
+    time_budget_s: float | datetime.timedelta | None = None,
+    config: Mapping[str, Any] | None = None,
+    resources_per_trial: Mapping[str, float] | None = None,
+    num_samples: int = 1,
+    local_dir: str | None = None,
+    *,
+    scheduler: FIFOScheduler | None = None,
+    keep_checkpoints_num: int | None = None,
+    checkpoint_score_attr: str | None = None,
+    verbose: int = 3,
+    max_failures: int = 0,
+    fail_fast: bool | str = False,
+    restore: str | None = None,
+    raise_on_failed_trial: bool = True,
+    max_concurrent_trials: int | None = None,
+    on: str | Engine | None = None,
+    **others: Any,
+) -> ExperimentAnalysis:
+    """Trials run on Ray if this process has called `ray.init`, else as a `Gang` would, or `on` an engine."""
+    for option, value in others.items():
+        if option not in _NO_MATTER and value:
+            raise UsageError(f"tune.run({option}=...) is not supported here.{_INSTEAD.get(option, '')}")
+    function, options, group = _unwrap(run_or_experiment, resources_per_trial)
+    options = replace(
+        options, max_restarts=max_failures if max_failures >= 0 else 1 << 30, keep_checkpoints=1 << 30
+    )
+    if on is None and "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        on = "ray"
+    engine, scheduler = configs.load().engine(on), scheduler or FIFOScheduler()
+    if not engine.capabilities.live_logs:
+        raise UsageError(f"tune.run needs each report at once, which {engine!r} cannot give. Use Gang.tune.")
+    if not isinstance(scheduler, FIFOScheduler):
+        raise UsageError(
+            f"{type(scheduler).__name__} is not from torchgang.compat.ray_tune. Import it there."
+        )
+    metric, mode = metric or scheduler.metric or (mode and _trainable.UNNAMED), mode or scheduler.mode
+    if mode not in (None, "min", "max") or (type(scheduler) is not FIFOScheduler and not (metric and mode)):
+        refuse("mode", mode, "give 'min' or 'max', and a metric, to the scheduler or to run")
+    if isinstance(time_budget_s, datetime.timedelta):
+        time_budget_s = time_budget_s.total_seconds()
+    if restore and not os.path.exists(restore):
+        refuse("restore", restore, "there is no such checkpoint")
+    program, variants = targets.function_program(function), Variants(config or {})
+    total = math.inf if num_samples == -1 else whole("num_samples", num_samples) * variants.size
+    folder = Path(
+        local_dir or "~/ray_results", name or f"{program.name}_{time.strftime('%Y-%m-%d_%H-%M-%S')}"
+    )
+    shown = None if total == math.inf else int(total)
+    board = Board("output" if verbose else "nothing", metric or "value", mode == "max", shown)
+    experiment = _Experiment(
+        function, program, group, variants, total, folder.expanduser().absolute(), board, engine._remote
+    )
+    experiment.restore = (
+        _trainable.pack(Path(restore) if os.path.isdir(restore) else Path(restore).parent)
+        if restore
+        else None
+    )
+    experiment.fail_fast, experiment.stop = bool(fail_fast), stop or {}
+    experiment.follow(scheduler, metric, mode, keep_checkpoints_num, checkpoint_score_attr)
+    parallel = whole("max_concurrent_trials", max_concurrent_trials) if max_concurrent_trials else None
+    timeout = time_budget_s and positive("time_budget_s", time_budget_s)
+    conductor = Conductor(
+        engine, options, None, program, board, parallel, timeout, pool.Manner(), str(experiment.folder)
+    )
+    try:
+        conductor.run(experiment)
+    except PlacementError as error:
+        if group and (options.gpus_per_worker or 0) > 1:
+            error.args = (f"{error}\n\n{_trainable.advice_on_gpus(options)}",)
+        raise
+    except _Enough:
+        pass
+    finally:
+        board.close()
+    if experiment.failures and raise_on_failed_trial:
+        (first, cause), failed = experiment.failures[0], [trial for trial, _ in experiment.failures]
+        raise TuneError(f"Trials did not complete: {failed}. {first}:\n{cause}") from cause
+    return ExperimentAnalysis(experiment.trials, metric, mode)
+
+
+def _unwrap(
+    trainable: Any, resources: Mapping[str, float] | None
+) -> tuple[Callable[..., Any], JobOptions, tuple[str, float] | None]:
+    if isinstance(trainable, type) and issubclass(trainable, _trainable.Trainable):
+        if resources:
+            raise UsageError("This trainable has its own resources. Leave out resources_per_trial.")
+        return trainable._function, trainable._options, trainable._group
+    if isinstance(trainable, type) or not callable(trainable):
+        raise UsageError("tune.run takes a function, or what DistributedTrainableCreator returns.")
+    if not isinstance(resources or {}, Mapping) or (resources or {}).keys() - {"cpu", "gpu", "memory"}:
+        refuse("resources_per_trial", resources, "give a dict with 'cpu', 'gpu' or 'memory'")
+    asked: dict[str, Any] = {"cpu": 1, "gpu": 0, **(resources or {})}
+    return trainable, JobOptions(1, None, asked["cpu"] or None, asked["gpu"], asked.get("memory")), None
+
+
+class _Enough(Exception):
+    """Ends the experiment early."""
+
+
+@dataclass
+class _Experiment:
+    function: Callable[..., Any]
+    program: Program
+    group: tuple[str, float] | None
+    variants: Variants
+    total: float
+    folder: Path
+    board: Board
+    remote: bool
+    restore: _trainable.Files | None = None
+    fail_fast: bool = False
+    stop: Any = None
+
+    def follow(
+        self,
+        scheduler: FIFOScheduler,
+        metric: str | None,
+        mode: str | None,
+        keep: int | None,
+        keep_by: str | None,
+    ) -> None:
+        self.trials: list[Trial] = []
+        self.failures: list[tuple[Trial, JobFailed]] = []
+        self._has_worked, self._token = False, os.urandom(3).hex()[:5]
+        self._scheduler, self._study = scheduler, None
+        self._rules = Rules(metric, keep, keep_by or "training_iteration", self._judge, self._changed)
+        if type(scheduler) is not FIFOScheduler:
+            optuna, direction = load_optuna(), "maximize" if (scheduler.mode or mode) == "max" else "minimize"
+            with quiet():
+                self._study = optuna.create_study(
+                    direction=direction, pruner=scheduler._pruner(optuna.pruners)
+                )
+
+    def remaining(self) -> float:
+        return self.total - len(self.trials)
+
+    def next(self) -> Running:
+        number, (config, varying) = len(self.trials), self.variants.next()
+        name, trial_id = self.program.name.strip("<>"), f"{self._token}_{number:05}"
+        self.trials.append(Trial(trial_id, name, config, varying, str(self.folder / f"{name}_{trial_id}")))
+        running = Running(number, self.trials[-1], self._rules, self._study and self._study.ask())
+        self.rebuild(running)
+        return running
+
+    def rebuild(self, entry: Running) -> None:
+        trial = entry.trial
+        folder = os.path.basename(trial.logdir) if self.remote else trial.logdir
+        session = _trainable.Session(trial.trial_id, repr(trial), folder, self.group, self.restore)
+        entry.target = targets.wrapped(_trainable.work, self.function, (trial.config, session))
+
+    def _judge(self, running: Running, result: dict[str, Any]) -> str | None:
+        if callable(self.stop):
+            stops = self.stop(running.trial.trial_id, result)
+        else:
+            stops = any(self._needed(result, name, "stop") >= limit for name, limit in self.stop.items())
+        if stops or result["done"]:
+            return results.SUCCEEDED
+        if self._study is None:
+            return None
+        scheduler, trial = self._scheduler, running.optuna_trial
+        if (step := self._needed(result, scheduler.time_attr, "the scheduler")) >= scheduler._last_step():
+            return results.SUCCEEDED
+        if int(step) not in running.steps:
+            running.steps.add(int(step))
+            trial.report(
+                self._needed(result, scheduler.metric or self._rules.metric or "", "the scheduler"), int(step)
+            )
+        return results.PRUNED if trial.should_prune() else None
+
+    def _needed(self, result: dict[str, Any], name: str, by: str) -> float:
+        if (value := number_in(result, name)) is None:
+            raise TuneError(f"A report lacks {name!r}, which {by} needs. It has: {', '.join(result)}.")
+        return value
+
+    def _changed(self, running: Running, error: JobFailed | None) -> None:
+        self.board.update(view := running.view)
+        if view.state in (results.SUCCEEDED, results.PRUNED):
+            self._has_worked = True
+            if self._study and view.state == results.SUCCEEDED and view.value is not None:
+                self._study.tell(running.optuna_trial, view.value)
+        elif error:
+            self.failures.append((running.trial, error))
+            if self.fail_fast or (not self._has_worked and len(self.failures) == GIVE_UP_AFTER):
+                raise _Enough

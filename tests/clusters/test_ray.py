@@ -1,0 +1,205 @@
+import functools
+import os
+import shutil
+import socket
+import sys
+import time
+
+import lab
+import lab_ray
+import pytest
+from support import alive, wait_until
+from work import training, until_disturbed, where
+
+import torchgang as tg
+from torchgang.compat import ray_tune
+from torchgang.engines import Ray
+from torchgang.testing import EngineContract
+
+pytestmark = pytest.mark.cluster
+
+
+def live_groups():
+    import ray
+
+    return [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
+
+
+@pytest.fixture(autouse=True)
+def _every_group_is_released(ray_cluster):
+    yield
+    wait_until(lambda: not live_groups(), timeout=20)
+
+
+class TestContract(EngineContract):
+    @pytest.fixture
+    def make_engine(self):
+        return functools.partial(Ray, lab_ray.ADDRESS)
+
+
+def test_eight_workers_share_two_cpus_in_one_group_that_is_gone_on_return():
+    with tg.Gang(8, on="ray", cpus_per_worker=0.25) as gang:
+        results = gang.submit(where()).results()
+        (group,) = live_groups()
+        assert gang.run(bytes.upper, data := os.urandom(20 << 20)) == data.upper()
+    assert not live_groups()
+    assert list(group["bundles"].values()) == [{"CPU": 1}] * 2
+    assert sorted((host, total) for host, total, _ in results) == [("n1", 8)] * 4 + [("n2", 8)] * 4
+
+
+def test_fractions_of_a_gpu_are_rays_own():
+    import ray
+
+    def device():
+        return os.environ["CUDA_VISIBLE_DEVICES"], tg.context().device
+
+    with tg.Gang(2, on="ray", cpus_per_worker=0.5, gpus_per_worker=0.25, warm=False) as gang:
+        assert gang.submit(device).results() == [("4", "cuda:0")] * 2
+        wait_until(lambda: ray.available_resources().get("GPU") == 3.5)
+    whole = tg.Gang(2, on="ray", cpus_per_worker=0.5, gpus_per_worker=1, warm=False)
+    assert [(set(gpus), own) for gpus, own in whole.submit(device).results()] == [
+        (set("4,5"), f"cuda:{index}") for index in range(2)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"workers": 3}, "3 workers x 1 CPU = 3 CPUs, but the cluster has 2 CPUs"),
+        (
+            {"workers": 2, "cpus_per_worker": 0.5, "gpus_per_worker": 8},
+            "8 GPUs = 16 GPUs, but the cluster has 4",
+        ),
+        ({"workers": 1, "cpus_per_worker": 1.5}, "1.5 CPUs, and each must fit on one Ray node"),
+        ({"on": Ray(resources={"TPU": 1})}, "1 CPU and 1 TPU, and each must fit"),
+    ],
+)
+def test_an_impossible_request_fails_with_the_arithmetic(options, words):
+    with pytest.raises(tg.PlacementError, match=words):
+        tg.Gang(**{"on": "ray", **options}).run(int)
+
+
+def test_a_job_that_waits_says_so_and_gives_its_place_up():
+    with tg.Gang(2, on="ray", warm=False) as holder:
+        holder.run(int)
+        with pytest.raises(tg.PlacementError, match=r"within 3 s. It was waiting for Ray to reserve 1 CPU"):
+            tg.Gang(1, on=Ray(start_timeout=3)).run(int)
+        assert len(live_groups()) == 1
+
+
+def test_an_agent_that_cannot_start_says_why():
+    with pytest.raises(tg.PlacementError, match=r"n\d: it has no interface ib0"):
+        tg.Gang(2, on=Ray(interface="ib0")).run(int)
+
+
+def test_a_killed_actor_is_replaced_within_the_group(nodes):
+    job = tg.Gang(2, on="ray", backend="gloo", max_disruptions=1).submit(until_disturbed(2))
+    worker = training(nodes)[0]
+    groups = [group["placement_group_id"] for group in live_groups()]
+    next(parent for parent in worker.parents() if parent.cmdline()[0].startswith("ray::")).kill()
+    assert (job.results(), job.status().attempt) == ([("saved", 2)] * 2, 1)
+    assert len(groups) == 1 and not alive(worker)
+
+
+def test_trials_run_side_by_side_and_the_extra_machines_are_given_back():
+    def trial(x):
+        time.sleep(0.5)
+        return {"loss": x, "host": socket.gethostname()}
+
+    with tg.Gang(1, on="ray", warm=False) as gang:
+        study = gang.tune(trial, {"x": range(6)}, minimize="loss", sampler="grid")
+        hosts = {each.result()["host"] for each in study.trials}
+        assert len(live_groups()) == 1
+    assert hosts == {"n1", "n2"} and study.best_params == {"x": 0}
+
+
+def test_the_old_tune_interface_runs_on_ray_and_its_files_come_back(tmp_path):
+    def train(config, checkpoint_dir=None):
+        import torch.distributed as dist
+
+        with ray_tune.distributed_checkpoint_dir(step=1) as folder, open(f"{folder}/state", "w") as file:
+            file.write(socket.gethostname())
+        open("note", "w").close()
+        ray_tune.report(size=dist.get_world_size())
+
+    trainable = ray_tune.DistributedTrainableCreator(train, num_workers=8, num_cpus_per_worker=0.25)
+    analysis = ray_tune.run(trainable, metric="size", mode="max", local_dir=tmp_path / "results")
+    assert analysis.best_result["size"] == 8
+    with open(f"{analysis.best_checkpoint}/state") as file:
+        assert file.read() in ("n1", "n2")
+    assert os.path.exists(f"{analysis.best_logdir}/worker_0/note")
+
+
+def in_a_worker(body):
+    """The nodes have no torchgang, so a caller there is given one."""
+    folder = lab.ROOT / "for-callers"
+    if not folder.exists():
+        shutil.copytree(os.path.dirname(tg.__file__), folder / "torchgang")
+        for name in ("cloudpickle", "pathspec"):
+            (folder / name).symlink_to(lab.ROOT / "packages" / name)
+    source = f"import sys, os\nsys.path.append({str(folder)!r})\nos.chdir('/tmp/home')\n"
+    source += f"import torchgang as tg\n{body}"
+
+    def run(*_):
+        exec(source, names := {})
+        return names["value"]
+
+    return run
+
+
+SIZE = "lambda: int(__import__('os').environ['WORLD_SIZE'])"
+
+
+def test_from_inside_a_task_whose_own_cpu_is_counted_and_whose_death_frees_the_group():
+    import ray
+
+    def task(body):
+        return ray.remote(num_cpus=0.5, max_retries=0)(in_a_worker(body)).remote()
+
+    gang = "tg.Gang(3, on='ray', cpus_per_worker=0.5, warm=False)"
+    assert ray.get(task(f"value = {gang}.run({SIZE})")) == 3
+    with pytest.raises(Exception, match=r"has 1.5 CPUs, apart from what the calling task holds"):
+        ray.get(task("tg.Gang(2, on='ray').run(int)"))
+    with pytest.raises(ray.exceptions.WorkerCrashedError):
+        ray.get(task(f"with {gang} as gang:\n  gang.run(int)\n  os._exit(1)"))
+
+
+def test_from_inside_a_tune_trial_that_has_reserved_room_for_the_gang(tmp_path):
+    from ray import tune
+
+    run = in_a_worker(
+        f"value = {{'size': tg.Gang(3, on='ray', cpus_per_worker=0.5, warm=False).run({SIZE})}}"
+    )
+    trainable = tune.with_resources(lambda config: run(), tune.PlacementGroupFactory([{"CPU": 0.5}] * 4))
+    results = tune.Tuner(trainable, run_config=tune.RunConfig(storage_path=str(tmp_path), verbose=0)).fit()
+    assert results[0].metrics["size"] == 3
+
+
+def test_the_command_line_over_ray_client(write, cli):
+    write("train.py", "import os, socket; print('on', socket.gethostname(), os.environ['WORLD_SIZE'])")
+    done = cli("--on=ray", "-o", f"address={lab_ray.CLIENT_ADDRESS}", "--nnodes=2", "train.py")
+    assert "on n1 2" in done.stdout and "on n2 2" in done.stdout
+
+
+def test_an_autoscaler_gets_time(write, python):
+    write(
+        "caller.py",
+        """
+        import ray, torchgang as tg
+        from ray.cluster_utils import AutoscalingCluster
+        kinds = {"big": {"resources": {"CPU": 3}, "node_config": {}, "min_workers": 0, "max_workers": 1}}
+        cluster = AutoscalingCluster({"CPU": 0}, kinds, autoscaler_v2=True)
+        cluster.start()
+        try:
+            ray.init("auto")
+            print("size", tg.Gang(3, on="ray", warm=False).run(lambda: tg.context().world_size))
+        finally:
+            ray.shutdown()
+        """,
+    )
+    # Ray's test cluster begins by ending every Ray process that it can see.
+    alone = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c"]
+    alone += ['ip link set lo up; unset RAY_ADDRESS; "$@"', "alone"]
+    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    done = python("caller.py", prefix=alone, env={"PATH": path, "RAY_TMPDIR": f"/tmp/r{os.urandom(2).hex()}"})
+    assert "size 3" in done.stdout
