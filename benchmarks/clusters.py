@@ -12,6 +12,7 @@ from statistics import median
 
 import workloads
 from schedulers import docker, kubernetes, slurm
+from search import overhead, ray, search
 from table import against, print_table
 
 import torchgang as tg
@@ -70,4 +71,4 @@ def connect() -> None:
 
 
 if __name__ == "__main__":
-    print_table(spark, connect, slurm, docker, kubernetes)
+    print_table(spark, connect, slurm, docker, kubernetes, ray, search, overhead)

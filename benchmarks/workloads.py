@@ -31,6 +31,27 @@ def one_step() -> float:
     return _ddp(8)()
 
 
+def digits(lr: float, width: int, images, labels) -> float:
+    """Five epochs with DDP. Returns the accuracy on a fifth of the rows, which it has not seen."""
+    import torch
+    import torch.distributed as dist
+    from torch import nn
+
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Linear(width, 10))
+    parallel, seen = nn.parallel.DistributedDataParallel(model), len(images) * 4 // 5
+    optimizer = torch.optim.Adam(model.parameters(), lr=lr)
+    for _ in range(5):
+        for batch in torch.randperm(seen).split(128):
+            share = batch[dist.get_rank() :: 2]
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(parallel(images[share]), labels[share]).backward()
+            optimizer.step()
+    return (model(images[seen:]).argmax(1) == labels[seen:]).float().mean().item()
+
+
 def step_and_hold(folder: str) -> None:
     """Stay alive after the step, until the memory has been measured."""
     step = _ddp(8)

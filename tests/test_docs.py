@@ -1,6 +1,8 @@
 import re
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -9,7 +11,7 @@ def test_the_readmes_example_runs(write, python):
     assert python(write("example.py", example)).stdout.startswith("Linear(in_features=4")
 
 
-def test_the_demo_learns(python):
+def test_the_demo_learns(python, trains):
     accuracies = re.findall(r"test accuracy ([\d.]+)%", python(ROOT / "examples/digits.py").stdout)
     assert len(accuracies) == 2 and all(float(accuracy) > 93 for accuracy in accuracies)
 
@@ -36,6 +38,20 @@ def test_the_recipe_for_sharded_state_resumes_at_another_size(write, python):
         """,
     )
     assert python("caller.py").stdout.splitlines()[-1] == "(1, [0.0, 2.0, 4.0, 6.0, 8.0, 10.0])"
+
+
+def test_the_tuning_pages_example_runs(write, python, trains):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/tuning.md").read_text(), re.DOTALL)[1]
+    assert re.search(
+        r"^{'lr': .*} [\d.e-]+ Linear", python(write("example.py", example)).stdout, re.MULTILINE
+    )
+
+
+@pytest.mark.slow
+def test_the_search_on_digits_learns(python, trains):
+    assert (
+        float(re.search(r"best accuracy ([\d.]+)%", python(ROOT / "examples/tune_digits.py").stdout)[1]) > 93
+    )
 
 
 def test_the_parameter_server_learns(python):
