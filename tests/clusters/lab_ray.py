@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import lab
+import psutil
 
 ADDRESS = f"{lab.CALLER}:6379"
 CLIENT_ADDRESS = f"ray://{lab.CALLER}:10001"
@@ -55,9 +56,10 @@ def cluster(cpus=1):
             yield servers
         finally:
             ray.shutdown()
-            for server in servers.values():
-                server.terminate()
-            for server in servers.values():
+            for server in servers.values():  # an orderly end takes half a minute
+                for process in [*psutil.Process(server.pid).children(recursive=True), server]:
+                    with contextlib.suppress(psutil.Error):
+                        process.kill()
                 server.wait()
             os.environ.clear()
             os.environ.update(before)

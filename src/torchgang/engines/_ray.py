@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-import functools
 import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -85,8 +84,8 @@ class Ray(RemoteEngine):
     def _open(self) -> Pool:
         ray = self._ray()
         # Ray knows the caller's task only in the caller's thread.
-        lent, in_task = _lent_group(ray), _is_in_a_task(ray)
-        return open_pool(self, lambda requests: _Group(self, ray, requests, lent, in_task))
+        lent, in_worker = _lent_group(ray), _context(ray) is not None
+        return open_pool(self, lambda requests: _Group(self, ray, requests, lent, in_worker))
 
     def _render(self, nodes: Sequence[NodePlan], options: JobOptions, job: str) -> str:
         bundles = "".join(f"    {self._bundle(node.request)},\n" for node in nodes)
@@ -150,10 +149,6 @@ def _context(ray: Any) -> Any:
     return context if context.worker.mode == ray.WORKER_MODE else None
 
 
-def _is_in_a_task(ray: Any) -> bool:
-    return (context := _context(ray)) is not None and context.get_actor_id() is None
-
-
 def _lent_group(ray: Any) -> Any:
     return _context(ray) and ray.util.get_current_placement_group()
 
@@ -194,13 +189,15 @@ def _free(ray: Any) -> list[Amounts]:
 class _Group(Reservation):
     heals = True
 
-    def __init__(self, engine: Ray, ray: Any, requests: Sequence[Request], lent: Any, in_task: bool) -> None:
-        self._engine, self._module, self._in_task = engine, ray, in_task
+    def __init__(
+        self, engine: Ray, ray: Any, requests: Sequence[Request], lent: Any, in_worker: bool
+    ) -> None:
+        self._engine, self._module, self._in_worker = engine, ray, in_worker
         self._bundles = [engine._bundle(request) for request in requests]
         self._lent = bool(lent) and packing.fits(self._bundles, _spare_bundles(lent))
         self._in_trial = bool(lent)
         self._group = lent if self._lent else None
-        self._owner: Any = None
+        self._janitor: Any = None
 
     @property
     def _ray(self) -> Any:
@@ -227,18 +224,15 @@ class _Group(Reservation):
 
     def _create(self) -> Any:
         ray = self._ray
-        create = functools.partial(ray.util.placement_group, self._bundles, self._engine.strategy)
-        if not self._in_task:
-            return create()
-
-        # A task's group would live as long as the whole Ray job. An actor's dies with it, and so with us.
-        class Owner:
-            def create(self) -> Any:
-                return create()
-
-        self._owner = ray.remote(Owner).options(num_cpus=0, scheduling_strategy="DEFAULT").remote()
-        made = self._owner.create.remote()
-        return made.future().result()
+        group = ray.util.placement_group(self._bundles, self._engine.strategy)
+        if self._in_worker:
+            kind = ray.remote(by_value("_ray_janitor")["Janitor"])
+            self._janitor = kind.options(
+                num_cpus=0, lifetime="detached", scheduling_strategy="DEFAULT"
+            ).remote()
+            self._lifeline = self._janitor.never.remote()
+            self._janitor.watch.remote([self._lifeline], group)
+        return group
 
     def open(self, index: int) -> tuple[Call, dict[str, str], Callable[[], object]]:
         ray, bundle = self._ray, dict(self._bundles[index])
@@ -264,8 +258,8 @@ class _Group(Reservation):
     def free(self) -> None:
         if self._group is not None and not self._lent:
             self._ray.util.remove_placement_group(self._group)
-        if self._owner is not None:
-            self._ray.kill(self._owner)
+        if self._janitor is not None:
+            self._ray.kill(self._janitor)
 
     def explain(self, error: Exception) -> str:
         return f"Ray says: {_reason(error)}"
