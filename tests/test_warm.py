@@ -21,7 +21,7 @@ import torchgang as tg
 two = tg.Gang(workers=2)
 
 
-def test_runs_share_a_template_but_no_process_or_state():
+def test_runs_share_a_template_but_no_process_or_state(trains):
     def look():
         seen, torch.left_behind = hasattr(torch, "left_behind"), True
         return os.getpid(), lineage()[1], seen, "torch._dynamo" in sys.modules
@@ -29,6 +29,11 @@ def test_runs_share_a_template_but_no_process_or_state():
     first, second = two.run(look), two.run(look)
     assert first[0] != second[0] and first[1] == second[1] != os.getpid()
     assert second[2:] == (False, True)
+
+
+def test_the_template_imports_what_it_is_told_to(monkeypatch):
+    monkeypatch.setenv("TORCHGANG_PRELOAD", "no_such_package, colorsys")
+    assert two.run(lambda: ("colorsys" in sys.modules, "torch._dynamo" in sys.modules)) == (True, False)
 
 
 def test_every_worker_draws_its_own_random_numbers():
@@ -39,7 +44,7 @@ def test_every_worker_draws_its_own_random_numbers():
     assert [len(set(column)) for column in zip(*draws, strict=True)] == [4, 4, 4]
 
 
-def test_whatever_the_caller_has_done_with_torch():
+def test_whatever_the_caller_has_done_with_torch(trains):
     template = two.run(lineage)[1]
     model = torch.nn.Linear(500, 500)
     model(torch.ones(500, 500)).sum().backward()

@@ -1,4 +1,5 @@
 import functools
+import json
 import os
 import shutil
 import socket
@@ -182,24 +183,43 @@ def test_the_command_line_over_ray_client(write, cli):
 
 
 def test_an_autoscaler_gets_time(write, python):
+    head = "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"  # as Ray's pretended cloud has it
+    kinds = {"ray.head.default": ({}, 0), "big": ({"CPU": 3}, 1)}
+    cloud = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+    config = {
+        "cluster_name": "lab",
+        "max_workers": 1,
+        "provider": {"type": "external", "module": cloud, "head_node_id": head, "launch_multiple": True},
+        "available_node_types": {
+            name: {"resources": resources, "node_config": {}, "max_workers": most}
+            for name, (resources, most) in kinds.items()
+        },
+        "head_node_type": "ray.head.default",
+        "auth": {},
+        "file_mounts": {},
+        "cluster_synced_files": [],
+        **{
+            f"{when}_commands": []
+            for when in ("setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
+        },
+    }
+    config["provider"].update(use_node_id_as_ip=True, disable_node_updaters=True)
+    write("cluster.json", json.dumps(config))
     write(
         "caller.py",
-        """
-        import ray, torchgang as tg
-        from ray.cluster_utils import AutoscalingCluster
-        kinds = {"big": {"resources": {"CPU": 3}, "node_config": {}, "min_workers": 0, "max_workers": 1}}
-        cluster = AutoscalingCluster({"CPU": 0}, kinds, autoscaler_v2=True)
-        cluster.start()
-        try:
-            ray.init("auto")
-            print("size", tg.Gang(3, on="ray", warm=False).run(lambda: tg.context().world_size))
-        finally:
-            ray.shutdown()
-        """,
+        f"import torchgang as tg\nprint('size', tg.Gang(3, on='ray', warm=False, timeout=30).run({SIZE}))",
     )
-    # Ray's test cluster begins by ending every Ray process that it can see.
-    alone = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c"]
-    alone += ['ip link set lo up; unset RAY_ADDRESS; "$@"', "alone"]
-    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
-    done = python("caller.py", prefix=alone, env={"PATH": path, "RAY_TMPDIR": f"/tmp/r{os.urandom(2).hex()}"})
-    assert "size 3" in done.stdout
+    start = "ray start --head --num-cpus=0 --include-dashboard=false --autoscaling-config=$PWD/cluster.json"
+    alone = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-ec"]
+    alone += [f'ip link set lo up; {start} --object-store-memory=100000000; RAY_ADDRESS=auto "$@"', "alone"]
+    env = {
+        "PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}",
+        "RAY_TMPDIR": f"/tmp/r{os.urandom(2).hex()}",
+        "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+        "RAY_NODE_TYPE_NAME": "ray.head.default",  # as `ray up` and KubeRay set it
+        "RAY_FAKE_CLUSTER": "1",
+        "RAY_enable_autoscaler_v2": "1",
+        "RAY_CLOUD_INSTANCE_ID": head,
+        "RAY_OVERRIDE_NODE_ID_FOR_TESTING": head,
+    }
+    assert "size 3" in python("caller.py", prefix=alone, env=env).stdout
