@@ -30,7 +30,8 @@ def local_ray():
 
     with tempfile.TemporaryDirectory() as home:
         os.environ.update(lab_ray.quiet_env(home), HOME=home)
-        ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False, logging_level="ERROR")
+        quiet = {"include_dashboard": False, "log_to_driver": False, "logging_level": "ERROR"}
+        ray.init(num_cpus=2, object_store_memory=200_000_000, **quiet)
         try:
             yield
         finally:
