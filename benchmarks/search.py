@@ -31,7 +31,8 @@ def local_ray():
     with tempfile.TemporaryDirectory() as home:
         os.environ.update(lab_ray.quiet_env(home), HOME=home)
         quiet = {"include_dashboard": False, "log_to_driver": False, "logging_level": "ERROR"}
-        ray.init(num_cpus=2, object_store_memory=200_000_000, **quiet)
+        # The third CPU is for Tune's trial, which only waits for its two workers.
+        ray.init(num_cpus=3, object_store_memory=200_000_000, **quiet)
         try:
             yield
         finally:
@@ -52,7 +53,7 @@ def trainer(function, config=None, callbacks=()):
 
 
 def tune_over_train(data: dict) -> float:
-    """As Ray's guide has it: a trial is a driver that holds no CPU, and one trial fits at a time."""
+    """As Ray's guide has it: a trial is a driver of Ray Train, and one trial fits at a time."""
     from ray import train, tune
     from ray.tune.integration.ray_train import TuneReportCallback
 
@@ -64,7 +65,7 @@ def tune_over_train(data: dict) -> float:
         assert result.error is None
 
     results = tune.Tuner(
-        tune.with_resources(tune.with_parameters(trial, data=data), {"cpu": 0.001}),
+        tune.with_parameters(trial, data=data),
         param_space={name: tune.grid_search(values) for name, values in GRID.items()},
         tune_config=tune.TuneConfig(max_concurrent_trials=1, reuse_actors=True),
         run_config=tune.RunConfig(storage_path=os.path.abspath("ray"), verbose=0),
