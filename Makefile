@@ -15,7 +15,7 @@ test-slow: $(VENV)/.dev
 	$(BIN)/pytest -n 3 -m slow
 
 # Needs root and cgroup v1 for the test hosts, and Debian or Ubuntu with micromamba to install what is missing.
-test-clusters: $(VENV)/.clusters $(VENV)/minio $(VENV)/kubernetes
+test-clusters: $(VENV)/.clusters $(VENV)/minio $(VENV)/kubernetes $(VENV)/hub
 	tests/clusters/install.sh
 	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync $(LANES)
 
@@ -57,6 +57,10 @@ $(VENV)/.clusters: $(VENV)/.dev tests/clusters/requirements.txt
 
 $(VENV)/minio: | $(VENV)/.dev
 	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge minio-server
+
+$(VENV)/hub: | $(VENV)/.clusters
+	HF_HOME=$@ HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/hf download --quiet sentence-transformers/all-MiniLM-L6-v2 \
+		config.json model.safetensors tokenizer.json tokenizer_config.json || { rm -rf $@; false; }
 
 $(VENV)/kubernetes: | $(VENV)/.dev
 	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge \

@@ -13,6 +13,7 @@ from statistics import median
 import workloads
 from schedulers import docker, kubernetes, slurm
 from search import overhead, ray, search
+from shards import memory, reading
 from table import against, print_table
 
 import torchgang as tg
@@ -71,4 +72,4 @@ def connect() -> None:
 
 
 if __name__ == "__main__":
-    print_table(spark, connect, slurm, docker, kubernetes, ray, search, overhead)
+    print_table(spark, connect, slurm, docker, kubernetes, ray, search, overhead, reading, memory)

@@ -56,3 +56,16 @@ def test_the_search_on_digits_learns(python, trains):
 
 def test_the_parameter_server_learns(python):
     assert python(ROOT / "examples/parameter_server.py").stdout.endswith("learned [2.0, -3.0, 0.5]\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "ending"),
+    [
+        ("shards", "learned [2.0, -3.0, 0.5]\n"),
+        ("horovod_runner", "slopes [3.0, 3.0]\n"),
+        ("fsdp", "held 2 of 4 rows, learned [2.0, 2.0, 2.0, 2.0]\n" * 2),
+    ],
+)
+def test_the_example_learns(name, ending, python, trains):
+    assert python(ROOT / f"examples/{name}.py").stdout.endswith(ending)

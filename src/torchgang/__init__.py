@@ -16,6 +16,7 @@ __all__ = [
     "JobFailed",
     "PlacementError",
     "Role",
+    "Shard",
     "State",
     "Status",
     "Study",
@@ -32,6 +33,7 @@ __all__ = [
     "randint",
     "report",
     "save_checkpoint",
+    "shard",
     "should_stop",
     "submit",
     "uniform",
@@ -43,6 +45,7 @@ if _TYPE_CHECKING:
     from ._client.catalog import attach
     from ._client.gang import Gang
     from ._client.job import Job
+    from ._data.shard import Shard, shard
     from ._spec import State, Status, module
     from ._tuning.results import Study, Trial
     from ._tuning.space import loguniform, randint, uniform
@@ -56,6 +59,7 @@ else:
         **dict.fromkeys(("App", "Role", "dry_run", "submit"), "._client.app"),
         **dict.fromkeys(("Study", "Trial"), "._tuning.results"),
         **dict.fromkeys(("loguniform", "randint", "uniform"), "._tuning.space"),
+        **dict.fromkeys(("Shard", "shard"), "._data.shard"),
         "attach": "._client.catalog",
         "Context": "._worker.context",
         "Gang": "._client.gang",

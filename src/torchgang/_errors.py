@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 import warnings
+from typing import Any
 
 
 class Error(Exception):
@@ -64,6 +66,14 @@ class JobCancelled(Error):
     """The result of a cancelled job was asked for."""
 
     __module__ = "torchgang"
+
+
+def require(module: str, user: str, extra: str) -> Any:
+    """Import what an extra installs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UsageError(f"{user} needs {error.name}. Install it: pip install 'torchgang[{extra}]'") from None
 
 
 def warn(text: str) -> None:

@@ -99,6 +99,7 @@ class JobOptions:
     keep_checkpoints: int = 3
     force_resume: bool = False
     detach: bool = False
+    log_to: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -260,6 +261,23 @@ def _outputs(name: str, value: object) -> tuple[str, ...]:
     return tuple(map(os.path.normpath, patterns))
 
 
+def _trackers(name: str, value: object) -> tuple[str, ...]:
+    entries = [value] if isinstance(value, str) else value
+    if not isinstance(entries, list | tuple) or not all(
+        isinstance(entry, str) and re.fullmatch(r"(mlflow|tensorboard)(:[^\0]+)?", entry) for entry in entries
+    ):
+        refuse(
+            name, value, "give 'mlflow', 'mlflow:EXPERIMENT', 'tensorboard', 'tensorboard:FOLDER' or a list"
+        )
+    checked = []
+    for entry in entries:
+        kind, _, where = entry.partition(":")
+        if kind == "tensorboard" and "://" in where:
+            raise UsageError(f"{name}: TensorBoard's events go to a folder, not to a URL. Give a path.")
+        checked.append(entry if kind == "mlflow" else f"{kind}:{_location(name, where or 'runs')}")
+    return tuple(dict.fromkeys(checked))
+
+
 def is_asked_for(path: str, patterns: Iterable[str]) -> bool:
     """Whether one of `outputs` names the file, or a folder above it. `path` starts at the working folder."""
     from fnmatch import fnmatchcase
@@ -300,5 +318,6 @@ _CHECKS: dict[str, Any] = {
     "keep_checkpoints": whole,
     "force_resume": switch,
     "detach": switch,
+    "log_to": _trackers,
 }
 OPTIONS = tuple(name for name in _CHECKS if name != "fewest_workers")

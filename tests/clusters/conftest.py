@@ -11,6 +11,8 @@ import pytest
 # Short-lived JVMs spend most of their time in the optimizing compiler and in parallel collection.
 os.environ["JAVA_TOOL_OPTIONS"] = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData"
 
+pytest.register_assert_rewrite("frames", "work")
+
 
 def pytest_collection_modifyitems(items):
     for item in items:

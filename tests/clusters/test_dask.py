@@ -5,7 +5,7 @@ import time
 import lab_dask
 import pytest
 from support import wait_until
-from work import training, until_disturbed, where
+from work import TrainsOnShards, training, until_disturbed, where
 
 import torchgang as tg
 from torchgang.engines import Dask
@@ -20,7 +20,7 @@ def client(dask_cluster):
     wait_until(lambda: not any(dask_cluster.processing().values()), timeout=20)
 
 
-class TestContract(EngineContract):
+class TestContract(EngineContract, TrainsOnShards):
     @pytest.fixture
     def make_engine(self):
         return functools.partial(Dask, address=lab_dask.ADDRESS)

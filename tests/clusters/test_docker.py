@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from support import ALL_REDUCE, wait_until
-from work import hog, load_large_batches, until_started
+from work import TrainsOnShards, hog, load_large_batches, until_started
 
 import torchgang as tg
 from torchgang.engines import Docker
@@ -30,7 +30,7 @@ def _all_is_removed(docker):
     wait_until(lambda: not leftovers())
 
 
-class TestContract(EngineContract):
+class TestContract(EngineContract, TrainsOnShards):
     @pytest.fixture
     def make_engine(self, docker):
         return functools.partial(Docker, docker.image)

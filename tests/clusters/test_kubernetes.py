@@ -9,7 +9,7 @@ import lab
 import pytest
 import yaml
 from support import ALL_REDUCE, wait_until
-from work import hog, load_large_batches, saving_when_told, started, until_started, until_two
+from work import TrainsOnShards, hog, load_large_batches, saving_when_told, started, until_started, until_two
 
 import torchgang as tg
 from torchgang.engines import Kubernetes
@@ -72,7 +72,7 @@ def with_scheduler(kubernetes):
     kubernetes.kubectl("delete", *made)
 
 
-class TestContract(EngineContract):
+class TestContract(EngineContract, TrainsOnShards):
     @pytest.fixture
     def make_engine(self, on):
         return on

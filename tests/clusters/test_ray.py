@@ -10,7 +10,7 @@ import lab
 import lab_ray
 import pytest
 from support import alive, wait_until
-from work import training, until_disturbed, where
+from work import TrainsOnShards, training, until_disturbed, where
 
 import torchgang as tg
 from torchgang.compat import ray_tune
@@ -32,7 +32,7 @@ def _every_group_is_released(ray_cluster):
     wait_until(lambda: not live_groups(), timeout=20)
 
 
-class TestContract(EngineContract):
+class TestContract(EngineContract, TrainsOnShards):
     @pytest.fixture
     def make_engine(self):
         return functools.partial(Ray, lab_ray.ADDRESS)

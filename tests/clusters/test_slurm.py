@@ -11,7 +11,7 @@ import lab
 import psutil
 import pytest
 from support import ALL_REDUCE, wait_until
-from work import saving_when_told, started, until_started, until_two, where
+from work import TrainsOnShards, saving_when_told, started, until_started, until_two, where
 
 import torchgang as tg
 from torchgang.testing import EngineContract
@@ -64,7 +64,7 @@ def calls(tmp_path, monkeypatch):
     return lambda: log.read_text().split()
 
 
-class TestContract(EngineContract):
+class TestContract(EngineContract, TrainsOnShards):
     @pytest.fixture
     def make_engine(self):
         return Slurm

@@ -15,7 +15,7 @@ import lab
 import psutil
 import pytest
 from support import ALL_REDUCE, alive, wait_until
-from work import training, until_disturbed, where
+from work import TrainsOnShards, training, until_disturbed, where
 
 import torchgang as tg
 from torchgang.engines import Spark
@@ -49,7 +49,7 @@ class Interrupting(io.StringIO):
 
 
 @pytest.mark.usefixtures("spark")
-class TestStandalone(EngineContract):
+class TestStandalone(EngineContract, TrainsOnShards):
     settings: ClassVar = {"spark.driver.maxResultSize": "1m"}
 
     @pytest.fixture

@@ -8,8 +8,9 @@ from pathlib import Path
 import lab
 import psutil
 import pytest
+from frames import ShardsFrames
 from support import alive, wait_until
-from work import training, until_disturbed
+from work import TrainsOnShards, training, until_disturbed
 
 import torchgang as tg
 from torchgang.compat.pyspark import TorchDistributor
@@ -39,10 +40,14 @@ def spark():
         del os.environ[name]
 
 
-class TestContract(EngineContract):
+class TestContract(EngineContract, TrainsOnShards):
     @pytest.fixture
     def make_engine(self, spark):
         return lambda: Spark(spark)
+
+
+class TestConnect(ShardsFrames):
+    pass
 
 
 def test_too_few_slots_are_counted():

@@ -10,7 +10,7 @@ import lab
 import psutil
 import pytest
 from support import ALL_REDUCE, alive, wait_until
-from work import where
+from work import TrainsOnShards, where
 
 import torchgang as tg
 from torchgang.engines import SSH
@@ -48,7 +48,7 @@ def linger(on):
     return job, [psutil.Process(int(pid)) for pid in re.findall(r"<(\d+)>", job.logs())]
 
 
-class TestContract(EngineContract):
+class TestContract(EngineContract, TrainsOnShards):
     @pytest.fixture
     def make_engine(self):
         return functools.partial(SSH, ["n1", "n2"], config=lab.ssh_config())

@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pyarrow
 from support import wait_until
 
 import torchgang as tg
@@ -118,3 +119,31 @@ def until_two():
         return tg.context().world_size
 
     return work
+
+
+class TrainsOnShards:
+    """For an engine's `EngineContract`, whose nodes here have Lightning and pyarrow."""
+
+    def test_a_stock_lightning_trainer_trains_on_shards(self, gang):
+        def work(data):
+            import pytorch_lightning as lightning
+            import torch
+
+            class Model(lightning.LightningModule):
+                def training_step(self, batch):
+                    seen.extend(batch["id"].tolist())
+                    return self.layer(batch["id"][:, None] / 100_000).square().mean()
+
+                def configure_optimizers(self):
+                    return torch.optim.SGD(self.parameters(), 0.1)
+
+            me, model, seen = tg.context(), Model(), []
+            model.layer = torch.nn.Linear(1, 1)
+            quiet = {"barebones": True, "max_epochs": 1}
+            trainer = lightning.Trainer(devices=me.devices, num_nodes=me.num_nodes, strategy="ddp", **quiet)
+            trainer.fit(model, data.batches(50_000))
+            return (torch.distributed.get_world_size(), trainer.global_step, model.layer.weight.item()), seen
+
+        rows = pyarrow.table({"id": range(300_001)})
+        (first, seen), (second, rest) = gang.submit(work, tg.shard(rows)).results()
+        assert first == second and first[:2] == (2, 4) and seen + rest == list(range(300_001))

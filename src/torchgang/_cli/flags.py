@@ -171,6 +171,7 @@ _OWN = (
     _own("force-resume", _SWITCH, False, "resume even if the script or its arguments differ"),
     _own("max-disruptions", _whole, None, "how often the job starts again after a lost or preempted node"),
     _own("hang-timeout", _number, None, "seconds that ranks may wait in a collective"),
+    _own("log-to", str, None, "mlflow[:EXPERIMENT] or tensorboard[:FOLDER], for tg.report", repeats=True),
     _own("no-code", _SWITCH, False, "send nothing: the nodes share this file system"),
     _own("outputs", str, None, "a path or pattern of new files to bring back to this folder", repeats=True),
 )

@@ -27,6 +27,7 @@ _SAME_NAME = (
     "keep_checkpoints",
     "force_resume",
     "detach",
+    "log_to",
 )
 
 

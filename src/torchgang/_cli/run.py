@@ -43,6 +43,7 @@ _NOT_WITH_TORCHS_AGENT = (
     "hang_timeout",
     "timeout",
     "detach",
+    "log_to",
     "dry_run",
 )
 _COUNT_DEVICES = "import sys, torch.distributed.run as r; print(r.determine_local_world_size(sys.argv[1]))"

@@ -10,10 +10,12 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from torchgang._control.checkpoints import Checkpoints, Policy
-from torchgang._control.placing import Cargo, pieces
+from torchgang._control.placing import Cargo
 from torchgang._control.plan import JobPlan
+from torchgang._tracking.logbook import Run
 from torchgang._wire.briefing import LENGTH, sized
-from torchgang._wire.frames import MAX_BODY
+from torchgang._wire.frames import MAX_BODY, pieces
+from torchgang._wire.tables import Layout, Table
 from torchgang.engines._detached import Site
 
 
@@ -25,6 +27,7 @@ class Commission:
     facts: dict[str, Any]
     left_out: dict[str, str]
     working_inode: int  # of the caller's working folder
+    runs: list[Run] = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -32,20 +35,23 @@ class _Manifest:
     policy: Policy = field(repr=False)
     places: dict[str, tuple[int, int]]
     sizes: list[int | None]  # of the contents, and then of each payload
+    tables: list[tuple[int, Layout]]
 
 
 def write(commission: Commission, cargo: Cargo) -> Iterator[bytes]:
     files = [cargo.contents, *cargo.payloads]
     sizes = [os.fstat(file.fileno()).st_size if file else None for file in files]
-    yield sized(pickle.dumps((commission, _Manifest(cargo.checkpoints.policy, cargo.places, sizes)), 5))
-    for file in filter(None, files):
+    manifest = _Manifest(cargo.checkpoints.policy, cargo.places, sizes, [table[:2] for table in cargo.tables])
+    yield sized(pickle.dumps((commission, manifest), 5))
+    for file in filter(None, [*files, *(table.file for table in cargo.tables)]):
         yield from pieces(file)
 
 
 def read(stream: IO[bytes]) -> tuple[Commission, Cargo]:
     commission, manifest = pickle.loads(_exactly(stream, *LENGTH.unpack(_exactly(stream, LENGTH.size))))
     contents, *payloads = (None if size is None else _spool(stream, size) for size in manifest.sizes)
-    return commission, Cargo(Checkpoints(manifest.policy), payloads, contents, manifest.places)
+    tables = [Table(role, layout, _spool(stream, layout.offsets[-1])) for role, layout in manifest.tables]
+    return commission, Cargo(Checkpoints(manifest.policy), payloads, contents, manifest.places, tables)
 
 
 def _exactly(stream: IO[bytes], size: int) -> bytes:

@@ -36,7 +36,9 @@ def send_off(engine: Engine, prepared: Prepared) -> Follower:
 
     def stream(site: Site) -> Iterator[bytes]:
         inode = os.stat(plan.program.cwd).st_ino
-        orders = commission.Commission(plan, site, str(record.folder), record.facts, prepared.left_out, inode)
+        orders = commission.Commission(
+            plan, site, str(record.folder), record.facts, prepared.left_out, inode, prepared.logbook.runs
+        )
         return commission.write(orders, prepared.cargo)
 
     kept = f"Its logs and results are kept in {record.folder}"
@@ -52,6 +54,7 @@ def send_off(engine: Engine, prepared: Prepared) -> Follower:
         shutil.rmtree(record.spool, ignore_errors=True)
         raise
     prepared.cargo.close()
+    prepared.logbook.close(None)
     _tell(f"job {record.id} is detached. {kept}")
     return Follower(record)
 

@@ -77,6 +77,8 @@ def _parts(value: Any, depth: int) -> Iterator[str]:
         yield str(value)
     elif isinstance(value, type | types.ModuleType):
         yield value.__name__
+    elif type(value).__name__ == "Shard" and hasattr(value, "_source"):
+        yield value._source.describe()
     elif hasattr(type(value), "shape") and hasattr(type(value), "reshape"):
         yield from _array(value)
     elif hasattr(type(value), "iloc"):

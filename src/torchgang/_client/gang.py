@@ -45,6 +45,7 @@ class JobWideOptions(TypedDict, total=False):
     keep_checkpoints: int
     force_resume: bool
     detach: bool
+    log_to: str | Sequence[str] | None
 
 
 class _Options(JobWideOptions, total=False):
@@ -116,6 +117,8 @@ class Gang:
         keep_checkpoints: So many of the newest are kept.
         force_resume: Resume even if the checkpoints are those of another target or other arguments.
         detach: A submitted job outlives the caller. `tg.attach` finds it again.
+        log_to: Where reports, plain arguments and the outcome go too: "mlflow", "mlflow:EXPERIMENT",
+            "tensorboard" (the folder `runs`), "tensorboard:FOLDER", or a list of those.
         profile: A named set of these options in a config file. That may hold other defaults too.
     """
 
@@ -144,6 +147,7 @@ class Gang:
         keep_checkpoints: int = _THREE,
         force_resume: bool = _NO,
         detach: bool = _NO,
+        log_to: str | Sequence[str] | None = _NONE,
         profile: str | None = None,
         **unknown: NoReturn,
     ) -> None:

@@ -23,6 +23,8 @@ from torchgang._control.plan import JobPlan, Outcome, Report
 from torchgang._control.recovery import DISRUPTIONS
 from torchgang._errors import UsageError
 from torchgang._spec import State
+from torchgang._tracking.logbook import Logbook
+from torchgang._tracking.mlflow import PREFIXES
 from torchgang._wire.messages import Failure
 
 _LOST = "its machines were taken away, or failed"
@@ -63,6 +65,12 @@ def run(orders: Commission, cargo: Cargo, record: Record) -> bool:
     progress = _Headed(plan, record, pool, orders)
     progress.outputs.delivers = site.shares_files and _sees_working_folder(orders)
 
+    os.environ.update({name: plan.inherited[name] for name in plan.inherited if name.startswith(PREFIXES)})
+    runs = [run for run in orders.runs if site.shares_files or run.variables()]
+    if len(runs) < len(orders.runs):
+        progress.tell("TensorBoard's folder is out of this job's reach. Its reports stay in its record")
+    progress.logbook = Logbook(runs, progress.tell)
+
     def on_signal(number: int, frame: object) -> None:
         progress.signals.append(number)
         if not site.may_return:
@@ -81,9 +89,12 @@ def run(orders: Commission, cargo: Cargo, record: Record) -> bool:
     while not progress.take_output()[1]:  # the record has it all
         if progress.signals and site.may_return and progress.between_attempts:
             record.update(state=State.PENDING.value)
+            progress.logbook.close(None)
+            progress.logbook.wait()
             return True
         progress.wait_for_output(0.5)
     freed.wait()
+    progress.logbook.wait()
     return bool(progress.signals)
 
 

@@ -65,14 +65,14 @@ class Job(Generic[R_co]):
             raise
         if not ended and not self._source.ended:
             raise TimeoutError(f"Job {self.id} is still {self.status().state} after {timeout:g} s.")
-        self._wait_for_machines()
+        self._wait_for_aftermath()
         return self.status()
 
     def cancel(self) -> None:
         """Stop the job, and return when its processes are gone. A job that has ended stays as it is."""
         self._source.cancel()
         self._source.wait_until_done()
-        self._wait_for_machines()
+        self._wait_for_aftermath()
 
     def result(self, timeout: float | None = None) -> R_co:
         """Wait, and return rank 0's value. Raises `JobFailed`, `JobCancelled` or `PlacementError`.
@@ -150,10 +150,12 @@ class Job(Generic[R_co]):
     def _role_label(self, rank: int) -> bytes | None:
         return f"[{name}] ".encode() if (name := self._record.name_of(rank)) else None
 
-    def _wait_for_machines(self) -> None:
-        """So that the caller's next line finds them free."""
+    def _wait_for_aftermath(self) -> None:
+        """So that the caller's next line finds the machines free, and the job's runs whole."""
         if self._machines_freed:
             self._machines_freed.wait()
+        if isinstance(self._source, Progress):
+            self._source.logbook.wait()
 
     def _follow(self, deadline: float | None) -> bool:
         while True:

@@ -28,6 +28,7 @@ _PATIENCE = 60.0
 _COMMISSION_TIME = 600.0
 _LAST_LOOK = 2.0  # for followers, when the head is being evicted
 _REWRITABLE = 256 << 10  # more than the unfinished lines of a log can be
+_GROWING = (".log", ".jsonl")
 _Entry = tuple[dict[str, Any], bytes]
 
 
@@ -95,7 +96,9 @@ class Mirror:
 
 def _files(folder: Path, everything: bool) -> Iterator[tuple[str, os.stat_result]]:
     """Only logs grow steadily. The rest may yet be replaced, until the job has ended."""
-    for path in folder.glob("*/**/*" if everything else "logs/**/*.log"):
+    for path in folder.glob("*/**/*" if everything else "logs/**/*"):
+        if not everything and not path.name.endswith(_GROWING):
+            continue
         with contextlib.suppress(OSError):
             if path.is_file() and (name := str(path.relative_to(folder))).partition("/")[0] != "requests":
                 yield name, path.stat()
@@ -107,7 +110,7 @@ def _changes(folder: Path, have: dict[str, list[int]]) -> Iterator[_Entry]:
         size, changed, settled = have.get(name, (None, None, 0))
         if (size, changed) == (found.st_size, int(found.st_mtime)) and time.time() - found.st_mtime > 1:
             continue
-        offset = min(settled, found.st_size) if name.endswith(".log") and name.startswith("logs/") else 0
+        offset = min(settled, found.st_size) if name.endswith(_GROWING) and name.startswith("logs/") else 0
         with (folder / name).open("rb") as file:
             while len(data := os.pread(file.fileno(), MAX_BODY, offset)) == MAX_BODY:
                 yield {"name": name, "offset": offset}, data

@@ -9,13 +9,18 @@ import tempfile
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO, Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
-from torchgang._client.targets import module_exists
+from torchgang._client.targets import Target, module_exists
 from torchgang._errors import UsageError
 from torchgang._wire import values
+from torchgang._wire.messages import Program
+
+if TYPE_CHECKING:
+    from torchgang._data.frames import Frame
+    from torchgang._data.sources import Source
 
 _registry_lock = threading.RLock()
 
@@ -36,10 +41,14 @@ class CallPickler(values.Pickler):
         self.definitions: list[Any] = []
         self.sources: dict[str, list[str]] = {}
         self.has_bytecode = False
+        self.tables: list[Source] = []
+        self.frames: list[Frame] = []
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, _Collected):
             return tuple, ([list(self.definitions), dict(self.sources)],)
+        if type(value) is getattr(sys.modules.get("torchgang._data.shard"), "Shard", None):
+            return self._reduce_shard(value._source)
         if is_in_main(value):
             self.definitions.append(value)
         if isinstance(value, types.CodeType):
@@ -49,19 +58,38 @@ class CallPickler(values.Pickler):
                 self.sources[value.co_filename] = list(linecache.getlines(value.co_filename))
         return super().reducer_override(value)
 
+    def reduce_trainer(self, value: object) -> None:
+        """One that goes to the workers stays as it is."""
+
+    def _reduce_shard(self, source: Source | Frame | None) -> tuple[Any, ...]:
+        from torchgang._data import frames, opening
+
+        if source is None:
+            raise UsageError(
+                "A shard that a worker has got, or a pickle, cannot be passed on. Call tg.shard again."
+            )
+        if isinstance(source, frames.Frame):
+            self.frames.append(source)
+            return opening.fed, (len(self.frames) - 1,)
+        if not source.travels:
+            return opening.read_there, (source,)
+        self.tables.append(source)
+        return opening.sent, (len(self.tables) - 1, source.count())
+
 
 class _Collected:
     """Pickled last, it stands for what the pickler has collected until then."""
 
 
 def write(
+    program: Program,
     pickler: Callable[[values.Write], CallPickler],
     call: object,
     target: object,
     names: dict[str, object],
     peers: Sequence[object] = (),
-) -> tuple[IO[bytes], bool]:
-    """Returns a file with no name, so that no argument is left on disk, and whether it holds bytecode.
+) -> Target:
+    """The payload is a file with no name, so that no argument is left on disk.
 
     What `peers` use of `__main__` is defined in the worker too, so that they can call it by RPC.
     """
@@ -77,7 +105,9 @@ def write(
             ) from error.__cause__
         file.flush()
         failed.pop_all()
-    return file, writer.has_bytecode
+    return Target(
+        program, (), file, writer.has_bytecode, tables=tuple(writer.tables), frames=tuple(writer.frames)
+    )
 
 
 @contextlib.contextmanager

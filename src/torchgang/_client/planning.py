@@ -9,7 +9,7 @@ import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 from torchgang._client import console
 from torchgang._client.record import Record
@@ -19,14 +19,17 @@ from torchgang._control.placing import Cargo
 from torchgang._control.plan import JobPlan, NodePlan, RolePlan, Torchrun
 from torchgang._errors import UsageError
 from torchgang._settings import setting
-from torchgang._spec import JobOptions
+from torchgang._spec import JobOptions, State
+from torchgang._tracking import mlflow
+from torchgang._tracking.logbook import Logbook, Subject
 from torchgang._wire.messages import Code, Program, Terminal
+from torchgang._wire.tables import Table
 from torchgang.engines import Engine
 
 if TYPE_CHECKING:
     from torchgang._client.snapshot import Snapshot
 
-# Remote workers get their node's environment, and of the caller's only these.
+# Remote workers get their node's environment, and of the caller's only these and MLflow's.
 _TRAVELLING_VARIABLES = (
     "CUDA_LAUNCH_BLOCKING",
     "NCCL_DEBUG",
@@ -68,6 +71,7 @@ class Prepared:
     record: Record
     left_out: dict[str, str]  # the files that do not travel, and why
     announcement: str | None
+    logbook: Logbook
 
 
 def find_nodes(engine: Engine, options: JobOptions, parts: Sequence[Part] = ()) -> tuple[NodePlan, ...]:
@@ -122,6 +126,7 @@ def prepare(
     if engine._remote:
         programs, code, left_out = _pack(programs, options, manner, cargo)
     nodes = _within(manner.nodes or find_nodes(engine, options, target.parts), held)
+    nodes = _load_shards(engine, options, parts, nodes, cargo)
     options = replace(options, workers=sum(node.workers for node in nodes))
     roles = [_role(part, program) for part, program in zip(parts, programs, strict=True)]
     program = target.program if target.parts else programs[0]
@@ -135,13 +140,16 @@ def prepare(
         record.update(**facts)
     if not options.checkpoint_dir:
         cargo.checkpoints = Checkpoints(replace(policy, location=str(record.checkpoints)))
+    logbook = Logbook.begin(options.log_to or (), Subject(program.name, record.id, target.params))
+    refused.callback(logbook.close, State.FAILED.value, "the job could not start")
+    tracking = {**mlflow.callers_settings(), **target.variables, **logbook.variables}
     plan = JobPlan(
         id=record.id,
         options=options,
         nodes=nodes,
         program=program,
         args=target.args,
-        inherited=_inherited(engine._remote),
+        inherited={**_inherited(engine._remote), **tracking},
         terminal=Terminal() if options.detach else manner.terminal or console.terminal(),
         warm=roles[0].warm,
         returning=manner.returning if any(each.kind == "function" for each in programs) else 0,
@@ -157,7 +165,24 @@ def prepare(
         first_host_variable=manner.first_host_variable,
         roles=tuple(roles) if target.parts else (),
     )
-    return Prepared(plan, cargo, record, left_out, announcement)
+    return Prepared(plan, cargo, record, left_out, announcement, logbook)
+
+
+def _load_shards(
+    engine: Engine, options: JobOptions, parts: Sequence[Part], nodes: tuple[NodePlan, ...], cargo: Cargo
+) -> tuple[NodePlan, ...]:
+    for role, part in enumerate(parts):
+        if part.target.frames:
+            nodes, feed = engine._feed(nodes, options, part.target.frames, role)
+            cargo.feeds.update((node.name, feed) for node in nodes if node.role == role)
+        for file, layout in (source.whole() for source in part.target.tables):
+            cargo.tables = [*cargo.tables, Table(role, layout, _own_copy(file))]
+    return nodes
+
+
+def _own_copy(file: IO[bytes]) -> IO[bytes]:
+    """For the cargo to close."""
+    return open(os.dup(file.fileno()), "rb")
 
 
 def _role(part: Part, program: Program) -> RolePlan:
@@ -196,7 +221,7 @@ def _pack(
     taken = manner.snapshot or snapshot.take(programs, options, manner.more_files, manner.lenient)
     cargo.contents, cargo.places = taken.contents, taken.places
     if manner.snapshot:
-        cargo.contents = open(os.dup(taken.contents.fileno()), "rb")  # noqa: SIM115 (closed with the cargo)
+        cargo.contents = _own_copy(taken.contents)
     return taken.programs, taken.code, taken.left_out
 
 

@@ -70,6 +70,7 @@ def launch(
             return Job(follower, manner.display)
         pool = held.pool if held else borrow(engine)
         progress = Progress(prepared.plan, prepared.record, pool, prepared.left_out, manner.on_news)
+        progress.logbook = prepared.logbook
         progress.outputs.delivers = manner.delivers_outputs
         if prepared.announcement:
             progress.tell(prepared.announcement)

@@ -20,6 +20,8 @@ from torchgang._control.placing import Pool
 from torchgang._control.plan import JobPlan, Outcome, Report
 from torchgang._control.recovery import RESIZE
 from torchgang._spec import State, Status
+from torchgang._tracking.logbook import Logbook
+from torchgang._wire import measures
 from torchgang._wire.messages import EXCEPTION, METRICS, RESULT, Chunk, Collected, Output, Started, Want
 
 _LONGEST_LOOK = 30.0
@@ -48,6 +50,7 @@ class Progress:
         self.pids: dict[int, int] = {}
         self.outcome: Outcome | None = None
         self.outputs = Outputs(plan, record)
+        self.logbook = Logbook()
         self._unwritten: dict[Path, OSError] = {}
         self._notices = RankLog(record.notices)
         self._stacks: tuple[int, str | None] = 0, None  # how many answers there were, and the latest
@@ -127,6 +130,7 @@ class Progress:
             with contextlib.suppress(OSError):
                 write_at(self.record.metrics, self._metrics_size, body)
                 self._metrics_size += len(body)
+            self.logbook.log(measures.parse(body))
             self._show(message.rank, METRICS, body)
         else:
             self._log(message.rank).write(message.stream, body)
@@ -160,6 +164,7 @@ class Progress:
             with self._changed:
                 self.record.facts.update(state=outcome.state.value, attempt=outcome.attempt, reason=None)
                 self.status = self.record.status
+                self.logbook.close(outcome.state.value, self.status.reason or "")
                 self.outcome = outcome
                 self._changed.notify_all()
             self._on_news()

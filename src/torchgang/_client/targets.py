@@ -8,14 +8,19 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import IO, Any
+from dataclasses import dataclass, field, replace
+from typing import IO, TYPE_CHECKING, Any
 
 from torchgang._client import fingerprint
 from torchgang._control.plan import Variant
 from torchgang._errors import UsageError
 from torchgang._spec import JobOptions, Module
+from torchgang._tracking import parameters
 from torchgang._wire.messages import Program
+
+if TYPE_CHECKING:
+    from torchgang._data.frames import Frame
+    from torchgang._data.sources import Source
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,10 @@ class Target:
     has_bytecode: bool = False
     fingerprint: dict[str, str] = field(default_factory=dict)
     parts: tuple[Part, ...] = ()  # of an app
+    tables: tuple[Source, ...] = ()  # the shards in the payload that the caller sends
+    frames: tuple[Frame, ...] = ()  # and those that Spark brings
+    params: Mapping[str, object] = field(default_factory=dict, repr=False)  # for a tracker
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # of a run that is open already
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,7 @@ def app(name: str, parts: Sequence[Part]) -> Target:
         has_bytecode=any(part.target.has_bytecode for part in parts),
         fingerprint={"target": name, **prints},
         parts=tuple(parts),
+        params={f"{part.name}.{key}": value for part in parts for key, value in part.target.params.items()},
     )
 
 
@@ -103,7 +113,12 @@ def command(program: Program, args: Sequence[str], env: Mapping[str, str], remot
         raise UsageError(f"The script {name!r} does not exist in {program.cwd}. Check the path. {hint}.")
     elif os.path.isdir(name) and not os.path.exists(os.path.join(name, "__main__.py")):
         raise UsageError(f"{name!r} is a folder with no __main__.py. Name the script in it.")
-    return Target(program, tuple(args), fingerprint=fingerprint.of_command(program, args))
+    return Target(
+        program,
+        tuple(args),
+        fingerprint=fingerprint.of_command(program, args),
+        params=parameters.of_command(args),
+    )
 
 
 def function(
@@ -117,8 +132,18 @@ def function(
 
     program = function_program(target, backend)
     names = name_arguments(target, program.name, args, kwargs)
-    file, has_bytecode = payload.write(payload.CallPickler, (target, args, kwargs), target, names, peers)
-    return Target(program, (), file, has_bytecode, fingerprint.of_call(program, names))
+    made = payload.write(program, payload.CallPickler, (target, args, kwargs), target, names, peers)
+    params = parameters.of_call({**_positional(names, kwargs), **kwargs})
+    return replace(made, fingerprint=fingerprint.of_call(program, names), params=params)
+
+
+def _positional(names: Mapping[str, object], kwargs: Mapping[str, Any]) -> dict[str, object]:
+    """Less the function itself, and the dict that its `**` parameter collects."""
+    return {
+        name: value
+        for name, value in list(names.items())[1:]
+        if not (type(value) is dict and value and all(value[key] is kwargs.get(key, ...) for key in value))
+    }
 
 
 def wrapped(wrapper: Callable[..., Any], target: Callable[..., Any], args: Sequence[Any]) -> Target:
@@ -127,8 +152,8 @@ def wrapped(wrapper: Callable[..., Any], target: Callable[..., Any], args: Seque
 
     program = function_program(target)
     names = {program.name: target, "its arguments": args}
-    file, has_bytecode = payload.write(payload.CallPickler, (wrapper, (target, *args), {}), target, names)
-    return Target(program, (), file, has_bytecode, {"target": program.name})
+    made = payload.write(program, payload.CallPickler, (wrapper, (target, *args), {}), target, names)
+    return replace(made, fingerprint={"target": program.name})
 
 
 def function_program(target: Callable[..., Any], backend: str | None = None) -> Program:

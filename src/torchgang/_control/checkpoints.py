@@ -15,10 +15,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
-from torchgang._control.placing import pieces
 from torchgang._control.shelves import Shelf, shelf_at
 from torchgang._errors import UsageError
 from torchgang._spec import without_secrets
+from torchgang._wire.frames import pieces
 
 FORMAT = 1
 _NAME = re.compile(r"torchgang-(\d{6,})")

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import itertools
 
-from torchgang._control.placing import Cargo, Observer, pieces
+from torchgang._control.placing import Cargo, Observer
 from torchgang._control.plan import Began, Done, News, Retrying, Seen, Tell, Waiting
 from torchgang._control.vault import Vault
+from torchgang._wire import tables
+from torchgang._wire.frames import pieces
 from torchgang._wire.link import Link
 from torchgang._wire.messages import (
     CHECKPOINT,
     CODE,
     PAYLOAD,
+    TABLES,
     AttemptMessage,
     Chunk,
     Clear,
@@ -30,7 +33,8 @@ _LONGEST_LAST_SAVE = 60.0
 
 
 class Courier:
-    def __init__(self, observer: Observer, cargo: Cargo, reactor: Reactor) -> None:
+    def __init__(self, observer: Observer, cargo: Cargo, reactor: Reactor, remote: bool) -> None:
+        self._remote = remote
         self.ending = False
         self._observer, self._cargo, self._reactor = observer, cargo, reactor
         self._vault = Vault(cargo.checkpoints, reactor, observer.tell)
@@ -39,7 +43,19 @@ class Courier:
         if isinstance(message, Start) and (payload := self._cargo.payloads[message.role]):
             chunk = Chunk(message.job, message.attempt, PAYLOAD)
             link.stream(zip(itertools.repeat(chunk), pieces(payload)))
+            self._send_tables(message, link)
         link.send(message)
+
+    def _send_tables(self, start: Start, link: Link) -> None:
+        first, count = start.workers[0], len(start.workers)
+        rank, ranks = (
+            int(first.env.get("ROLE_RANK", first.rank)),
+            int(first.env.get("ROLE_WORLD_SIZE", count)),
+        )
+        for table in self._cargo.tables:
+            if table.role == start.role:
+                bodies = tables.for_node(table, range(rank, rank + count), ranks, self._remote)
+                link.stream(zip(itertools.repeat(Chunk(start.job, start.attempt, TABLES)), bodies))
 
     def take(self, message: AttemptMessage, body: bytes, link: Link) -> bool:
         """Returns whether the controller should hear the message too."""

@@ -77,6 +77,8 @@ class ControlLoop:
         """`close` frees what the agents have shared. The pool has ended when it returns."""
         self._place, self._patience, self._close = place, patience, close
         self._requests: dict[str, Request] = {}
+        self._feeds: dict[str, Any] = {}
+        self._nodes_of: dict[str, set[str]] = {}
         self._reactor = Reactor()
         self._controller = Controller()
         self._agents: dict[str, _Agent] = {}
@@ -92,9 +94,12 @@ class ControlLoop:
 
     def submit(self, plan: JobPlan, cargo: Cargo, observer: Observer, idle_time: float) -> None:
         def accept() -> None:
-            self._jobs[plan.id] = Courier(observer, cargo, self._reactor)
+            self._jobs[plan.id] = Courier(observer, cargo, self._reactor, plan.remote)
             self._idle_time = idle_time
             self._requests.update((node.name, node.request) for node in plan.nodes)
+            self._feeds.update(cargo.feeds)
+            self._nodes_of[plan.id] = {node.name for node in plan.nodes}
+            self._make_room()
             self._handle(Submitted(plan))
 
         self._reactor.post(accept)
@@ -183,11 +188,19 @@ class ControlLoop:
             self._jobs[effect.job].report(effect, functools.partial(self._forget_job, effect))
 
     def _forget_job(self, last: News) -> None:
-        del self._jobs[last.job]
+        del self._jobs[last.job], self._nodes_of[last.job]
+        self._reactor.post(self._make_room)
         self._set_timers()
         reports = last.outcome.reports if isinstance(last, Done) else ()
         if self._patience and any(report.failure.kind == "placement" for report in reports):
             self._reactor.post(self._forget_nodes)
+
+    def _make_room(self) -> None:
+        """A node gets its feed as it is placed, so idle nodes with another, or none, are in the way."""
+        wanted = set[str]().union(*self._nodes_of.values())
+        if self._feeds and wanted - {name for name, agent in self._agents.items() if agent.greeted}:
+            self._release([agent for name, agent in self._agents.items() if name not in wanted])
+            self._feeds = {name: feed for name, feed in self._feeds.items() if name in wanted}
 
     def _forget_nodes(self) -> None:
         """The user may put a node right, and only a new agent would see that."""
@@ -210,6 +223,7 @@ class ControlLoop:
                 call(self._give_up, agent),
                 agent.alone,
                 self._requests[agent.node],
+                self._feeds.get(agent.node),
             )
             for agent in agents
         ]

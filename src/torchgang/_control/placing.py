@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import IO, TYPE_CHECKING, Protocol
+from typing import IO, TYPE_CHECKING, Any, Protocol
 
 from torchgang._control.plan import JobPlan, Outcome, Request
-from torchgang._wire.frames import MAX_BODY
 from torchgang._wire.link import Connection
 from torchgang._wire.messages import Chunk, Collected, Failure, Output, Started, Want
+from torchgang._wire.tables import Table
 
 if TYPE_CHECKING:
     from torchgang._control.checkpoints import Checkpoints
@@ -27,6 +26,7 @@ class Seat:
     give_up: Callable[[str], None]
     alone: bool = False  # it is of use without the others of the same call
     request: Request = field(default_factory=Request)
+    feed: Any = None  # that of the job's cargo, if this node is to get it
 
 
 # Frees what is left of an agent once its link is closed. Called with True, when it was the agent that
@@ -44,17 +44,12 @@ class Cargo:
     payloads: Sequence[IO[bytes] | None] = (None,)  # of each role
     contents: IO[bytes] | None = None  # of the files that travel
     places: dict[str, tuple[int, int]] = field(default_factory=dict)  # the offset and size of each digest
+    tables: Sequence[Table] = ()
+    feeds: dict[str, Any] = field(default_factory=dict)  # by node: data that the engine itself brings there
 
     def close(self) -> None:
-        for file in filter(None, (*self.payloads, self.contents)):
+        for file in filter(None, (*self.payloads, self.contents, *(table.file for table in self.tables))):
             file.close()
-
-
-def pieces(file: IO[bytes], offset: int = 0, size: int = 1 << 62) -> Iterator[bytes]:
-    end = offset + size
-    while not file.closed and (piece := os.pread(file.fileno(), min(MAX_BODY, end - offset), offset)):
-        offset += len(piece)
-        yield piece
 
 
 class Observer(Protocol):

@@ -25,6 +25,7 @@ from torchgang._control.plan import JobPlan
 from torchgang._errors import UsageError
 from torchgang._wire import network
 from torchgang._wire.door import Door
+from torchgang._wire.tables import Layout, Table
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,10 @@ class Commission:
     identity: str = field(repr=False)
     ports: Sequence[int] | None
     patience: Patience
+    tables: Sequence[tuple[Layout, bytes]] = field(repr=False)
 
 
-def _as_file(data: bytes | None) -> IO[bytes] | None:
-    if data is None:
-        return None
+def _as_file(data: bytes) -> IO[bytes]:
     file = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the cargo)
     file.write(data)
     file.flush()
@@ -84,8 +84,11 @@ def main(args: list[str]) -> None:
         os._exit(1)
 
     threading.Thread(target=follow_parent, daemon=True).start()
-    payloads = [_as_file(commission.payload)]
-    cargo = Cargo(checkpoints, payloads, _as_file(commission.contents), commission.places)
+    payload, contents = (
+        None if data is None else _as_file(data) for data in (commission.payload, commission.contents)
+    )
+    tables = [Table(0, layout, _as_file(data)) for layout, data in commission.tables]
+    cargo = Cargo(checkpoints, [payload], contents, commission.places, tables)
     observer = Journal(journal.write, journal.flush)
     pool = ControlLoop(place, commission.patience)
     pool.submit(commission.plan, cargo, observer, idle_time=0)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import IO
 
 from torchgang._control.checkpoints import Checkpoints, Found, Part
-from torchgang._control.placing import pieces
+from torchgang._wire.frames import pieces
 from torchgang._wire.link import Link
 from torchgang._wire.messages import CHECKPOINT, Chunk, Load, Loaded, Save, Saved
 from torchgang._wire.reactor import Callback, Reactor

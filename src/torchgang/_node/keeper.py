@@ -16,7 +16,7 @@ import tempfile
 import traceback
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NoReturn
+from typing import IO, NoReturn
 
 from torchgang._node import tree
 from torchgang._node.census import Census
@@ -31,6 +31,7 @@ from torchgang._wire.messages import (
     CHECKPOINT,
     STDERR,
     STDOUT,
+    TABLES,
     Assignment,
     Chunk,
     Counted,
@@ -76,6 +77,7 @@ class Keeper:
             self._reactor, socket.socket(fileno=fd), self._from_agent, self._orphaned, self._drained
         )
         self._payload = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the process)
+        self._tables: IO[bytes] | None = None
         self._pulses, self._pulse_fd = os.pipe()
         self._store: Store | None = None
         self._alive: dict[int, Worker] = {}
@@ -103,6 +105,8 @@ class Keeper:
                 self._release()
             elif self._ended:
                 pass  # the stop order has overtaken the payload
+            elif isinstance(message, Chunk) and message.stream == TABLES:
+                self._store_tables(body)
             elif isinstance(message, Chunk):
                 (self._loads if message.stream == CHECKPOINT else self._payload).write(body)
             elif isinstance(message, Start):
@@ -112,6 +116,15 @@ class Keeper:
         except OSError as error:
             self._fail(Failure("placement", str(error)))
             self._stop(signal.SIGKILL)
+
+    def _store_tables(self, data: bytes) -> None:
+        try:
+            self._tables = self._tables or tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the process)
+            self._tables.write(data)
+            self._tables.flush()
+        except OSError as error:
+            where = f"{tempfile.gettempdir()} ({error.strerror})"
+            raise OSError(f"its shards do not fit into {where}. Set TMPDIR there to a larger disk") from None
 
     def _pass_down(self, message: Message) -> None:
         python = self._order.program.kind != "executable"
@@ -162,7 +175,8 @@ class Keeper:
         ours, theirs = socket_pair()
         dump = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (lives as long as the process)
         fds = self._payload.fileno(), self._pulse_fd, dump.fileno()
-        assignment = Assignment(order.job, order.attempt, order.program, plan, *fds)
+        tables = f"/proc/{os.getpid()}/fd/{self._tables.fileno()}" if self._tables else ""
+        assignment = Assignment(order.job, order.attempt, order.program, plan, *fds, tables)
         env = {**(self._preloaded or {}), **order.env, **plan.env}
         launch = Launch(
             assignment, env, streams[0][1], streams[-1][1], theirs.fileno(), self._library_fds, warm

@@ -74,6 +74,9 @@ class Template:
     def suits(self, env: Mapping[str, str], installed: Installed) -> bool:
         """Whether importing torch in `env` would give what this template has."""
         differing = {name for name in {*env, *self._env} if env.get(name) != self._env.get(name)} - _HARMLESS
+        differing = {
+            name for name in differing if not name.startswith(("MLFLOW_", "_MLFLOW_", "DATABRICKS_"))
+        }
         return installed == self._installed and all(
             name in env and env[name] == self._set_by_imports.get(name) for name in differing
         )

@@ -13,6 +13,7 @@ from torchgang._client import fingerprint, targets
 from torchgang._client.feed import Piece
 from torchgang._errors import UsageError
 from torchgang._spec import JobOptions, refuse, suggest
+from torchgang._tracking import parameters
 from torchgang._tuning.space import Space
 from torchgang._wire import measures
 from torchgang._wire.measures import Measure
@@ -37,6 +38,7 @@ class Objective:
         if both := space.dimensions.keys() & fixed:
             raise UsageError(f"{both.pop()!r} is both in the space and in fixed=. Leave it out of one.")
         self._target, self._fixed, self._backend = target, fixed, options.backend
+        self.params = parameters.of_call(fixed)
         self._command: targets.Target | None = None
         if callable(target):
             if args:

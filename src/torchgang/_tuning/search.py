@@ -13,14 +13,17 @@ from typing import Any
 from torchgang._client import pool
 from torchgang._errors import JobFailed, UsageError, warn
 from torchgang._spec import JobOptions, positive, refuse, whole
+from torchgang._tracking import parameters
+from torchgang._tracking.logbook import Logbook, Subject
 from torchgang._tuning import samplers
 from torchgang._tuning.board import Board
 from torchgang._tuning.conductor import Conductor
 from torchgang._tuning.objective import Objective, Reader, printed_metric
-from torchgang._tuning.results import FAILED, PRUNED, SUCCEEDED, Study, Trial
+from torchgang._tuning.results import FAILED, PRUNED, SUCCEEDED, Study, Trial, best_of
 from torchgang._tuning.space import Space
 from torchgang._tuning.storage import KEY, Store, load_optuna
 from torchgang._tuning.trial import Goal, LiveTrial, stored_trial
+from torchgang._wire.measures import Measure
 from torchgang.engines import Engine
 
 GIVE_UP_AFTER = 5
@@ -104,7 +107,13 @@ def run(engine: Engine, options: JobOptions, held: pool.Held | None, request: Re
         board = Board(request.show, goal.label, goal.maximize, None if total == math.inf else int(total))
         # A controller in the cluster cannot reach the search's folder.
         keeps_checkpoints = bool(options.checkpoint_dir) or engine._controller_is_here()
-        plan = _Plan(study, store, space, objective, sampling, goal, board, total, options, keeps_checkpoints)
+        subject = Subject(f"search of {objective.program.name}", store.id, objective.params)
+        logbook = Logbook.begin(options.log_to or (), subject, board.tell)
+        options = replace(options, log_to=None)  # only the search knows how a trial has gone
+        plan = _Plan(
+            study, store, space, objective, sampling, goal, board, total, options, keeps_checkpoints, logbook
+        )
+        stack.push(plan.close_logbook)
         manner = pool.Manner(1, local_rank_flag=request.local_rank_flag, facts={"search": store.id})
         conductor = Conductor(
             engine,
@@ -145,6 +154,7 @@ class _Plan:
     total: float
     options: JobOptions
     keeps_checkpoints: bool
+    logbook: Logbook
 
     def __post_init__(self) -> None:
         self.failures: list[tuple[Trial, JobFailed]] = []  # of this run, before any trial has worked
@@ -188,11 +198,13 @@ class _Plan:
         )
         reader = Reader(self.goal.label, self.goal.printed)
         live = LiveTrial(trial, blank, steps, self.goal, reader, self.store.trial_folder(trial.number), self)
+        params = {**self.objective.params, **parameters.of_call(blank.params)}
+        live.logbook = self.logbook.child(Subject(f"trial-{trial.number}", self.store.id, params))
         self.rebuild(live)
         return live
 
     def rebuild(self, entry: LiveTrial) -> None:
-        entry.target = self.objective.target(entry.view.params)
+        entry.target = replace(self.objective.target(entry.view.params), variables=entry.logbook.variables)
 
     def changed(self, trial: Trial, error: JobFailed | None = None) -> None:
         self.board.update(trial)
@@ -201,6 +213,13 @@ class _Plan:
             self.failures.append((trial, error))
             if len(self.failures) == GIVE_UP_AFTER:
                 self.give_up()
+
+    def close_logbook(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if (best := best_of(self.trials(), self.goal.maximize)) is not None:
+            self.logbook.log([Measure(0, {f"best_{self.goal.label}": best.value, "best_trial": best.number})])
+        state = SUCCEEDED if error is None else FAILED if isinstance(error, Exception) else "cancelled"
+        self.logbook.close(state, str(error or "").partition("\n")[0])
+        self.logbook.wait()
 
     def exhausted(self) -> None:
         self.total = self._begun

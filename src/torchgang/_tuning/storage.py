@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from torchgang._client.record import new_id
-from torchgang._errors import UsageError
+from torchgang._errors import UsageError, require
 from torchgang._settings import home
 from torchgang._spec import refuse, without_secrets
 
@@ -25,11 +25,7 @@ _DATABASE = re.compile(r"\.(db|sqlite3?)$")
 
 
 def load_optuna() -> Any:
-    try:
-        import optuna
-    except ImportError:
-        raise UsageError("A search needs Optuna. Install it: pip install 'torchgang[tune]'") from None
-    return optuna
+    return require("optuna", "A search", "tune")
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ from torchgang._client.feed import Piece
 from torchgang._client.job import Job
 from torchgang._client.targets import Target
 from torchgang._errors import JobCancelled, JobFailed
+from torchgang._tracking.logbook import Logbook
 from torchgang._tuning.objective import Reader
 from torchgang._tuning.results import FAILED, PRUNED, SUCCEEDED, UNFINISHED, Trial
 from torchgang._tuning.storage import KEY, load_optuna
@@ -56,6 +57,7 @@ class Owner(Protocol):
 
 class LiveTrial:
     target: Target
+    logbook: Logbook
 
     def __init__(
         self, trial: Any, view: Trial, steps: set[int], goal: Goal, reader: Reader, folder: Path, owner: Owner
@@ -81,6 +83,7 @@ class LiveTrial:
                 self._check_value(job)
                 self._keep_result(job)
             except JobCancelled:
+                self.logbook.close(UNFINISHED)
                 self._show(state=UNFINISHED)
                 return
             except JobFailed as failed:
@@ -93,17 +96,16 @@ class LiveTrial:
         if stopped:
             shutil.rmtree(job._record.results, ignore_errors=True)
         self._tell_optuna()
+        self.logbook.close(state, (self.view.cause or "").partition("\n")[0])
         self._owner.changed(self.view, error)
 
     def _take(self, found: Iterable[Measure], judge: bool = True) -> bool:
         measures = list(found)
         for index, measure in enumerate(measures):
             value = self._goal.among(measure.values)
-            metrics = {
-                **self.view.metrics,
-                **{name or self._goal.label: each for name, each in measure.values.items()},
-            }
-            self.view = replace(self.view, metrics=metrics)
+            named = {name or self._goal.label: each for name, each in measure.values.items()}
+            self.logbook.log([measure._replace(values=named)])
+            self.view = replace(self.view, metrics={**self.view.metrics, **named})
             if value is None:
                 continue
             self.view = replace(

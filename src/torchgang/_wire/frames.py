@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import struct
 from collections.abc import Iterator
+from typing import IO
 
 from torchgang._wire.messages import Message, ProtocolError, decode, encode
 
@@ -49,3 +51,11 @@ class Decoder:
                 parts = bytes(view[_LENGTHS.size : middle]), bytes(view[middle : middle + body])
             del self._buffer[: middle + body]
             yield decode(parts[0]), parts[1]
+
+
+def pieces(file: IO[bytes], offset: int = 0, size: int = 1 << 62) -> Iterator[bytes]:
+    """Bodies for frames. They end early if the file is closed."""
+    end = offset + size
+    while not file.closed and (piece := os.pread(file.fileno(), min(MAX_BODY, end - offset), offset)):
+        offset += len(piece)
+        yield piece

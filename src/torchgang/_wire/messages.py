@@ -2,7 +2,7 @@
 
 One attempt of a job, on one node:
 
-    down  Prepare       Chunk(payload)* Start                        Release? Stop?
+    down  Prepare       Chunk(payload, tables)* Start                Release? Stop?
     up            Ready                       Started (Chunk | Finished | Failed)* Ended
 
 While its workers run:
@@ -25,7 +25,7 @@ from typing import Any, ClassVar
 from torchgang._wire.records import record
 
 STDOUT, STDERR, PAYLOAD, RESULT, EXCEPTION = "stdout", "stderr", "payload", "result", "exception"
-CODE, CHECKPOINT, METRICS = "code", "checkpoint", "metrics"
+CODE, CHECKPOINT, METRICS, TABLES = "code", "checkpoint", "metrics", "tables"
 KEPT_DAYS = 7  # for which a node keeps the new files that did not go back
 
 
@@ -176,6 +176,7 @@ class Assignment(Message):
     payload_fd: int
     pulse_fd: int
     dump_fd: int
+    tables: str = ""  # the path of the node's file of them
 
 
 @record

@@ -23,7 +23,7 @@ from typing import Any
 
 import cloudpickle
 
-from torchgang._wire import tensors
+from torchgang._wire import lightning, tensors
 from torchgang._wire.culprit import locate
 
 MAGIC = b"torchgang value 1\n"
@@ -104,10 +104,13 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         if parallel is not None and isinstance(value, parallel.DistributedDataParallel):
             # The wrapper is tied to a process group that does not exist anywhere else.
             return operator.getitem, ((value.module,), 0)
-        reduced = self.reduce_storage(value) or super().reducer_override(value)
+        reduced = self.reduce_storage(value) or self.reduce_trainer(value) or super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented:
             _own_classes.add(value)
         return reduced
+
+    def reduce_trainer(self, value: object) -> Any:
+        return lightning.reduce(value)
 
     def reduce_storage(self, value: object) -> Any:
         if (parts := tensors.split_storage(value)) is None:

@@ -53,6 +53,11 @@ class Context:
         return nodes
 
     @property
+    def devices(self) -> int:
+        """With `num_nodes`, what Lightning's `Trainer` must be given."""
+        return self.local_world_size
+
+    @property
     def device(self) -> str:
         """The worker's own device, such as "cuda:1" or "cpu"."""
         if assigned := os.environ.get("TORCHGANG_DEVICE"):

@@ -15,7 +15,7 @@ from typing import NoReturn
 from torchgang._spec import show_size
 from torchgang._wire.messages import Failure
 from torchgang._wire.processes import BOOT
-from torchgang._worker import leaving
+from torchgang._worker import frameworks, leaving
 
 _OWN_CODE = (os.path.join(os.path.dirname(BOOT), "_"), "<frozen runpy>")
 _LONGEST_TRACEBACK = 1 << 20
@@ -54,7 +54,7 @@ def describe(error: BaseException, rank: int | None) -> Failure:
     summary = f"raised {type(error).__qualname__}" + (f": {first_line}" if first_line else "")
     if isinstance(error, MemoryError) or _NO_MEMORY.search(summary):
         return Failure("out_of_memory", summary, rank, text, code, note=_peak())
-    return Failure("exception", summary, rank, text, code, echo=_is_echo(error))
+    return Failure("exception", summary, rank, text, code, _is_echo(error), note=frameworks.advice(text))
 
 
 def _peak() -> str:

@@ -74,14 +74,15 @@ class _ImportWatch:
     ) -> importlib.machinery.ModuleSpec | None:
         if name != self._name:
             return None
-        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        others = (finder for finder in later if hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
-            loader = spec.loader
+            loader, execute = spec.loader, spec.loader.exec_module
 
             def exec_module(module: ModuleType) -> None:
-                del loader.exec_module
-                loader.exec_module(module)
+                vars(loader).pop("exec_module", None)
+                execute(module)
                 sys.meta_path.remove(self)
                 self._callback()
 

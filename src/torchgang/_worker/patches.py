@@ -9,6 +9,7 @@ import sys
 import threading
 from typing import Any
 
+from torchgang._worker import frameworks
 from torchgang._worker.imports import when_imported
 
 _installed = False
@@ -21,6 +22,7 @@ def install(store_port: str | None = None) -> None:
     if not _installed:
         _installed = True
         when_imported("torch", _patch)
+        frameworks.install()
 
 
 def _patch() -> None:

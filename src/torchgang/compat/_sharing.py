@@ -38,10 +38,12 @@ def spawn_target(
             (fn, (values.Call(functions.own_rank), *args), {}),
         )
         call = values.Call(operator.getitem, parts, 1)
-        file, _ = payload.write(lambda write: _SharingPickler(write, script is not None), call, fn, names)
+        made = payload.write(
+            program, lambda write: _SharingPickler(write, script is not None), call, fn, names
+        )
     # A lock that is collected here can no longer be opened there, so it lives as long as the job's payload.
-    weakref.finalize(file, id, (fn, args))
-    return targets.Target(program, payload=file)
+    weakref.finalize(made.payload, id, (fn, args))
+    return made
 
 
 def _guarded_script() -> str | None:

@@ -13,12 +13,14 @@ from dataclasses import replace
 from typing import Any
 
 from torchgang._client import console, pool, targets
+from torchgang._data.shard import shard
 from torchgang._errors import JobFailed, PlacementError, UsageError
 from torchgang._spec import JobOptions
 from torchgang._wire.devices import visible_gpus
 from torchgang._wire.messages import Program
 from torchgang.engines import Local, Spark
 from torchgang.engines._spark import active_session, is_connect
+from torchgang.engines._spark_feed import count_partitions
 
 __all__ = ["DeepspeedTorchDistributor", "TorchDistributor"]
 
@@ -56,6 +58,21 @@ class TorchDistributor:
     def run(self, train_object: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Any:
         """Returns rank 0's value, or None for a script. Any failure raises `JobFailed`, a RuntimeError."""
         return self._run(train_object, args, kwargs)
+
+    def _train_on_dataframe(
+        self, train_function: Callable[..., Any], spark_dataframe: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The function reads its partition with `_get_spark_partition_data_loader`."""
+        if self.local_mode:
+            raise UsageError("_train_on_dataframe runs on the executors. Pass local_mode=False.")
+        rows = shard(spark_dataframe)
+        from torchgang._data.frames import Frame  # needs pyarrow
+
+        if not isinstance(frame := rows._source, Frame) or not callable(train_function):
+            raise UsageError("_train_on_dataframe takes a function, and then a Spark DataFrame.")
+        frame.keeps_partitions = count_partitions(spark_dataframe) == self.num_tasks
+        given = rows, spark_dataframe.schema.json(), args, kwargs
+        return self._launch(targets.wrapped(_run_on_partition, train_function, given))
 
     def _setting(self, name: str, default: str) -> str:
         if self.spark is None:
@@ -115,7 +132,9 @@ class TorchDistributor:
         more_args: Sequence[str] = (),
         more_files: tuple[str, ...] = (),
     ) -> Any:
-        target = self._target(train_object, args, kwargs, more_args)
+        return self._launch(self._target(train_object, args, kwargs, more_args), more_files)
+
+    def _launch(self, target: targets.Target, more_files: tuple[str, ...] = ()) -> Any:
         # As in pyspark, both streams of the workers go to standard output.
         manner = pool.Manner(returning=1, terminal=replace(console.terminal(), merged=True))
         if self.local_mode:
@@ -128,10 +147,9 @@ class TorchDistributor:
         try:
             return job._take_result()
         except JobFailed as error:
-            if self.local_mode and self.num_processes > 1 and _is_lightnings_device_count(error):
+            if self.local_mode and self.num_processes > 1 and "Lightning needs" in str(error):
                 advice = (
-                    "With local_mode=True all processes are on one node, so Lightning needs "
-                    f"Trainer(devices={self.num_processes}, num_nodes=1). Or pass local_mode=False."
+                    "With local_mode=True all processes are on one node. For more, pass local_mode=False."
                 )
                 error.args = (f"{error}\n\n{advice}",)
             raise
@@ -190,9 +208,19 @@ class TorchDistributor:
             )
 
 
-def _is_lightnings_device_count(error: JobFailed) -> bool:
-    text = str(error)
-    return "lightning" in text and bool(re.search(r"parallel_devices|num_nodes", text))
+def _get_spark_partition_data_loader(
+    num_samples: int, batch_size: int, num_workers: int = 1, prefetch_factor: int = 2
+) -> Any:
+    """So many rows of this worker's partition, in order and round again. A batch is a list of columns."""
+    from torchgang.compat import _partitions
+
+    return _partitions.loader(num_samples, batch_size, num_workers, prefetch_factor)
+
+
+def _run_on_partition(*args: Any) -> Any:
+    from torchgang.compat import _partitions  # needs torch
+
+    return _partitions.run(*args)
 
 
 class DeepspeedTorchDistributor(TorchDistributor):

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchgang._control.placing import Pool
 from torchgang._control.plan import NodePlan
-from torchgang._errors import PlacementError
+from torchgang._errors import PlacementError, UsageError
 from torchgang._spec import JobOptions
 
 if TYPE_CHECKING:
+    from torchgang._data.frames import Frame
     from torchgang.engines._detached import Departure, Outpost
 
 
@@ -83,6 +84,15 @@ class Engine(abc.ABC):
     def _lanes(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[tuple[NodePlan, ...]]:
         """The nodes of each of the jobs that can run side by side. It has no end if a scheduler decides."""
         return itertools.repeat(self._nodes(options, env))
+
+    def _feed(
+        self, nodes: Sequence[NodePlan], options: JobOptions, frames: Sequence[Frame], role: int
+    ) -> tuple[tuple[NodePlan, ...], object]:
+        """The nodes of a job that shards Spark DataFrames, and what their seats get to bring those."""
+        raise UsageError(
+            f"The shard of a Spark DataFrame needs a gang on Spark, and this one is on {self!r}. "
+            "Pass on='spark', or write the DataFrame to Parquet and shard that."
+        )
 
     def _render(self, nodes: Sequence[NodePlan], options: JobOptions, job: str) -> str:
         """What would be sent, less its secrets."""

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import math
 import os
 import time
@@ -11,7 +10,7 @@ from typing import Any, ClassVar
 
 from torchgang._control.placing import Pool
 from torchgang._control.plan import NodePlan, Request
-from torchgang._errors import PlacementError, UsageError
+from torchgang._errors import PlacementError, UsageError, require
 from torchgang._spec import JobOptions, refuse
 from torchgang.engines import _packing as packing
 from torchgang.engines._hosted import Call, Reservation, by_value, open_pool
@@ -90,10 +89,7 @@ class Dask(RemoteEngine):
         ]
 
     def _client(self) -> Any:
-        try:
-            distributed = importlib.import_module("distributed")
-        except ImportError:
-            raise UsageError("on='dask' needs Dask. Install it: pip install 'torchgang[dask]'") from None
+        distributed = require("distributed", "on='dask'", "dask")
         client = self.client or self._made
         if client is None and not self.address:
             try:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from torchgang._control.placing import Pool
 from torchgang._control.plan import NodePlan, Request
-from torchgang._errors import PlacementError, UsageError
+from torchgang._errors import PlacementError, require
 from torchgang._spec import JobOptions, refuse, switch
 from torchgang.engines import _packing as packing
 from torchgang.engines._hosted import Call, Reservation, by_value, open_pool
@@ -125,10 +125,7 @@ class Ray(RemoteEngine):
         return any(_LAUNCHED in node.get("Labels", {}) for node in self._ray().nodes() if node["Alive"])
 
     def _ray(self) -> Any:
-        try:
-            ray = importlib.import_module("ray")
-        except ImportError:
-            raise UsageError("on='ray' needs Ray. Install it: pip install 'torchgang[ray]'") from None
+        ray = require("ray", "on='ray'", "ray")
         if not ray.is_initialized():
             try:
                 ray.init(self.address, ignore_reinit_error=True)

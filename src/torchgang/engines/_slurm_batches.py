@@ -25,10 +25,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchgang._control.loop import ControlLoop, Patience
-from torchgang._control.placing import Pool, Seat, pieces
+from torchgang._control.placing import Pool, Seat
 from torchgang._errors import PlacementError
 from torchgang._wire import tls
 from torchgang._wire.briefing import ANNOUNCEMENT, SEAT_VARIABLE
+from torchgang._wire.frames import pieces
 from torchgang._wire.messages import Failure
 from torchgang.engines import _slurm_commands as commands
 from torchgang.engines import _slurm_script as script

@@ -2,18 +2,19 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchgang._control.placing import Pool
 from torchgang._control.plan import NodePlan
-from torchgang._errors import PlacementError, UsageError
+from torchgang._errors import PlacementError, UsageError, require
 from torchgang._spec import JobOptions, refuse, switch
 from torchgang.engines._base import Capabilities
 from torchgang.engines._remote import RemoteEngine, text_option
 
 if TYPE_CHECKING:
+    from torchgang._data.frames import Frame
     from torchgang.engines._spark_classic import Classic
     from torchgang.engines._spark_connect import Connect
 
@@ -74,6 +75,13 @@ class Spark(RemoteEngine):
     def _lanes(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[tuple[NodePlan, ...]]:
         return self._flavour().lanes(options)
 
+    def _feed(
+        self, nodes: Sequence[NodePlan], options: JobOptions, frames: Sequence[Frame], role: int
+    ) -> tuple[tuple[NodePlan, ...], object]:
+        from torchgang.engines import _spark_feed
+
+        return _spark_feed.attach(nodes, options, frames, role)
+
     def _controller_is_here(self) -> bool:
         return not is_connect(self._session())
 
@@ -95,13 +103,10 @@ class Spark(RemoteEngine):
             return self.session
         if self._made is not None and self._made is active_session():
             return self._made
-        try:
-            from pyspark.sql import SparkSession
-        except ImportError:
-            raise UsageError("on='spark' needs pyspark. Install it: pip install 'torchgang[spark]'") from None
+        sql = require("pyspark.sql", "on='spark'", "spark")
         if not self.master and not self.conf and (active := active_session()) is not None:
             return active
-        builder = SparkSession.builder
+        builder = sql.SparkSession.builder
         if self.master:
             builder = (builder.remote if self.master.startswith("sc://") else builder.master)(self.master)
         for name, value in (self.conf or {}).items():

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from torchgang._control.loop import ControlLoop
@@ -26,6 +26,7 @@ from torchgang.engines import _spark_stage as stage
 from torchgang.engines._bundle import bundle
 from torchgang.engines._identity import new_identity
 from torchgang.engines._piped import PipedAgent
+from torchgang.engines._spark_feed import Feed
 
 if TYPE_CHECKING:
     from torchgang.engines._spark import Spark
@@ -43,6 +44,7 @@ class Classic:
             raise PlacementError("The Spark session has been stopped. Start a new one.")
         self._jvm_context = self._context._jsc.sc()
         self._setting: layout.Setting = self._context._conf.get
+        self._gatherings: dict[str, _Gathering] = {}
         self._local = self._jvm_context.isLocal()
         self._dynamic = (
             not self._local and str(self._setting("spark.dynamicAllocation.enabled")).lower() == "true"
@@ -77,6 +79,9 @@ class Classic:
         shares_gpus = self._local and self._driver_gpus()
         while (slots := slots - len(first)) >= 0 and not shares_gpus:
             yield tuple(replace(node, name=f"task-{number}") for number, node in enumerate(first))
+
+    def slots(self, most: int) -> int:
+        return int(min(most, self._executor_slots(layout.Slot.of(self._setting), 1)))
 
     def open(self) -> Pool:
         return ControlLoop(self._place, self._engine._patience())
@@ -116,12 +121,34 @@ class Classic:
         return slots
 
     def _place(self, seats: Sequence[Seat]) -> list[Release]:
-        tasks = [seat for seat in seats if seat.node.startswith("task-")]
+        tasks = [seat for seat in seats if seat.node.startswith("task-") and not seat.feed]
         # A stage starts and dies whole, so each node of an elastic job has its own.
         batches = [[seat] for seat in tasks if seat.alone] + [[seat for seat in tasks if not seat.alone]]
         stages = [(batch, _Stage(self, batch)) for batch in batches if batch]
-        releases = {seat.node: running.release for batch, running in stages for seat in batch}
+        releases: dict[str, Release] = {
+            seat.node: running.release for batch, running in stages for seat in batch
+        }
+        releases.update((seat.node, self._feed(seat)) for seat in seats if seat.feed)
         return [releases.get(seat.node) or self._start_on_driver(seat) for seat in seats]
+
+    def _feed(self, seat: Seat) -> Release:
+        """A node that is lost takes its rows with it, and only a whole new stage brings them back."""
+        key = seat.feed.key
+        if (gathering := self._gatherings.get(key)) is None or gathering.stage:
+            if gathering and gathering.stage:
+                gathering.stage.abandon()
+            gathering = self._gatherings[key] = _Gathering()
+        gathering.seats[number := int(seat.node.split("-")[1])] = seat
+        if len(gathering.seats) == seat.feed.tasks:
+            gathering.stage = _Stage(self, [seat for _, seat in sorted(gathering.seats.items())])
+
+        def release(lost: bool) -> str:
+            del gathering.seats[number]
+            if not gathering.seats and self._gatherings.get(key) is gathering:
+                del self._gatherings[key]
+            return gathering.stage.release(lost) if gathering.stage else ""
+
+        return release
 
     def _start_on_driver(self, seat: Seat) -> Release:
         def explain(code: int | None, errors: list[str]) -> str:
@@ -134,25 +161,33 @@ class Classic:
         command = [sys.executable, *bundle().arguments("remote-agent", self._engine.scratch)]
         return PipedAgent(seat, command, b"", self._engine._briefing(), explain, env).release
 
-    def run_stage(self, tag: str, tasks: int, identity: str, port: int) -> None:
+    def run_stage(self, tag: str, tasks: int, feed: Feed | None, identity: str, port: int) -> None:
         engine = self._engine
         known_to_spark = (self._setting("spark.driver.host") or "127.0.0.1").strip("[]")
         hosts = list(dict.fromkeys([known_to_spark, *network.own_addresses()]))
         briefing = replace(engine._briefing(), hosts=hosts, port=port, identity=identity)
-        order = stage.agent_order(self._session, briefing, engine.python, engine.scratch)
+        order = stage.agent_order(self._session, briefing, engine.python, engine.scratch, feed)
         gpus = self._driver_gpus() if self._local else ()
         self._context.setJobGroup(tag, f"torchgang: {tasks} nodes", interruptOnCancel=True)
-        partitions = self._context.parallelize([], tasks)
+        task = stage.task("agent", **order, gpus=list(gpus))
         # Dynamic allocation refuses barrier stages. A plain one will do: no worker starts until all
         # agents are there, Spark takes no executor from a running task, and `start_timeout` gives
         # back a gang that is only half placed.
-        (partitions if self._dynamic else partitions.barrier()).mapPartitions(
-            stage.task("agent", **order, gpus=list(gpus))
-        ).collect()
+        if feed:
+            feed.rows().mapInArrow(task, "nothing long", barrier=not self._dynamic).collect()
+        else:
+            partitions = self._context.parallelize([], tasks)
+            (partitions if self._dynamic else partitions.barrier()).mapPartitions(task).collect()
 
     def cancel_stage(self, tag: str) -> None:
         with contextlib.suppress(Exception):  # the session may be gone
             self._context.cancelJobGroup(tag)
+
+
+@dataclass
+class _Gathering:
+    seats: dict[int, Seat] = field(default_factory=dict)
+    stage: _Stage | None = None
 
 
 class _Stage:
@@ -174,9 +209,14 @@ class _Stage:
             self._ended.wait(5)  # a session that stops before the stage does complains at length
         return self._error or "its Spark task or its executor ended"
 
+    def abandon(self) -> None:
+        self._unwanted.set()
+
     def _run(self) -> None:
         try:
-            self._cluster.run_stage(self._tag, len(self._seats), self._identity, self._door.port)
+            self._cluster.run_stage(
+                self._tag, len(self._seats), self._seats[0].feed, self._identity, self._door.port
+            )
         except Exception as error:
             self._error = stage.explain(error)
         self._ended.set()
@@ -187,8 +227,9 @@ class _Stage:
     def _supervise(self) -> None:
         if not self._unwanted.wait(_QUIET_WAIT) and not self._door.arrived:
             tasks = f"{len(self._seats)} tasks at once" if len(self._seats) > 1 else "a task"
+            work = "compute the DataFrame, and to " if self._seats[0].feed else ""
             for seat in self._seats:
-                seat.wait(f"waiting for Spark to start {tasks}")
+                seat.wait(f"waiting for Spark to {work}start {tasks}")
         self._unwanted.wait()
         self._door.close()
         # Tasks end by themselves when their agents do, which spares Spark's Python workers.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import pickle
 import queue
 import threading
@@ -13,13 +14,13 @@ from dataclasses import replace
 from typing import IO, TYPE_CHECKING, Any
 
 from torchgang._control.journal import replay
-from torchgang._control.placing import Cargo, Observer, Pool, pieces
+from torchgang._control.placing import Cargo, Observer, Pool
 from torchgang._control.plan import JobPlan, NodePlan, Outcome, Report
 from torchgang._control.recovery import DISRUPTIONS, Recovery
 from torchgang._control.standalone import Commission
 from torchgang._errors import PlacementError, UsageError
 from torchgang._spec import JobOptions, State
-from torchgang._wire.frames import Decoder
+from torchgang._wire.frames import Decoder, pieces
 from torchgang._wire.messages import Failure, Started
 from torchgang.engines import _spark_layout as layout
 from torchgang.engines import _spark_stage as stage
@@ -94,6 +95,9 @@ class Connect:
         if (most := self._most_slots(_MOST_LANES * len(nodes))) >= 2 * len(nodes):
             yield from itertools.repeat(nodes, self._count_slots(most) // len(nodes) - 1)
 
+    def slots(self, most: int) -> int:
+        return self._slots_up_to(most)
+
     def open(self) -> Pool:
         self._engine._patience()
         return _Stages(self)
@@ -149,11 +153,11 @@ class Connect:
 
     def run(self, plan: JobPlan, cargo: Cargo, observer: Observer) -> Outcome | None:
         engine, identity, tasks = self._engine, new_identity(), len(plan.nodes)
-        payload, contents = _read(cargo.payloads[0]), _read(cargo.contents)
-        if (size := len(payload or b"") + len(contents or b"")) > MOST_CARGO:
+        files = [cargo.payloads[0], cargo.contents, *(table.file for table in cargo.tables)]
+        if (size := sum(os.fstat(file.fileno()).st_size for file in files if file)) > MOST_CARGO:
             problem = (
                 f"its code and arguments take {size >> 20} MiB, and Spark Connect carries "
-                f"{MOST_CARGO >> 20}. Let the workers read large data from storage"
+                f"{MOST_CARGO >> 20}. Shard large data from a Spark DataFrame or a URL"
             )
             return _failed("placement", problem)
         # No node can be replaced within a stage, so disruptions end it.
@@ -162,20 +166,21 @@ class Connect:
         plan = replace(plan, options=options, most_unasked_bytes=_MOST_UNASKED_BYTES, rejoin_timeout=0)
         commission = Commission(
             plan,
-            payload,
-            contents,
+            _read(cargo.payloads[0]),
+            _read(cargo.contents),
             cargo.places,
             cargo.checkpoints.policy,
             identity,
             engine._port_list(),
             engine._patience(),
+            [(table.layout, b"".join(pieces(table.file))) for table in cargo.tables],
         )
         briefing = replace(engine._briefing(), identity=identity)
-        order = stage.agent_order(self._session, briefing, engine.python, engine.scratch)
+        feed = next(iter(cargo.feeds.values()), None)
+        order = stage.agent_order(self._session, briefing, engine.python, engine.scratch, feed)
         task = stage.task("whole_job", **order, commission=pickle.dumps(commission))
-        frame = self._session.range(0, tasks, 1, tasks).mapInArrow(
-            task, "number long, data binary", barrier=True
-        )
+        rows = feed.rows() if feed else self._session.range(0, tasks, 1, tasks)
+        frame = rows.mapInArrow(task, "number long, data binary", barrier=True)
         decoder, outcome = Decoder(), None
         for row in sorted(frame.collect()):
             for message, body in decoder.feed(bytes(row.data)):

@@ -9,6 +9,7 @@ from typing import Any
 
 from torchgang._wire.briefing import Briefing
 from torchgang.engines._bundle import bundle, source
+from torchgang.engines._spark_feed import Feed
 
 _MARKER = "<torchgang>"
 
@@ -26,12 +27,16 @@ def task(name: str, **order: Any) -> Callable[[Any], Any]:
     return run
 
 
-def agent_order(session: Any, briefing: Briefing, python: str | None, scratch: str | None) -> dict[str, Any]:
+def agent_order(
+    session: Any, briefing: Briefing, python: str | None, scratch: str | None, feed: Feed | None
+) -> dict[str, Any]:
     return {
         "briefing": vars(briefing),
         "bundle": bundle().data,
         "arguments": {role: bundle().arguments(role, scratch) for role in ("remote-agent", "controller")},
         "python": python,
+        "scratch": scratch,
+        "frames": feed.order() if feed else [],
         "own_thread_count": session.conf.get("spark.executorEnv.OMP_NUM_THREADS", None) is not None,
     }
 

@@ -37,7 +37,41 @@ def _environment(order: dict[str, Any]) -> dict[str, str]:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(ids)
     elif order.get("gpus"):
         env["CUDA_VISIBLE_DEVICES"] = ",".join(order["gpus"])
+    if order["frames"]:
+        env["TORCHGANG_FRAMES"] = os.pathsep.join(order["files"])
     return env
+
+
+@contextlib.contextmanager
+def _spilled(order: dict[str, Any], batches: Iterator[Any]) -> Iterator[dict[str, Any]]:
+    """Writes the task's rows to an Arrow file for each frame. They have no name, so none is ever left."""
+    with contextlib.ExitStack() as stack:
+        disk = order["scratch"] or os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0] or None
+        try:
+            if order["frames"] and disk:
+                os.makedirs(disk := os.path.expanduser(disk), exist_ok=True)
+            files = [stack.enter_context(tempfile.TemporaryFile(dir=disk)) for _ in order["frames"]]
+            for batch in batches:
+                for number, (file, names) in enumerate(zip(files, order["frames"], strict=True)):
+                    _write_rows(file, batch, number, names)
+        except OSError as error:
+            if not error.strerror:
+                raise
+            raise _refusal(
+                order, f"its rows cannot be kept in {disk}: {error.strerror}. Set `scratch`"
+            ) from None
+        yield {**order, "files": [f"/proc/{os.getpid()}/fd/{file.fileno()}" for file in files]}
+
+
+def _write_rows(file: Any, batch: Any, number: int, names: dict[str, str]) -> None:
+    import pyarrow.compute
+
+    own = pyarrow.RecordBatch.from_arrays([batch.column(name) for name in names], list(names.values()))
+    if not file.tell():
+        file.write(own.schema.serialize())
+    if len(own := own.filter(pyarrow.compute.equal(batch.column("frame"), number))):
+        file.write(own.serialize())
+    file.flush()
 
 
 class _Child:
@@ -96,22 +130,26 @@ def _finish(order: dict[str, Any], child: _Child) -> None:
         raise _refusal(order, problem)
 
 
-def agent(order: dict[str, Any], rows: object) -> list[None]:
+def agent(order: dict[str, Any], batches: Iterator[Any]) -> Iterator[Any]:
     """Classic Spark: the controller is in the driver."""
     from pyspark import TaskContext
 
     context: Any = TaskContext.get()
-    _finish(order, _start_agent(order, seat=context.partitionId()))
-    return []
+    with _spilled(order, batches) as order:
+        _finish(order, _start_agent(order, seat=context.partitionId()))
+    yield from ()
 
 
 def whole_job(order: dict[str, Any], batches: Iterator[Any]) -> Iterator[Any]:
     """Spark Connect: task 0 runs the controller too, and returns its journal as rows."""
+    with _spilled(order, batches) as order:
+        yield from _run_job(order)
+
+
+def _run_job(order: dict[str, Any]) -> Iterator[Any]:
     import pyarrow
     from pyspark import BarrierTaskContext
 
-    for _ in batches:
-        pass
     context: Any = BarrierTaskContext.get()
     if seat := context.partitionId():
         door = json.loads(context.allGather("")[0])

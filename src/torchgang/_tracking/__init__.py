@@ -1,0 +1,1 @@
+"""Sending metrics, parameters and outcomes to MLflow and TensorBoard."""

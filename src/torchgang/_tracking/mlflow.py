@@ -1,0 +1,130 @@
+"""MLflow: the caller's settings for the workers, and a job's run."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import re
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from torchgang._errors import require
+
+if TYPE_CHECKING:
+    from torchgang._tracking.logbook import Subject
+    from torchgang._wire.measures import Measure
+
+PREFIXES = ("MLFLOW_", "DATABRICKS_")  # of the variables that say where runs go
+_DATABRICKS = [f"DATABRICKS_{name}" for name in ("HOST", "TOKEN", "CLIENT_ID", "CLIENT_SECRET", "INSECURE")]
+_MOST_AT_ONCE = 1000
+_STATUSES = {"succeeded": "FINISHED", "failed": "FAILED"}
+_borrowed: set[str] = set()
+
+
+def callers_settings() -> dict[str, str]:
+    """What makes a worker's own `mlflow` calls go where the caller's go. It does not import MLflow."""
+    found = {name: value for name, value in os.environ.items() if name.startswith("MLFLOW_")}
+    with contextlib.suppress(Exception):  # not imported, or only halfway
+        mlflow = sys.modules["mlflow"]
+        if (run := mlflow.active_run()) or mlflow.is_tracking_uri_set():
+            found["MLFLOW_TRACKING_URI"] = mlflow.get_tracking_uri()
+        if run:
+            found["MLFLOW_RUN_ID"] = run.info.run_id
+    if (uri := found.get("MLFLOW_TRACKING_URI", "")).startswith("databricks"):
+        found.update({name: os.environ[name] for name in _DATABRICKS if name in os.environ})
+        with contextlib.suppress(Exception):  # a notebook's token, or a profile's, is in no variable
+            found.update(sys.modules["mlflow.utils.databricks_utils"].get_databricks_env_vars(uri))
+    return found
+
+
+@dataclass
+class MlflowRun:
+    uri: str = field(repr=False)
+    subject: Subject
+    experiment: str = ""  # its name, if the user has given one
+    parent: str | None = None
+    id: str | None = None
+    owned: bool = True  # False: the caller's active run, which the caller ends
+    described: bool = False
+
+    @classmethod
+    def of_the_caller(cls, subject: Subject, experiment: str) -> MlflowRun:
+        """An active run is the first job's own, as with MLflow's autologging. Later jobs nest in it."""
+        mlflow = require("mlflow", "log_to='mlflow'", "mlflow")
+        active, run = mlflow.active_run(), cls(mlflow.get_tracking_uri(), subject, experiment)
+        known = active.info.run_id if active else os.environ.get("MLFLOW_RUN_ID")
+        if known and not experiment:
+            run.parent, run.id, run.owned = (
+                (known, None, True) if known in _borrowed else (None, known, False)
+            )
+            _borrowed.add(known)
+        return run
+
+    @property
+    def place(self) -> str:
+        return f"MLflow at {self.uri}"
+
+    def variables(self) -> dict[str, str]:
+        own = {} if self.uri.startswith("databricks") else {"MLFLOW_TRACKING_URI": self.uri}
+        return {**own, "MLFLOW_RUN_ID": self.id or ""}
+
+    def child(self, subject: Subject) -> MlflowRun:
+        return MlflowRun(self.uri, subject, parent=self.id)
+
+    def open(self) -> None:
+        client = self._client()
+        if self.id is None:
+            tags = {"mlflow.parentRunId": self.parent} if self.parent else {}
+            with contextlib.suppress(Exception):  # the user, the source and the notebook
+                tags = importlib.import_module("mlflow.tracking.context.registry").resolve_tags(tags)
+            self.id = client.create_run(
+                self._experiment_id(client), tags=tags, run_name=self.subject.name
+            ).info.run_id
+        if not self.described:
+            client.set_tag(self.id, "torchgang.id", self.subject.id)
+            have = {} if self.owned else client.get_run(self.id).data.params  # none may change
+            param = sys.modules["mlflow.entities"].Param
+            params = {_key(name): str(value) for name, value in self.subject.params.items()}
+            client.log_batch(self.id, params=[param(*item) for item in params.items() if item[0] not in have])
+            self.described = True
+
+    def log(self, measures: Sequence[Measure]) -> None:
+        client, metric = self._client(), sys.modules["mlflow.entities"].Metric
+        metrics = [
+            metric(_key(name), value, int(1000 * (measure.time or time.time())), measure.step)
+            for measure in measures
+            for name, value in measure.values.items()
+        ]
+        for start in range(0, len(metrics), _MOST_AT_ONCE):
+            client.log_batch(self.id, metrics=metrics[start : start + _MOST_AT_ONCE])
+
+    def close(self, state: str, cause: str) -> None:
+        client = self._client()
+        client.set_tag(self.id, "torchgang.state", state)
+        if cause:
+            client.set_tag(self.id, "torchgang.cause", cause[:1000])
+        if self.owned:
+            with contextlib.suppress(AttributeError):  # it would print the run's address from this thread
+                client._tracking_client._log_url = lambda run: None
+            client.set_terminated(self.id, _STATUSES.get(state, "KILLED"))
+
+    def _client(self) -> Any:
+        return require("mlflow", "log_to='mlflow'", "mlflow").MlflowClient(self.uri)
+
+    def _experiment_id(self, client: Any) -> Any:
+        if self.parent:
+            return client.get_run(self.parent).info.experiment_id
+        if not self.experiment:
+            return sys.modules["mlflow.tracking.fluent"]._get_experiment_id()
+        found = client.get_experiment_by_name(self.experiment)
+        return found.experiment_id if found else client.create_experiment(self.experiment)
+
+
+def _key(name: str) -> str:
+    """MLflow takes only what could be a relative path."""
+    parts = re.sub(r"[^\w.\- /]", "_", name[:250]).split("/")
+    return "/".join(part if part.strip(".") and not part.startswith("..") else "_" for part in parts)

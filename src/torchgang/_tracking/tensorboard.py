@@ -1,0 +1,92 @@
+"""TensorBoard: a folder of events for each run."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import socket
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torchgang._errors import require
+from torchgang._tracking.logbook import Subject
+from torchgang._wire.measures import Measure
+
+
+@dataclass
+class TensorBoardRun:
+    folder: str
+    subject: Subject
+    file: str = ""
+
+    def __post_init__(self) -> None:
+        require("tensorboard.summary.writer.record_writer", "log_to='tensorboard'", "tensorboard")
+
+    @property
+    def place(self) -> str:
+        return f"TensorBoard's folder {os.path.dirname(self.folder)}"
+
+    def variables(self) -> dict[str, str]:
+        return {}
+
+    def child(self, subject: Subject) -> TensorBoardRun:
+        return TensorBoardRun(os.path.join(self.folder, subject.name), subject)
+
+    def open(self) -> None:
+        if self.file:
+            return
+        os.makedirs(self.folder, exist_ok=True)
+        name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{os.urandom(4).hex()}"
+        start = _module("plugins.hparams.plugin_data_pb2").HParamsPluginData()
+        start.session_start_info.start_time_secs = time.time()
+        for key, value in self.subject.params.items():
+            entry = start.session_start_info.hparams[key]
+            if isinstance(value, int | float) and not isinstance(value, bool):
+                entry.number_value = value
+            else:
+                entry.string_value = str(value)
+        first = _module("compat.proto.event_pb2").Event(wall_time=time.time(), file_version="brain.Event:2")
+        _append(os.path.join(self.folder, name), [first, _hparams("session_start_info", start)])
+        self.file = name
+
+    def log(self, measures: Sequence[Measure]) -> None:
+        events = (
+            _event([{"tag": name, "simple_value": value} for name, value in each.values.items()], each)
+            for each in measures
+        )
+        _append(os.path.join(self.folder, self.file), events)
+
+    def close(self, state: str, cause: str) -> None:
+        end = _module("plugins.hparams.plugin_data_pb2").HParamsPluginData()
+        end.session_end_info.status = {"succeeded": 1, "failed": 2}.get(state, 0)
+        end.session_end_info.end_time_secs = time.time()
+        # The page reads it as Markdown, where an indented line stays text.
+        text = "\n\n".join([state, *("    " + line for line in cause.splitlines()[:1])])
+        tensor = {"dtype": "DT_STRING", "string_val": [text.encode(errors="replace")], "tensor_shape": {}}
+        outcome = {"tag": "outcome", "tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
+        _append(os.path.join(self.folder, self.file), [_hparams("session_end_info", end), _event([outcome])])
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"tensorboard.{name}")
+
+
+def _event(values: list[dict[str, Any]], measure: Measure | None = None) -> Any:
+    step, when = (measure.step, measure.time) if measure else (0, 0)
+    return _module("compat.proto.event_pb2").Event(
+        wall_time=when or time.time(), step=step, summary={"value": values}
+    )
+
+
+def _hparams(tag: str, data: Any) -> Any:
+    plugin = {"plugin_name": "hparams", "content": data.SerializeToString()}
+    return _event([{"tag": f"_hparams_/{tag}", "metadata": {"plugin_data": plugin}}])
+
+
+def _append(path: str, events: Iterable[Any]) -> None:
+    with open(path, "ab") as file:
+        writer = _module("summary.writer.record_writer").RecordWriter(file)
+        for event in events:
+            writer.write(event.SerializeToString())

@@ -1,0 +1,109 @@
+"""The part of `horovod.torch` that training code uses, on `torch.distributed`."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torchgang._worker.context import context
+from torchgang.compat.horovod._collectives import (
+    Average,
+    Compression,
+    Max,
+    Min,
+    Product,
+    Sum,
+    allgather,
+    allgather_object,
+    allreduce,
+    allreduce_,
+    barrier,
+    broadcast,
+    broadcast_,
+    broadcast_object,
+    rank,
+    size,
+)
+from torchgang.compat.horovod._optimizer import (
+    DistributedOptimizer,
+    broadcast_optimizer_state,
+    broadcast_parameters,
+)
+
+__all__ = [
+    "Average",
+    "Compression",
+    "DistributedOptimizer",
+    "Max",
+    "Min",
+    "Product",
+    "Sum",
+    "allgather",
+    "allgather_object",
+    "allreduce",
+    "allreduce_",
+    "barrier",
+    "broadcast",
+    "broadcast_",
+    "broadcast_object",
+    "broadcast_optimizer_state",
+    "broadcast_parameters",
+    "cross_rank",
+    "cross_size",
+    "init",
+    "is_initialized",
+    "local_rank",
+    "local_size",
+    "rank",
+    "shutdown",
+    "size",
+]
+
+
+def init() -> None:
+    """Join the job's workers. With no launcher, this process is the only one."""
+    if dist.is_initialized():
+        return
+    # Horovod reduces CPU tensors in a GPU job too. NCCL refuses two ranks on one GPU.
+    own_gpu = dist.is_nccl_available() and torch.cuda.device_count() >= context().local_world_size
+    backend = "cpu:gloo,cuda:nccl" if own_gpu else "gloo"
+    if "RANK" in os.environ:
+        dist.init_process_group(backend)
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+
+
+def shutdown() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def is_initialized() -> bool:
+    return bool(dist.is_initialized())
+
+
+def local_rank() -> int:
+    return context().local_rank
+
+
+def local_size() -> int:
+    return context().local_world_size
+
+
+def cross_rank() -> int:
+    return context().node_rank
+
+
+def cross_size() -> int:
+    return context().num_nodes
+
+
+def __getattr__(name: str) -> Any:
+    raise AttributeError(
+        f"horovod.torch.{name} is not part of torchgang's replacement. Use torch.distributed for that: "
+        "after hvd.init() its default group has all workers.",
+        name=name,
+    )

@@ -1,0 +1,133 @@
+"""Training as a Spark ML estimator."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from pyspark.ml import Estimator
+from pyspark.ml.param.shared import HasLabelCol
+
+from torchgang._client import planning, pool, targets
+from torchgang._control.plan import NodePlan
+from torchgang._data.shard import shard
+from torchgang._errors import UsageError
+from torchgang._spec import JobOptions, refuse, whole
+from torchgang.compat.sparktorch import _texts, _training
+from torchgang.compat.sparktorch._model import HOME, SparkTorchModel, Stage, param
+from torchgang.engines import Spark
+from torchgang.engines._spark import is_connect
+from torchgang.engines._spark_feed import count_partitions
+
+_DEFAULTS = {
+    "inputCol": "features",
+    "labelCol": None,
+    "predictionCol": "predicted",
+    "torchObj": "",
+    "iters": 10,
+    "partitions": -1,
+    "acquireLock": True,
+    "verbose": 0,
+    "partitionShuffles": 1,
+    "port": 3000,
+    "useBarrier": False,
+    "useVectorOut": False,
+    "earlyStopPatience": -1,
+    "miniBatch": -1,
+    "validationPct": 0.0,
+    "mode": "synchronous",
+    "device": "cpu",
+    "compileMode": None,
+}
+_ODD_GETTERS = {"Barrier": "useBarrier", "VectorOut": "useVectorOut", "AqcuireLock": "acquireLock"}
+
+
+class SparkTorch(Estimator, Stage, HasLabelCol):  # type: ignore[misc]
+    """Trains `torchObj` on the executors. It takes sparktorch's keywords; `explainParams()` lists them."""
+
+    __module__ = HOME
+
+    torchObj = param("torchObj", "the model, loss and optimizer, from serialize_torch_obj", "String")
+    iters = param("iters", "the optimizer steps of each worker", "Int")
+    partitions = param("partitions", "the workers. -1: one for each partition, as far as slots allow", "Int")
+    miniBatch = param("miniBatch", "each worker's rows in a step. -1: all", "Int")
+    validationPct = param("validationPct", "the share of rows that only judge early stopping", "Float")
+    earlyStopPatience = param("earlyStopPatience", "steps without a better loss before a stop", "Int")
+    mode = param("mode", "'synchronous' or 'hogwild'", "String")
+    device = param("device", "'cpu' or 'cuda'", "String")
+    compileMode = param("compileMode", "a mode of torch.compile", "String")
+    verbose = param("verbose", "print each step's loss", "Int")
+    acquireLock = param("acquireLock", "hogwild: apply one worker's gradients at a time", "Boolean")
+    partitionShuffles = param("partitionShuffles", "hogwild: so many rounds of `iters` steps", "Int")
+    port = param("port", "not needed: a free one is used", "Int")
+    useBarrier = param("useBarrier", "not needed: all workers always start together", "Boolean")
+
+    def __init__(self, **params: Any) -> None:
+        super().__init__()
+        self._setDefault(**{name: value for name, value in _DEFAULTS.items() if value is not None})
+        self.setParams(**params)
+
+    def __getattr__(self, name: str) -> Any:
+        """`getIters`, and so on."""
+        rest = name.removeprefix("get")
+        wanted = _ODD_GETTERS.get(rest, rest[:1].lower() + rest[1:])
+        if rest == name or wanted not in _DEFAULTS:
+            raise AttributeError(f"'SparkTorch' object has no attribute {name!r}")
+        return lambda: self._value(wanted)
+
+    def getLabelCol(self) -> str | None:
+        """None: the model learns to give back its input."""
+        return self.getOrDefault(self.labelCol) if self.isSet(self.labelCol) else None
+
+    def _value(self, name: str) -> Any:
+        return self.getOrDefault(name) if self.isDefined(name) else None
+
+    def _fit(self, dataset: Any) -> SparkTorchModel:
+        lesson, mode, engine = self._lesson(), self._value("mode"), Spark(dataset.sparkSession)
+        if mode not in ("synchronous", "hogwild"):
+            refuse("mode", mode, "give 'synchronous' or 'hogwild'")
+        if mode == "hogwild" and is_connect(dataset.sparkSession):
+            refuse(
+                "mode", mode, "its server runs on the driver, which Spark Connect forbids. Use 'synchronous'"
+            )
+        rows = shard(dataset, list(dict.fromkeys(filter(None, (lesson.features, lesson.labels)))))
+        if (workers := self._value("partitions")) <= 0:
+            workers = max(1, engine._flavour().slots(max(1, count_partitions(dataset))))
+        options = JobOptions(workers, gpus_per_worker=None if self._value("device") == "cpu" else 1)
+        weights = (_hogwild if mode == "hogwild" else _synchronous)(engine, options, lesson, rows)
+        model = _texts.build(lesson.recipe)[0]
+        model.load_state_dict(weights)
+        shared = {name: self._value(name) for name in ("inputCol", "predictionCol", "useVectorOut")}
+        return SparkTorchModel(modStr=_texts.convert_to_serialized_torch(model), **shared)
+
+    def _lesson(self) -> _training.Lesson:
+        if not 0 <= (held_out := self._value("validationPct")) < 1:
+            raise UsageError(f"validationPct={held_out}: give a share from 0 to below 1, such as 0.2.")
+        rounds = self._value("partitionShuffles") if self._value("mode") == "hogwild" else 1
+        return _training.Lesson(
+            _texts.recipe_pickle(self._value("torchObj")),
+            self.getInputCol(),
+            self.getLabelCol(),
+            whole("iters", self._value("iters")) * whole("partitionShuffles", rounds),
+            held_out,
+            *map(self._value, ("miniBatch", "earlyStopPatience", "verbose", "compileMode", "acquireLock")),
+        )
+
+
+def _synchronous(engine: Spark, options: JobOptions, lesson: _training.Lesson, rows: Any) -> Any:
+    target = targets.function(_training.train_together, (lesson, rows), {}, "auto")
+    return pool.launch(engine, options, target, pool.Manner(returning=1, lenient=True))._take_result()
+
+
+def _hogwild(engine: Spark, options: JobOptions, lesson: _training.Lesson, rows: Any) -> Any:
+    """An app of two roles: trainers in Spark's tasks, and their server on the driver."""
+    options = replace(options, backend="rpc")
+    trainers = targets.function(_training.train_apart, (lesson, rows), {}, "rpc")
+    server = targets.function(_training.serve, (lesson,), {}, "rpc")
+    parts = [
+        targets.Part("trainer", trainers, options),
+        targets.Part("server", server, replace(options, workers=1, gpus_per_worker=None), daemon=True),
+    ]
+    nodes = (*planning.find_nodes(engine, options), NodePlan("driver-0", 1, role=1))
+    manner = pool.Manner(returning=1, lenient=True, nodes=nodes)
+    return pool.launch(engine, options, targets.app("hogwild", parts), manner)._take_result()

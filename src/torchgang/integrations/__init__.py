@@ -1,0 +1,1 @@
+"""Helpers for other libraries. Each module needs its library."""

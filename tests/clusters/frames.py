@@ -1,0 +1,84 @@
+"""Tests of DataFrames that classic Spark and Spark Connect both pass."""
+
+import lab
+import torch
+from work import training, until_disturbed
+
+import torchgang as tg
+from torchgang.compat.pyspark import TorchDistributor
+
+
+def uneven(spark):
+    """Partitions of 100, 37 and 0 rows."""
+    return spark.range(0, 300, 1, 3).where("id < 137")
+
+
+class ShardsFrames:
+    def test_any_partitions_and_types_reach_the_ranks_in_equal_steps(self, spark):
+        from pyspark.ml.linalg import Vectors
+
+        def read(numbers, typed, empty):
+            return [batch["id"].tolist() for batch in numbers.batches(8)], typed[:], len(empty)
+
+        vectors = [Vectors.dense(n, 1) if n % 2 else Vectors.sparse(2, {0: n}) for n in range(8)]
+        rows = [(n, vectors[n], [n / 2] * 2, f"é{n}", bytearray([n])) for n in range(8)]
+        typed = spark.createDataFrame(rows, ["id", "a.vector", "array", "text", "blob"]).coalesce(1)
+        frames = uneven(spark), typed, spark.range(5).where("id < 0")
+        results = tg.Gang(4, on="spark", workers_per_node=2).submit(read, *map(tg.shard, frames)).results()
+        assert [(len(batches), empty) for batches, _, empty in results] == [(5, 0)] * 4
+        assert sorted(n for batches, _, _ in results for batch in batches for n in batch) == list(range(137))
+        found = [
+            (n.item(), vector.tolist(), array.tolist(), text, blob)
+            for _, batch, _ in results
+            for n, vector, array, text, blob in zip(*batch.values(), strict=True)
+        ]
+        assert sorted(found) == [(n, [n, n % 2], [n / 2] * 2, f"é{n}", bytes([n])) for n in range(8)]
+
+    def test_shards_survive_a_failure_and_a_lost_executor(self, spark, nodes):
+        wait = until_disturbed(2)
+
+        def work(data):
+            assert tg.context().attempt
+            return wait(), data[:]["id"].tolist()
+
+        folder = lab.ROOT / f"saved-{type(self).__name__}"
+        gang = tg.Gang(2, on="spark", max_restarts=1, checkpoint_dir=folder, backend="gloo")
+        job = gang.submit(work, tg.shard(uneven(spark)))
+        next(parent for parent in training(nodes)[0].parents() if parent.name() == "java").kill()
+        (first, seen), (second, rest) = job.results()
+        assert first == second == ("saved", 2) and sorted(seen + rest) == list(range(137))
+
+    def test_train_on_dataframe_keeps_the_partitions_and_both_loaders_agree(self, spark):
+        from pyspark.ml.functions import array_to_vector
+
+        def train(samples):
+            from pyspark.ml.torch.distributor import _get_spark_partition_data_loader as theirs
+
+            from torchgang.compat.pyspark import _get_spark_partition_data_loader as ours
+
+            loaders = theirs(samples, 2), ours(samples, 2), ours(samples, 2, num_workers=2)
+            return [
+                [[(each.dtype, each.tolist()) for each in batch] for batch in loader] for loader in loaders
+            ]
+
+        frame = spark.range(0, 6, 1, 2).selectExpr("int(id)", "float(id) AS f", "array(float(id)) AS a")
+        frame = frame.withColumn("v", array_to_vector("a"))
+        theirs, *ours = TorchDistributor(2, False, False)._train_on_dataframe(train, frame, samples=5)
+        assert ours == [theirs] * 2
+        assert [batch[0] for batch in theirs] == [(torch.int64, ids) for ids in ([0, 1], [2, 0], [1])]
+
+    def test_a_pipeline_fits_saves_and_predicts(self, spark, monkeypatch, capsys):
+        from pyspark.ml import PipelineModel
+
+        monkeypatch.syspath_prepend(lab.CHECKOUT / "examples")
+        import spark_pipeline
+
+        model, points = spark_pipeline.main(spark)
+        assert int(capsys.readouterr().out.rpartition("accuracy ")[2].rstrip("%\n")) > 93
+        model.save(path := str(lab.ROOT / f"pipeline-{type(self).__name__}"))
+        stage = PipelineModel.load(path).stages[1].setParams(useVectorOut=True)
+        rows = stage.transform(model.stages[0].transform(points)).collect()
+        expected = model.stages[1].getPytorchModel()(torch.tensor([[row.x, row.y] for row in rows]))
+        assert torch.allclose(
+            torch.tensor([row.predicted.toArray().tolist() for row in rows]), expected, atol=1e-4
+        )

@@ -1,0 +1,120 @@
+"""Lightning, Hugging Face and DeepSpeed on one machine. Each engine's own tests have `TrainsOnShards`."""
+
+import ast
+import os
+import signal
+import sys
+from pathlib import Path
+
+import lab
+import pyarrow
+import pytest
+import torch
+from work import TrainsOnShards
+
+import torchgang as tg
+
+pytestmark = pytest.mark.cluster
+EXAMPLES = lab.CHECKOUT / "examples"
+
+
+@pytest.fixture
+def example(monkeypatch, trains):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    import lightning_trainer
+
+    return lightning_trainer
+
+
+class TestUnderSlurmsVariables(TrainsOnShards):
+    @pytest.fixture
+    def gang(self, monkeypatch):
+        stale = {
+            "NTASKS": 5,
+            "PROCID": 3,
+            "LOCALID": 3,
+            "NODEID": 1,
+            "JOB_ID": 7,
+            "JOB_NAME": "train",
+            "NNODES": 5,
+        }
+        for name, value in stale.items():
+            monkeypatch.setenv(f"SLURM_{name}", str(value))
+        for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE"):
+            monkeypatch.setenv(name, "4")
+        return tg.Gang(2)
+
+
+def test_a_trainer_comes_back_usable(example, capsys):
+    example.main()
+    assert capsys.readouterr().out.endswith("slopes [3.0, 3.0]\nreports 5\n")
+    saved = torch.load("line.ckpt", weights_only=False)
+    assert saved["global_step"] == 20 and saved["optimizer_states"][0]["state"]
+    assert example.Line.load_from_checkpoint("line.ckpt").layer.weight.item() == pytest.approx(3, abs=0.01)
+
+
+def test_the_callback_saves_at_a_notice_and_the_next_attempt_goes_on(example):
+    def work():
+        step, steps = example.Line.training_step, []
+
+        def disturbed(self, inputs):
+            steps.append(self.global_step)
+            if self.global_step == 5 and not tg.context().attempt:
+                os.kill(os.getpid(), signal.SIGTERM)
+            return step(self, inputs)
+
+        example.Line.training_step = disturbed
+        return example.train(epochs=100), steps
+
+    job = tg.Gang(2, max_disruptions=1).submit(work)
+    trainer, steps = job.result()
+    assert job.status().attempt == 1 and steps[0] > 5 and steps == list(range(steps[0], 400))
+    assert [report["step"] for report in job.metrics()] == list(range(100))
+    trainer.fit_loop.max_epochs += 1
+    trainer.fit(trainer.lightning_module, torch.utils.data.DataLoader(torch.ones(3, 1)))
+    assert trainer.global_step == 403
+
+
+def test_a_wrong_number_of_devices_is_explained(example, capsys):
+    def work():
+        data = torch.utils.data.DataLoader(torch.ones(2, 1))
+        example.lightning.Trainer(max_steps=1).fit(example.Line(), data)
+        example.lightning.Trainer(max_steps=1, devices=3).fit(example.Line(), data)
+
+    advice = r"2 workers on 1 node, so Lightning needs Trainer\(devices=2, num_nodes=1\)"
+    with pytest.raises(tg.JobFailed, match=advice):
+        tg.Gang(2).run(work)
+    assert capsys.readouterr().err.count("so each worker trains alone. This job has 2 workers") == 1
+
+
+def test_accelerate_finds_its_peers_on_cpus_and_keeps_every_row_of_a_shard(trains):
+    def work(data):
+        import accelerate
+
+        accelerator, model = accelerate.Accelerator(), torch.nn.Linear(1, 1)
+        loader = torch.utils.data.DataLoader(data, 2)
+        model, optimizer, loader = accelerator.prepare(
+            model, torch.optim.SGD(model.parameters(), 0.01), loader
+        )
+        seen = []
+        for batch in loader:
+            accelerator.backward(model(batch["x"][:, None].float()).square().mean())
+            optimizer.step()
+            seen += batch["x"].tolist()
+        return accelerator.num_processes, model.module.weight.item(), seen
+
+    first, second = tg.Gang(2).submit(work, tg.shard(pyarrow.table({"x": range(8)}))).results()
+    assert first[:2] == second[:2] and first[0] == 2 and first[2] + second[2] == list(range(8))
+
+
+def test_the_trainer_fine_tunes_a_real_model_on_both_workers(python, trains):
+    env = {"HF_HOME": str(Path(sys.prefix, "hub")), "HF_HUB_OFFLINE": "1"}
+    first, second = map(
+        ast.literal_eval, python(EXAMPLES / "hugging_face.py", env=env).stdout.splitlines()[-2:]
+    )
+    assert first == second and (first["world_size"], first["steps"]) == (2, 12) and first["accuracy"] > 0.9
+
+
+def test_deepspeed_trains_with_zero(python, trains):
+    stage, (first, second) = ast.literal_eval(python(EXAMPLES / "deepspeed_zero.py").stdout.splitlines()[-1])
+    assert stage == 2 and first == second == pytest.approx([1] * 4, abs=0.05)
