@@ -19,13 +19,13 @@ test-clusters: $(VENV)/.clusters $(VENV)/minio $(VENV)/kubernetes $(VENV)/hub
 	tests/clusters/install.sh
 	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync $(LANES)
 
-# The schedulers' tests mostly wait, so they run beside the others, on a network of their own.
-SCHEDULERS := $(foreach name,slurm kubernetes docker,tests/clusters/test_$(name).py)
+# Two lanes of about equal length, each on a network of its own.
+SCHEDULERS := $(foreach name,slurm kubernetes docker tracking frameworks,tests/clusters/test_$(name).py)
 lane-schedulers:
-	tests/clusters/offline.sh $(BIN)/pytest -m cluster --durations=10 $(SCHEDULERS)
+	tests/clusters/offline.sh $(BIN)/pytest -m cluster --durations=0 $(SCHEDULERS)
 
 lane-others:
-	tests/clusters/offline.sh $(BIN)/pytest -m cluster --durations=10 tests/clusters $(SCHEDULERS:%=--ignore=%)
+	tests/clusters/offline.sh $(BIN)/pytest -m cluster --durations=0 tests/clusters $(SCHEDULERS:%=--ignore=%)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -47,11 +47,11 @@ chaos: $(VENV)/.clusters
 
 $(VENV)/.dev: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -r requirements-dev.txt -e .
+	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt -e .
 	touch $@
 
 $(VENV)/.clusters: $(VENV)/.dev tests/clusters/requirements.txt
-	$(BIN)/pip install --quiet -r tests/clusters/requirements.txt
+	$(BIN)/pip install --quiet --no-compile -r tests/clusters/requirements.txt
 	$(BIN)/pip install --quiet --no-deps torchx==0.7.0
 	touch $@
 

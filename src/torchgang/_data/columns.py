@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy
@@ -58,6 +59,18 @@ def shape(array: Any) -> Shape:
     if any(len(each) and each.min() != each.max() for each in lengths):
         return None
     return tuple(int(each[0]) if len(each) else 0 for each in lengths)
+
+
+def picker(array: Any, row_shape: Shape) -> Callable[[Any], Any]:
+    """A call that converts the rows of those numbers. NumPy picks them much faster than Arrow."""
+    import torch
+
+    dense = _is_vector(array.type) and array.field("type").to_numpy().all()
+    values = _levels(array.field("values") if dense else array)[-1]
+    if row_shape is None or not _is_number(values.type):
+        return lambda rows: convert(array.take(rows), row_shape)
+    take = values.to_numpy(zero_copy_only=False).reshape(len(array), *row_shape).take
+    return lambda rows: torch.from_numpy(take(rows, 0))
 
 
 def convert(array: Any, row_shape: Shape) -> Any:

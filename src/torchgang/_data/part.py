@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import itertools
 import mmap
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +14,7 @@ import pyarrow
 from torchgang._data import columns
 
 _BLOCK_BYTES = 256 << 10
-_SHUFFLED_BLOCKS, _ORDERED_BLOCKS = 128, 8  # in a window
+_SHUFFLED_BLOCKS, _ORDERED_BLOCKS = 64, 8  # in a window
 
 Batch = dict[str, Any]
 
@@ -53,49 +52,45 @@ class Part:
     def take(self, rows: range) -> Batch:
         first = max(0, bisect.bisect_right(self._blocks, rows.start, key=lambda block: block.first) - 1)
         last = bisect.bisect_left(self._blocks, rows.stop, key=lambda block: block.first)
-        skip = rows.start - self._blocks[first].first if rows else 0
-        batches = [self._read(block) for block in self._blocks[first:last] if rows]
-        arrays = _joined([batch.columns for batch in batches]) or [
-            pyarrow.array([], f.type) for f in self._schema
-        ]
-        return self._convert(arrays, skip, len(rows))
+        if rows:
+            arrays = _joined([self._read(block).columns for block in self._blocks[first:last]])
+            arrays = [array.slice(rows.start - self._blocks[first].first, len(rows)) for array in arrays]
+        else:
+            arrays = [pyarrow.array([], field.type) for field in self._schema]
+        shapes = self._shapes or list(map(columns.shape, arrays))
+        return dict(zip(self.names, map(columns.convert, arrays, shapes), strict=True))
 
     def batches(
         self, sizes: Iterable[int], wanted: Iterable[bool], seed: Sequence[int] | None
     ) -> Iterator[Batch]:
         """Those that are wanted of a run of batches. It starts over if they take more rows than there are."""
-        windows = self._windows(None if seed is None else numpy.random.default_rng(seed))
+        random = None if seed is None else numpy.random.default_rng(seed)
+        windows, order = self._windows(random), numpy.arange(0)  # of the window's rows that are left
         window: list[Any] = []
-        at = have = 0
         for size, is_wanted in zip(sizes, wanted, strict=False):
-            while have < size:
-                window = (
-                    _joined([[array.slice(at) for array in window], next(windows)]) if have else next(windows)
-                )
-                at, have = 0, len(window[0])
+            while (left := len(order)) < size:
+                pickers: dict[str, Any] = {}
+                window = [[array.take(order) for array in window]] if left else []
+                window = _joined(window + next(windows))
+                self._let_go()
+                order = numpy.arange(len(window[0]))
+                if random:
+                    random.shuffle(order[left:])
             if is_wanted:
-                yield self._convert(window, at, size)
-            at, have = at + size, have - size
+                pickers = pickers or dict(
+                    zip(self.names, map(columns.picker, window, self._shapes), strict=True)
+                )
+                chosen = order[:size]
+                yield {name: pick(chosen) for name, pick in pickers.items()}
+            order = order[size:]
 
-    def _windows(self, random: Any) -> Iterator[list[Any]]:
-        """Shuffled, a window is blocks from all over the part, and its rows are mixed."""
+    def _windows(self, random: Any) -> Iterator[list[list[Any]]]:
+        """The columns of each block. Shuffled, a window has blocks from all over the part."""
         step = _SHUFFLED_BLOCKS if random else _ORDERED_BLOCKS
         while self._blocks:
             order = random.permutation(len(self._blocks)) if random else range(len(self._blocks))
             for start in range(0, len(order), step):
-                arrays = _joined([self._read(self._blocks[at]).columns for at in order[start : start + step]])
-                self._let_go()
-                if random:
-                    mixed = pyarrow.array(random.permutation(len(arrays[0])))
-                    arrays = [array.take(mixed) for array in arrays]
-                yield arrays
-
-    def _convert(self, arrays: list[Any], at: int, size: int) -> Batch:
-        shapes = self._shapes or itertools.repeat(None)
-        return {
-            name: columns.convert(array.slice(at, size), shape if self._shapes else columns.shape(array))
-            for name, array, shape in zip(self.names, arrays, shapes, strict=False)
-        }
+                yield [self._read(self._blocks[at]).columns for at in order[start : start + step]]
 
     def _read(self, block: _Block) -> Any:
         batch = pyarrow.ipc.read_record_batch(self._buffer.slice(block.offset), self._written)
