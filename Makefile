@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Packages are compiled as they are first used. Tests start thousands of processes, which need that kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 LANES := lane-schedulers lane-others
 .PHONY: demo test test-slow test-clusters lint bench bench-clusters chaos $(LANES)
