@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 LANES := lane-schedulers lane-others
-.PHONY: demo test test-slow test-clusters lint bench bench-clusters chaos $(LANES)
+VERSIONS := oldest newest-torch newest-python
+.PHONY: demo test test-slow test-clusters test-versions lint bench bench-clusters bench-scale chaos $(LANES) $(VERSIONS)
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/digits.py
@@ -13,7 +14,9 @@ demo: $(VENV)/.dev
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 3 --dist loadfile
 
+# Needs Chromium, which install.sh installs on Debian.
 test-slow: $(VENV)/.dev
+	command -v chromium >/dev/null || tests/clusters/install.sh
 	$(BIN)/pytest -n 3 -m slow
 
 # Needs root and cgroup v1 for the test hosts, and Debian or Ubuntu with micromamba to install what is missing.
@@ -29,6 +32,13 @@ lane-schedulers:
 lane-others:
 	tests/clusters/offline.sh $(BIN)/pytest -m cluster --durations=0 tests/clusters $(SCHEDULERS:%=--ignore=%)
 
+# Needs micromamba.
+test-versions:
+	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync $(VERSIONS)
+
+$(VERSIONS):
+	tests/versions.sh $(VENV)/versions $@
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -42,6 +52,9 @@ bench: $(VENV)/.bench
 bench-clusters: $(VENV)/.bench $(VENV)/kubernetes
 	tests/clusters/install.sh
 	tests/clusters/offline.sh $(BIN)/python benchmarks/clusters.py $(ONLY)
+
+bench-scale: $(VENV)/.dev
+	$(BIN)/python benchmarks/scale.py $(ONLY)
 
 chaos: $(VENV)/.clusters
 	tests/clusters/install.sh

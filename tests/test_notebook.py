@@ -125,6 +125,22 @@ def test_an_interrupt_leaves_nothing_and_the_next_cell_runs(kernel):
     assert kernel.run("print(gang.run(lambda: 6 * 7))") == "42\n"
 
 
+def test_a_running_job_updates_one_table_in_its_cell(kernel):
+    waits = "[time.sleep(0.02) for _ in iter(lambda: os.path.exists('shown'), True)]"
+    request = kernel.send(f"job = gang.submit(lambda: (tg.report(loss=0.25), {waits})); job.wait(); job")
+    pages = []
+    while not pages or pages[-1][0] != "execute_result":
+        message = kernel.client.get_iopub_msg(timeout=90)
+        if page := message["content"].get("data", {}).get("text/html"):
+            assert message["parent_header"]["msg_id"] == request
+            pages.append((message["msg_type"], page))
+            if "running" in page and "0.25" in page:
+                (kernel.folder / "shown").touch()
+    kernel.output_of(request)
+    assert {kind for kind, _ in pages[:-1]} == {"update_display_data"}
+    assert all("succeeded" in page and "0.25" in page for _, page in pages[-2:])
+
+
 def test_a_search_updates_one_table_in_its_cell(kernel):
     request = kernel.send("gang.tune(lambda x: x, {'x': [1, 2]}, minimize=True, sampler='grid').trials")
     pages = []

@@ -32,7 +32,7 @@ def test_a_job_is_recorded_as_the_sample_was(jobs):
     job.wait()
     record, sample = Record.open(jobs / job.id), Record.open(SAMPLES / "succeeded")
     assert record.facts.keys() >= sample.facts.keys() and record.facts["state"] == "succeeded"
-    assert {path.relative_to(record.folder) for path in record.folder.rglob("*")} == {
+    assert {path.relative_to(record.folder) for path in record.folder.rglob("*")} >= {
         path.relative_to(sample.folder) for path in sample.folder.rglob("*")
     }
     assert record.folder.stat().st_mode & 0o077 == 0

@@ -110,7 +110,7 @@ def test_a_result_that_cannot_be_loaded_is_kept(write):
     assert b"Thing" in Path(str(caught.value).rpartition("kept in ")[2].rstrip(".")).read_bytes()
 
 
-def test_a_result_that_cannot_be_saved_is_an_error():
+def test_a_result_that_cannot_be_saved_reaches_only_its_own_caller():
     from support import wait_for_files
 
     job = two.submit(lambda: (wait_for_files("go"), "value")[1])
@@ -118,8 +118,9 @@ def test_a_result_that_cannot_be_saved_is_an_error():
     results.mkdir()
     (results / "rank-0.value").symlink_to("/dev/full")
     Path("go").touch()
+    assert job.result() == "value"
     with pytest.raises(tg.JobFailed, match="No space left"):
-        job.result()
+        tg.attach(job.id).result()
 
 
 def test_200_megabytes_each_way():

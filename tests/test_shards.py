@@ -173,6 +173,36 @@ def test_loaders_give_equal_steps_and_share_the_rows_among_their_children(as_ran
         assert first != second and sorted(first) == sorted(second) == list(range(69))
 
 
+def test_a_loaders_order_follows_torchs_seed():
+    def order(seed):
+        generator = torch.Generator().manual_seed(seed)
+        return ids(DataLoader(tg.shard(numbered(20)), 20, shuffle=True, generator=generator))
+
+    assert order(1) == order(1) != order(2)
+
+
+def test_no_sampler_splits_a_shard_again():
+    part, _ = torch.utils.data.random_split(tg.shard(numbered(10)), [8, 2])
+    with pytest.raises(tg.UsageError, match="one rank's part already"):
+        torch.utils.data.DistributedSampler(part, 2, 0)
+    assert len(torch.utils.data.DistributedSampler(range(10), 2, 0)) == 5
+
+
+def test_files_are_read_whole_and_as_they_are_at_first_use(tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    pyarrow.parquet.write_table(numbered(3), folder / "a.parquet")
+    shard = tg.shard(folder)
+    pandas.DataFrame({"id": range(5)}, pandas.to_datetime([0, 1, 5, 7, 9])).to_parquet(folder / "a.parquet")
+    assert (len(shard), shard.columns) == (5, ["id"])
+    pyarrow.parquet.write_table(pyarrow.table({"id": [5], "new": [1]}), folder / "b.parquet")
+    with pytest.raises(tg.UsageError, match="'new' has missing values"):
+        len(tg.shard(folder))
+    (folder / "_delta_log").mkdir()
+    with pytest.raises(tg.UsageError, match="Delta"):
+        tg.shard(folder)
+
+
+@pytest.mark.slow
 def test_a_loaders_child_need_not_be_forked():
     loader = DataLoader(tg.shard(numbered(5)), 2, num_workers=1, multiprocessing_context="spawn")
     assert ids(loader) == [[0, 1], [2, 3], [4]]
@@ -289,12 +319,17 @@ def test_each_role_shares_its_own_shard():
     assert tg.submit(tg.App("two", roles)).results() == [[0, 1, 2, 3], [4, 5], [6, 7]]
 
 
-def test_checkpoints_of_other_data_are_not_resumed():
-    gang = tg.Gang(1, checkpoint_dir="saved")
-    for _ in range(2):
-        gang.run(lambda data: tg.save_checkpoint(1), tg.shard(numbered(4)))
+@pytest.mark.parametrize("in_a_file", [False, True])
+def test_checkpoints_of_other_data_are_not_resumed(in_a_file):
+    def run(table):
+        pyarrow.parquet.write_table(table, "data.parquet")
+        data = tg.shard("data.parquet" if in_a_file else table)
+        tg.Gang(1, checkpoint_dir="saved").run(lambda data: tg.save_checkpoint(1), data)
+
+    run(numbered(4))
+    run(numbered(4))
     with pytest.raises(tg.UsageError, match="`data`"):
-        gang.run(lambda data: tg.save_checkpoint(1), tg.shard(numbered(4, 1)))
+        run(numbered(4, 1))
 
 
 def test_a_shard_that_comes_back_says_that_its_rows_stayed_behind():
@@ -308,6 +343,7 @@ def test_a_shard_that_comes_back_says_that_its_rows_stayed_behind():
             tg.Gang(1).run(len, shard)
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_at_ten_times_the_rows():
     def peak(data):
         def resident():

@@ -11,10 +11,10 @@ import pytest
 
 import torchgang as tg
 from torchgang._client import snapshot
-from torchgang._control.placing import pieces
 from torchgang._node import cache
 from torchgang._node.workspace import Workspace
 from torchgang._spec import JobOptions, is_asked_for
+from torchgang._wire.frames import pieces
 from torchgang._wire.messages import Collect, Output, Program
 
 

@@ -346,3 +346,21 @@ def test_500_trials_cost_no_memory_and_no_descriptors(write, python):
     )
     megabytes, descriptors = map(int, python("search.py").stdout.split())
     assert megabytes < 10 and descriptors <= 0
+
+
+def test_quick_crashes_do_not_end_a_search_whose_first_trial_still_runs():
+    def trial(x):
+        from support import wait_until
+
+        with contextlib.suppress(FileExistsError):
+            os.mkdir("first")
+            wait_until(lambda: len(list(Path().glob("crash-*"))) == 6)
+            tg.report(loss=0.5)
+            return True
+        Path(f"crash-{x}").touch()
+        raise MemoryError
+
+    study = tg.Gang(1).tune(
+        trial, {"x": range(7)}, minimize="loss", sampler="grid", parallel=2, show="nothing"
+    )
+    assert study.best_value == 0.5 and [trial.state for trial in study.trials].count("failed") == 6

@@ -8,6 +8,7 @@ import os
 from typing import TYPE_CHECKING
 
 from torchgang._errors import UsageError
+from torchgang._spec import parse_size
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -20,6 +21,10 @@ def setting(name: str, default: float) -> float:
         if 0 <= (value := float(text or default)) < math.inf:
             return value
     raise UsageError(f"{name}={text!r}: give a number, 0 or more.")
+
+
+def size_setting(name: str, default: str) -> int:
+    return parse_size(name, os.environ.get(name) or default)
 
 
 def home() -> Path:

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the system packages that the test hosts need, if they are missing.
+# Installs the system packages that the test hosts and the browser test need, if they are missing.
 set -euo pipefail
 
 missing=()
@@ -19,6 +19,7 @@ command -v java >/dev/null || missing+=(default-jre-headless)
 [[ -x /usr/sbin/iptables ]] || missing+=(iptables)
 [[ -x /usr/bin/etcd ]] || missing+=(etcd-server)
 [[ -x /usr/bin/openssl ]] || missing+=(openssl)
+command -v chromium >/dev/null || missing+=(chromium)
 if ((${#missing[@]})); then
   # The lab starts its own daemons. This file keeps apt from starting the machine's.
   policy=/usr/sbin/policy-rc.d

@@ -64,21 +64,29 @@ def test_the_callback_saves_at_a_notice_and_the_next_attempt_goes_on(example):
             return step(self, inputs)
 
         example.Line.training_step = disturbed
+        example.Line.on_train_epoch_end = lambda self: self.log("late", float(self.current_epoch))
         return example.train(epochs=100), steps
 
     job = tg.Gang(2, max_disruptions=1).submit(work)
     trainer, steps = job.result()
     assert job.status().attempt == 1 and steps[0] > 5 and steps == list(range(steps[0], 400))
     assert [report["step"] for report in job.metrics()] == list(range(100))
+    assert job.metrics()[-1]["late"] == 99
     trainer.fit_loop.max_epochs += 1
     trainer.fit(trainer.lightning_module, torch.utils.data.DataLoader(torch.ones(3, 1)))
     assert trainer.global_step == 403
 
 
 def test_a_wrong_number_of_devices_is_explained(example, capsys):
+    def shuffled():
+        return torch.utils.data.DataLoader(tg.shard(pyarrow.table({"x": range(4)})), shuffle=True)
+
     def work():
         data = torch.utils.data.DataLoader(torch.ones(2, 1))
-        example.lightning.Trainer(max_steps=1).fit(example.Line(), data)
+        model = example.Line()
+        model.train_dataloader = lambda: shuffled() and data
+        example.lightning.Trainer(max_steps=1).fit(model)
+        assert len(shuffled()) == 2  # although shards were first used in a hook that patches DataLoader too
         example.lightning.Trainer(max_steps=1, devices=3).fit(example.Line(), data)
 
     advice = r"2 workers on 1 node, so Lightning needs Trainer\(devices=2, num_nodes=1\)"
@@ -100,11 +108,11 @@ def test_accelerate_finds_its_peers_on_cpus_and_keeps_every_row_of_a_shard(train
         for batch in loader:
             accelerator.backward(model(batch["x"][:, None].float()).square().mean())
             optimizer.step()
-            seen += batch["x"].tolist()
+            seen += accelerator.gather_for_metrics(batch["x"]).tolist()
         return accelerator.num_processes, model.module.weight.item(), seen
 
-    first, second = tg.Gang(2).submit(work, tg.shard(pyarrow.table({"x": range(8)}))).results()
-    assert first[:2] == second[:2] and first[0] == 2 and first[2] + second[2] == list(range(8))
+    first, second = tg.Gang(2).submit(work, tg.shard(pyarrow.table({"x": range(10)}))).results()
+    assert first == second and first[0] == 2 and sorted(first[2]) == list(range(10))
 
 
 def test_the_trainer_fine_tunes_a_real_model_on_both_workers(python, trains):

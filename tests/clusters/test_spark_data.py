@@ -58,6 +58,11 @@ def test_what_cannot_be_sharded_says_why(spark):
         tg.Gang(1, on="spark").run(
             len, tg.shard(spark.range(4).selectExpr("int(raise_error('on purpose')) AS x"))
         )
+    from torchgang.compat.pyspark import _get_spark_partition_data_loader as loader
+
+    lopsided = spark.range(0, 200, 1, 2).where("id < 37")
+    with pytest.raises(tg.JobFailed, match=r"rank 1 .*partition is empty"):
+        TorchDistributor(2, False, False)._train_on_dataframe(loader, lopsided, 4, 2)
     for options, problem in [
         ({"on": "local"}, "needs a gang on Spark"),
         ({"workers": (1, 2)}, "a range of workers"),

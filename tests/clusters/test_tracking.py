@@ -103,7 +103,7 @@ def test_each_job_is_a_run_with_its_outcome_and_no_secret(mlflow):
         "lr": "0.5",
         "steps": "1500",
         "config.depth": "3",
-        "config.source": "s3://me@bucket/x",
+        "config.source": "s3://bucket/x",
     }
     assert history(mlflow, first, "loss") == [(step, step / 2) for step in range(1500)]
     assert first.data.metrics["val/loss _mean_"] == 0.5
@@ -132,10 +132,15 @@ def test_a_search_has_nested_runs_and_stays_warm(mlflow):
 
 
 def test_the_active_run_is_the_first_jobs_and_later_ones_nest_in_it(mlflow):
-    with mlflow.start_run() as active:
+    def scaled(lr, steps):
+        import mlflow
+
         mlflow.log_param("lr", "mine")
+        train(lr, steps)
+
+    with mlflow.start_run() as active:
         for lr in (1, 2):
-            tg.Gang(1, log_to="mlflow").run(train, lr, steps=2)
+            tg.Gang(1, log_to="mlflow").run(train if lr == 2 else scaled, lr, steps=2)
         own, nested = runs(mlflow)
     assert (own.info.run_id, own.info.status) == (active.info.run_id, "RUNNING")
     assert (own.data.params, own.data.metrics["loss"]) == ({"lr": "mine", "steps": "2"}, 1)
@@ -211,4 +216,8 @@ def test_only_plain_arguments_are_parameters():
         "sizes": (1, 2),
         "n": None,
     }
+    given.update(
+        secrets={"db": "x"}, api_keys=["x"], secretAccessKeyId="x", password=1, db="host=h password=x"
+    )
+    assert parameters.of_command(["--env", "HF_TOKEN=x", "--set", "db.password=1", "--n=1"]) == {"n": 1}
     assert parameters.of_call(given) == {"max_tokens": 5, "tokenizer": "bert", "sizes": "(1, 2)", "n": None}

@@ -1,4 +1,4 @@
-"""The flags of `torchgang run`, which has all of torchrun's, and of `torchgang tune`."""
+"""The flags of `torchgang run`, which has all of torchrun's, and of `tune` and `doctor`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import re
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from torchgang._errors import UsageError
 from torchgang._spec import STOP_SIGNALS, suggest
@@ -20,6 +20,10 @@ _ABOUT_RUN = (
 _ABOUT_TUNE = (
     "Search a script's hyper-parameters. Each trial is a gang, with its values in the place of {NAME} "
     "in ARGS. The best trial is printed as JSON."
+)
+_ABOUT_DOCTOR = (
+    "Check capacity, nodes, network, versions, /dev/shm, GPUs and a real all_reduce. By default with two "
+    "workers, on a cluster on two nodes, or over SSH on every host. It exits with 1 if a check fails."
 )
 _SWITCH = None
 Reader = Callable[[str], Any]
@@ -198,36 +202,53 @@ _TUNE = (
         "local-rank or local_rank: the flag that a script for torch.distributed.launch takes",
     ),
 )
-_FOR_TRIALS = (
-    "nnodes",
-    "nproc-per-node",
-    "max-restarts",
-    "module",
-    "no-python",
-    "run-path",
-    "shutdown-timeout",
-)
-_NOT_FOR_TRIALS = ("detach", "dry-run", "timeout")
+
+
+def _named(names: str) -> tuple[_Flag, ...]:
+    return tuple(flag for flag in (*_TORCHRUN, *_OWN) if flag.name in names.split())
+
+
+class _Command(NamedTuple):
+    program: str
+    about: str
+    flags: tuple[_Flag, ...]
+    takes_script: bool = True
+
+
+_COMMANDS = {
+    "run": _Command("torchgang run", _ABOUT_RUN, (*_TORCHRUN, *_OWN)),
+    "launch": _Command("python -m torchgang.compat.launch", _ABOUT_RUN, (*_TORCHRUN, *_OWN, _USE_ENV)),
+    "tune": _Command(
+        "torchgang tune",
+        _ABOUT_TUNE,
+        _TUNE
+        + _named("nnodes nproc-per-node max-restarts module no-python run-path shutdown-timeout")
+        + tuple(flag for flag in _OWN if flag not in _named("detach dry-run timeout")),
+    ),
+    "doctor": _Command(
+        "torchgang doctor",
+        _ABOUT_DOCTOR,
+        (
+            *_named("nnodes nproc-per-node on option profile env"),
+            *_named("cpus-per-worker gpus-per-worker memory-per-worker"),
+            _own("json", _SWITCH, False, "print JSON"),
+        ),
+        takes_script=False,
+    ),
+}
 
 
 def torchrun_values(flags: argparse.Namespace) -> dict[str, Any]:
     return {flag.attribute: getattr(flags, flag.attribute) for flag in _TORCHRUN}
 
 
-def parse(
-    words: Sequence[str], env: Mapping[str, str], legacy: bool = False, tune: bool = False
-) -> argparse.Namespace:
+def parse(words: Sequence[str], env: Mapping[str, str], name: str = "run") -> argparse.Namespace:
     """The command line beats a PET_ variable, which beats the default.
 
     Argparse only writes the help. It would look for abbreviations among the script's own arguments
     too, and so refuse `train.py --n 3`.
     """
-    known = (*_TORCHRUN, *_OWN, *([_USE_ENV] if legacy else []))
-    program = "python -m torchgang.compat.launch" if legacy else "torchgang run"
-    if tune:
-        shared = (flag for flag in _TORCHRUN if flag.name in _FOR_TRIALS)
-        known = (*_TUNE, *shared, *(flag for flag in _OWN if flag.name not in _NOT_FOR_TRIALS))
-        program = "torchgang tune"
+    program, _, known, takes_script = command = _COMMANDS[name]
     values: dict[str, Any] = {}
     rest = list(words)
     while rest and rest[0].startswith("-") and rest[0] != "-":
@@ -235,7 +256,7 @@ def parse(
         if word == "--":
             break
         if word in ("-h", "--h", "--he", "--hel", "--help"):
-            _show_help(known, program, _ABOUT_TUNE if tune else _ABOUT_RUN)
+            _show_help(command)
         flag, text = _find(word, known)
         if flag.read is _SWITCH:
             if text is not None:
@@ -251,12 +272,17 @@ def parse(
     for flag in known:
         if flag.attribute not in values:
             values[flag.attribute] = _default(flag, env)
+    if not takes_script:
+        if rest:
+            raise UsageError(f"`{program}` takes only options, not {rest[0]!r}. An engine goes after --on.")
+        others = {flag.attribute: flag.default for flag in (*_TORCHRUN, *_OWN)}
+        return argparse.Namespace(**{**others, **values}, given=given, legacy=False)
     if not rest:
         raise UsageError(f"No script was given. Write `{program} [options] SCRIPT [ARGS ...]`.")
     script, *args = rest
     if args[:1] == ["--"]:
         del args[0]  # as torchrun does
-    return argparse.Namespace(**values, script=script, args=args, given=given, legacy=legacy)
+    return argparse.Namespace(**values, script=script, args=args, given=given, legacy=name == "launch")
 
 
 def _find(word: str, known: Sequence[_Flag]) -> tuple[_Flag, str | None]:
@@ -300,13 +326,10 @@ def _read(source: str, read: Reader, text: str) -> Any:
         raise UsageError(f"{source}={text!r}: {error}.") from None
 
 
-def _show_help(known: Sequence[_Flag], program: str, description: str) -> NoReturn:
-    parser = argparse.ArgumentParser(
-        prog=program,
-        usage="%(prog)s [options] SCRIPT [ARGS ...]",
-        description=description,
-    )
-    for flag in known:
+def _show_help(command: _Command) -> NoReturn:
+    usage = "%(prog)s [options]" + " SCRIPT [ARGS ...]" * command.takes_script
+    parser = argparse.ArgumentParser(command.program, usage, command.about)
+    for flag in command.flags:
         names = [*filter(None, [flag.short]), f"--{flag.name}"]
         if flag.read is _SWITCH:
             parser.add_argument(*names, action="store_true", help=flag.help)

@@ -15,6 +15,7 @@ from torchgang._client import catalog
 from torchgang._client.console import NOTICE, Console, Display
 from torchgang._client.feed import Piece
 from torchgang._client.follower import Follower
+from torchgang._client.glance import clock, printable
 from torchgang._client.job import Job
 from torchgang._client.record import Record
 from torchgang._client.tails import Tails
@@ -52,9 +53,11 @@ def _list(flags: argparse.Namespace) -> int:
     for follower in (Follower(record) for record in records if record.id not in hidden):
         try:
             jobs.append(_describe(follower.record, follower.status.reason))
-        except Error as error:
-            problems.append(error)
-            jobs.append(_describe(follower.record, "its cluster cannot be asked, so this may be out of date"))
+        except Exception as error:  # one damaged record must not hide the others
+            problems.append(
+                error if isinstance(error, Error) else Error(f"job {follower.record.id}: {error!r}")
+            )
+            jobs.append(_describe(follower.record, "its state cannot be checked, so this may be out of date"))
     for problem in dict.fromkeys(map(str, problems)):
         print(f"torchgang: {problem}", file=sys.stderr)
     if flags.json:
@@ -65,7 +68,7 @@ def _list(flags: argparse.Namespace) -> int:
         (job["id"], job["state"], job["engine"], job["workers"], _duration(job), job["target"])
         for job in jobs
     ]
-    cells = [[_one_line(cell) for cell in row] for row in rows]
+    cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
@@ -82,7 +85,7 @@ def _status(flags: argparse.Namespace) -> int:
     shown = {name: job[name] for name in ("id", "state", "target", "engine", "workers", "attempt")}
     shown.update(time=_duration(job), record=job["record"], reason=None if job["failure"] else job["reason"])
     print(
-        "\n".join(f"{name + ':':9}{_one_line(value)}" for name, value in shown.items() if value is not None)
+        "\n".join(f"{name + ':':9}{printable(value)}" for name, value in shown.items() if value is not None)
     )
     if job["failure"]:
         print(f"\n{job['failure']['text']}")
@@ -146,6 +149,9 @@ class _JsonLines:
                 print(json.dumps({**source, "text": line}))
         sys.stdout.flush()
 
+    def status(self, text: str) -> bool:
+        return False
+
     def close(self) -> None:
         pass
 
@@ -170,12 +176,7 @@ def _describe(record: Record, reason: str | None) -> dict[str, Any]:
 
 
 def _duration(job: dict[str, Any]) -> str:
-    minutes, seconds = divmod(max(0, round((job["ended"] or time.time()) - job["created"])), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
-
-
-def _one_line(value: object) -> str:
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(value))
+    return clock((job["ended"] or time.time()) - job["created"])
 
 
 _COMMANDS: dict[str, Callable[[argparse.Namespace], int]] = {

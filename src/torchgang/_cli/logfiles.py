@@ -55,6 +55,9 @@ class LogFiles:
     def show(self, pieces: list[Piece]) -> float | None:
         return self._console.show([piece for piece in pieces if self._route(piece)])
 
+    def status(self, text: str) -> bool:
+        return self._console.status(text)
+
     def close(self) -> None:
         self._start_attempt(0)
         for (attempt, rank, stream), text in list(self._unfinished.items()):

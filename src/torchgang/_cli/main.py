@@ -28,6 +28,8 @@ commands:
   logs ID      print its output; -f follows it
   stacks ID    show where its ranks are
   cancel ID    stop it
+  report ID    write an HTML page about it, or about a search
+  doctor       check this machine, or with --on a cluster
 
 options:
   -h, --help   show this help
@@ -51,10 +53,18 @@ def _dispatch(words: list[str]) -> int:
         from torchgang._cli import jobs
 
         return jobs.main("logs" if words[0] == "log" else words[0], words[1:])
+    if words[0] == "report":
+        from torchgang._cli import report
+
+        return report.main(words[1:])
+    if words[0] == "doctor":
+        from torchgang._cli import doctor, flags
+
+        return doctor.main(flags.parse(words[1:], os.environ, "doctor"))
     if words[0] == "tune":
         from torchgang._cli import flags, tune
 
-        return tune.main(flags.parse(words[1:], os.environ, tune=True))
+        return tune.main(flags.parse(words[1:], os.environ, "tune"))
     if words[0] != "run":
         raise UsageError(
             f"{words[0]!r} is not a command; see --help. "

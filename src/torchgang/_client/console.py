@@ -26,6 +26,9 @@ class Display(Protocol):
     def show(self, pieces: list[Piece]) -> float | None:
         """Returns the seconds after which it wants to be called again, even with nothing new."""
 
+    def status(self, text: str) -> bool:
+        """Keep this below the output, until the next. Returns False if it shows no such line."""
+
     def close(self) -> None: ...
 
 
@@ -67,6 +70,9 @@ class Console:
         self._several: set[str] = set()  # the sinks on which a rank other than 0 has spoken
         self._held: list[Piece] | None = [] if workers > 1 else None
         self._held_until: float | None = None
+        # With either stream in a pipe, another program may be writing to the same terminal.
+        self._has_status = len(found.ttys) == 2 and os.environ.get("TERM") != "dumb"
+        self._status, self._status_shown = "", ""
 
     def show(self, pieces: list[Piece]) -> float | None:
         now = time.monotonic()
@@ -85,8 +91,29 @@ class Console:
             self._write(sink, self._screens[sink].write((piece.rank, piece.stream), piece.data, now))
         for sink, screen in self._screens.items():
             self._write(sink, screen.tick(now))
+        self._draw_status(self._status)
         deadlines = [due for screen in self._screens.values() if (due := screen.deadline()) is not None]
         return min(deadlines) - now if deadlines else None
+
+    def status(self, text: str) -> bool:
+        self._status = text
+        self._draw_status(text)
+        return self._has_status
+
+    def _draw_status(self, text: str) -> None:
+        """It gives way to a worker's own bar or prompt."""
+        if text == self._status_shown or not self._has_status:
+            return
+        with contextlib.suppress(OSError):
+            if text and os.tcgetpgrp(2) != os.getpgrp():
+                text = ""
+        if any(screen.in_a_line for screen in self._screens.values()):
+            text = ""
+        if text != self._status_shown:
+            self._status_shown = text
+            # With wrapping off it takes one row, however long it is.
+            sys.stderr.write("\r\x1b[K" + f"\x1b[?7l\x1b[2m{text}\x1b[0m\x1b[?7h\r" * bool(text))
+            sys.stderr.flush()
 
     def close(self) -> None:
         self._held_until = time.monotonic()
@@ -106,6 +133,7 @@ class Console:
         file = getattr(sys, sink)
         if not data or file is None:
             return
+        self._draw_status("")
         # A wrapper that forwards `buffer` to the real stream (a tee, say) must still see the text.
         if hasattr(type(file), "buffer"):
             file.flush()

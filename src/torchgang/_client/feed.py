@@ -27,7 +27,8 @@ class Feed:
     It has no lock of its own.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most_on_disk: int = 1 << 62) -> None:
+        self._most_on_disk = most_on_disk
         self._pieces: deque[Piece | tuple[int, int]] = deque()  # or the offset and size in the file
         self._in_memory = 0
         self._fd: int | None = None
@@ -40,6 +41,8 @@ class Feed:
         if self._in_memory < _IN_MEMORY:
             self._in_memory += len(piece.data) + 200
             self._pieces.append(piece)
+            return
+        if self._end > self._most_on_disk:
             return
         with contextlib.suppress(OSError):
             if self._fd is None:

@@ -78,7 +78,7 @@ def _parts(value: Any, depth: int) -> Iterator[str]:
     elif isinstance(value, type | types.ModuleType):
         yield value.__name__
     elif type(value).__name__ == "Shard" and hasattr(value, "_source"):
-        yield value._source.describe()
+        yield value._source.description
     elif hasattr(type(value), "shape") and hasattr(type(value), "reshape"):
         yield from _array(value)
     elif hasattr(type(value), "iloc"):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar, cast
 
-from torchgang._client import verdict
+from torchgang._client import glance, verdict
 from torchgang._client.console import Console, Display
 from torchgang._client.progress import Progress
 from torchgang._errors import Error, UsageError
@@ -43,6 +43,9 @@ class Job(Generic[R_co]):
     def __repr__(self) -> str:
         return f"<Job {self.id}: {self._record.facts['target']['name']}, {self._record.status.state}>"
 
+    def _repr_html_(self) -> str:
+        return glance.table(self._record, self.status())
+
     @property
     def id(self) -> str:
         return self._record.id
@@ -57,12 +60,16 @@ class Job(Generic[R_co]):
         the job, and a second one cuts its grace period short. It leaves a detached job, and one
         from `attach`, running.
         """
+        live = glance.Live(self._record, self.status, self._display.status)
         try:
-            ended = self._follow(None if timeout is None else time.monotonic() + timeout)
+            ended = self._follow(None if timeout is None else time.monotonic() + timeout, live)
         except BaseException:
             if isinstance(self._source, Progress):
                 self._abort()
             raise
+        finally:
+            with contextlib.suppress(Error, OSError):
+                live.close()
         if not ended and not self._source.ended:
             raise TimeoutError(f"Job {self.id} is still {self.status().state} after {timeout:g} s.")
         self._wait_for_aftermath()
@@ -157,20 +164,20 @@ class Job(Generic[R_co]):
         if isinstance(self._source, Progress):
             self._source.logbook.wait()
 
-    def _follow(self, deadline: float | None) -> bool:
+    def _follow(self, deadline: float | None, live: glance.Live | None = None) -> bool:
         while True:
             with self._showing:
                 pieces, last = self._source.take_output()
-                delay = self._display.show(pieces)
+                delays = [self._display.show(pieces)]
                 if last:
                     self._display.close()
                     return True
+                delays.append(live.draw() if live else None)
             if deadline is not None:
-                left = deadline - time.monotonic()
+                delays.append(left := deadline - time.monotonic())
                 if left <= 0:
                     return False
-                delay = left if delay is None else min(delay, left)
-            self._source.wait_for_output(delay)
+            self._source.wait_for_output(min((delay for delay in delays if delay is not None), default=None))
 
     def _abort(self) -> None:
         self._source.cancel()
@@ -195,5 +202,6 @@ class Job(Generic[R_co]):
     def _take_result(self) -> R_co:
         """The result of a `run`, which nobody can ask for again."""
         value = self.result()
-        self._record.result(0).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self._record.result(0).unlink()
         return value

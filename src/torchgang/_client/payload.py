@@ -94,16 +94,23 @@ def write(
     What `peers` use of `__main__` is defined in the worker too, so that they can call it by RPC.
     """
     with contextlib.ExitStack() as failed:
-        file = failed.enter_context(tempfile.TemporaryFile())
         try:
+            file = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the cargo)
+            failed.callback(file.raw.close)  # the file itself would try to flush again
             with _by_value_unless_importable(target):
                 (writer := pickler(file.write)).write_value((call, peers, _Collected()), names)
+            file.flush()
         except values.Unpicklable as error:
+            fix = " Create it inside the function, or pass the plain data that it is made from."
+            fix *= not isinstance(error, values.TooLarge)
             raise UsageError(
-                f"{next(iter(names))} cannot be sent to the workers: {error}. "
-                "Create it inside the function, or pass the plain data that it is made from."
+                f"{next(iter(names))} cannot be sent to the workers: {error}.{fix}"
             ) from error.__cause__
-        file.flush()
+        except OSError as error:
+            raise UsageError(
+                f"The call cannot be written to the temporary folder ({error.strerror}). "
+                "Free some space, or set TMPDIR."
+            ) from None
         failed.pop_all()
     return Target(
         program, (), file, writer.has_bytecode, tables=tuple(writer.tables), frames=tuple(writer.frames)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import json
 import os
 import shutil
 import sys
@@ -18,10 +19,11 @@ from torchgang._control.checkpoints import Checkpoints, Policy
 from torchgang._control.placing import Cargo
 from torchgang._control.plan import JobPlan, NodePlan, RolePlan, Torchrun
 from torchgang._errors import UsageError
-from torchgang._settings import setting
-from torchgang._spec import JobOptions, State
+from torchgang._settings import setting, size_setting
+from torchgang._spec import JobOptions, State, show_size
 from torchgang._tracking import mlflow
 from torchgang._tracking.logbook import Logbook, Subject
+from torchgang._wire.frames import MAX_MESSAGE
 from torchgang._wire.messages import Code, Program, Terminal
 from torchgang._wire.tables import Table
 from torchgang.engines import Engine
@@ -34,6 +36,7 @@ _TRAVELLING_VARIABLES = (
     "CUDA_LAUNCH_BLOCKING",
     "NCCL_DEBUG",
     "NCCL_DEBUG_SUBSYS",
+    "TORCHGANG_MAX_VALUE",
     "TORCHGANG_PRELOAD",
     "TORCH_CPP_LOG_LEVEL",
     "TORCH_DISTRIBUTED_DEBUG",
@@ -130,6 +133,7 @@ def prepare(
     options = replace(options, workers=sum(node.workers for node in nodes))
     roles = [_role(part, program) for part, program in zip(parts, programs, strict=True)]
     program = target.program if target.parts else programs[0]
+    _check_size(roles, max(node.workers for node in nodes), code)
     record = Record.create(program, options, type(engine).__name__.lower(), manner.job_id)
     refused.callback(shutil.rmtree, record.folder, ignore_errors=True)
     refused.callback(record.unlock)
@@ -159,6 +163,7 @@ def prepare(
         code=code,
         python_version="{}.{}".format(*sys.version_info) if target.has_bytecode else None,
         hang_warning=hang_warning,
+        most_log_bytes=size_setting("TORCHGANG_MAX_LOGS", "16GiB"),
         rejoin_timeout=engine._rejoin_timeout(),
         node_rank_variable=manner.node_rank_variable,
         local_rank_flag=manner.local_rank_flag,
@@ -183,6 +188,23 @@ def _load_shards(
 def _own_copy(file: IO[bytes]) -> IO[bytes]:
     """For the cargo to close."""
     return open(os.dup(file.fileno()), "rb")
+
+
+def _check_size(roles: Sequence[RolePlan], copies: int, code: Code | None) -> None:
+    """Each travels in one frame, and a node's workers have their arguments in one together."""
+    for role in roles:
+        parts = {
+            "the values of `env`": len(json.dumps(role.options.env)),
+            "the arguments of a node's workers": len(json.dumps(role.args)) * copies,
+            "the names of the files that travel": sum(len(json.dumps(name)) + 200 for name in code.files)
+            if code
+            else 0,
+        }
+        if (size := sum(parts.values())) > (most := MAX_MESSAGE * 3 // 4):
+            raise UsageError(
+                f"The job's description takes {show_size(size)}, and the limit is {show_size(most)}. Most is "
+                f"{max(parts, key=parts.__getitem__)}. Make those smaller, or pass them in a file."
+            )
 
 
 def _role(part: Part, program: Program) -> RolePlan:

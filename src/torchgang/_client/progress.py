@@ -19,10 +19,20 @@ from torchgang._client.record import Record, write_at
 from torchgang._control.placing import Pool
 from torchgang._control.plan import JobPlan, Outcome, Report
 from torchgang._control.recovery import RESIZE
-from torchgang._spec import State, Status
+from torchgang._spec import State, Status, show_size
 from torchgang._tracking.logbook import Logbook
 from torchgang._wire import measures
-from torchgang._wire.messages import EXCEPTION, METRICS, RESULT, Chunk, Collected, Output, Started, Want
+from torchgang._wire.messages import (
+    EXCEPTION,
+    METRICS,
+    RESULT,
+    TIMELINE,
+    Chunk,
+    Collected,
+    Output,
+    Started,
+    Want,
+)
 
 _LONGEST_LOOK = 30.0
 
@@ -57,8 +67,9 @@ class Progress:
         self._pool = pool
         self._left_out = left_out
         self._changed = threading.Condition()
-        self._feed = Feed()
-        self._metrics_size = _size(record.metrics)
+        self._feed = Feed(plan.most_log_bytes)
+        self._ends = {path: _size(path) for path in (record.metrics, record.timeline)}
+        self._room = {"output": plan.most_log_bytes, METRICS: plan.most_log_bytes}
         self._logs: dict[int, RankLog] = {}
         self._sizes: dict[Path, int] = {}
 
@@ -127,13 +138,15 @@ class Progress:
         elif message.stream == EXCEPTION:
             self._append(self.record.exception(message.attempt, message.rank), body)
         elif message.stream == METRICS:
-            with contextlib.suppress(OSError):
-                write_at(self.record.metrics, self._metrics_size, body)
-                self._metrics_size += len(body)
+            if self._has_room(METRICS, body):
+                self._add_lines(self.record.metrics, body)
             self.logbook.log(measures.parse(body))
             self._show(message.rank, METRICS, body)
+        elif message.stream == TIMELINE:
+            self._add_lines(self.record.timeline, body)
         else:
-            self._log(message.rank).write(message.stream, body)
+            if self._has_room("output", body):
+                self._log(message.rank).write(message.stream, body)
             self._show(message.rank, message.stream, body)
 
     def retrying(self, failed: Outcome, plan: str) -> None:
@@ -145,7 +158,7 @@ class Progress:
         self.tell(plan)
         shutil.rmtree(self.record.results, ignore_errors=True)
         self._close_logs()
-        self._sizes, self._unwritten, self.pids = {}, {}, {}
+        self._sizes, self._unwritten, self.pids, self.record.in_memory = {}, {}, {}, {}
         self._set(Status(State.RUNNING, failed.attempt + 1))
 
     def settled(self, message: Want) -> None:
@@ -265,17 +278,36 @@ class Progress:
             self._logs[rank] = RankLog(self.record.log(self.status.attempt, rank))
         return self._logs[rank]
 
+    def _has_room(self, kind: str, data: bytes) -> bool:
+        had_room, self._room[kind] = self._room[kind] >= 0, self._room[kind] - len(data)
+        if had_room and self._room[kind] < 0:
+            limit = show_size(self.plan.most_log_bytes)
+            self.tell(
+                f"the job goes on, but its record takes no more than {limit} of {kind} (TORCHGANG_MAX_LOGS)"
+            )
+        return self._room[kind] >= 0
+
+    def _add_lines(self, path: Path, data: bytes) -> None:
+        with contextlib.suppress(OSError):
+            write_at(path, self._ends[path], data)
+            self._ends[path] += len(data)
+
     def _append(self, path: Path, data: bytes) -> None:
-        if path in self._unwritten:
-            return
+        """What the disk has no room for is kept in memory, where this process can still load it."""
         offset = self._sizes.get(path, 0)
         self._sizes[path] = offset + len(data)
         try:
-            write_at(path, offset, data)
+            if path not in self._unwritten:
+                write_at(path, offset, data)
         except OSError as error:
             self._unwritten[path] = error
-            with contextlib.suppress(OSError):
-                path.unlink()
+            self.record.move_to_memory(path, offset)
+        if file := self.record.in_memory.get(path):
+            try:
+                file.write(data)
+                file.flush()
+            except OSError:
+                del self.record.in_memory[path]
 
     def _show(self, rank: int, stream: str, data: bytes) -> None:
         with self._changed:

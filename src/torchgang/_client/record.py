@@ -14,12 +14,13 @@ import socket
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from torchgang._errors import Error, UsageError, warn
 from torchgang._settings import home
 from torchgang._spec import JobOptions, State, Status, without_secrets
 from torchgang._version import __version__
+from torchgang._wire.frames import pieces
 from torchgang._wire.messages import Program
 
 FORMAT = 1
@@ -36,6 +37,7 @@ class Record:
         self.folder = folder
         self.facts = facts
         self.lock = lock
+        self.in_memory: dict[Path, IO[bytes]] = {}  # results for which the disk had no room
 
     @classmethod
     def create(cls, program: Program, options: JobOptions, engine: str, name: str | None = None) -> Record:
@@ -49,11 +51,10 @@ class Record:
                     f"A detached job needs a record, and {home()} cannot hold one ({error.strerror}). "
                     "Set TORCHGANG_HOME to a folder that you can write to."
                 ) from None
-            folder = Path(tempfile.mkdtemp(prefix="torchgang-"), name)
-            folder.mkdir()
+            folder = _elsewhere(name, error)
             warn(
                 f"Job records cannot be kept in {home()} ({error.strerror}), so they go to "
-                f"{tempfile.gettempdir()}. Set TORCHGANG_HOME to a folder that you can write to."
+                f"{folder.parent.parent}. Set TORCHGANG_HOME to a folder that you can write to."
             )
         lock = os.open(folder, os.O_RDONLY)
         with contextlib.suppress(OSError):
@@ -79,7 +80,7 @@ class Record:
         try:
             facts = json.loads((folder / "job.json").read_bytes())
             version = facts["format"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise Error(f"The job record in {folder} cannot be read: {error}") from error
         if version != FORMAT:
             raise Error(f"The job record in {folder} has format {version}. Upgrade torchgang to open it.")
@@ -89,10 +90,12 @@ class Record:
                 record.status,
                 record.workers(),
                 record.roles,
-                float(facts["created"]),
+                round(facts["created"]),
                 facts["target"]["name"],
+                round(facts.get("ended") or 0) + facts["attempt"] + record.workers(),
+                facts["options"].get("detach"),
             )
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
             raise Error(f"The job record in {folder} is damaged: {error!r}") from error
         return record
 
@@ -160,6 +163,10 @@ class Record:
         return self.logs / "metrics.jsonl"
 
     @property
+    def timeline(self) -> Path:
+        return self.logs / "timeline.jsonl"
+
+    @property
     def results(self) -> Path:
         return self.folder / "results"
 
@@ -191,6 +198,17 @@ class Record:
         with contextlib.suppress(OSError):
             write_whole(self.folder / "job.json", json.dumps(self.facts).encode() + b"\n")
 
+    def move_to_memory(self, path: Path, size: int) -> None:
+        """The first bytes of a file that can grow no more."""
+        with contextlib.suppress(OSError):
+            memory = open(os.memfd_create("torchgang"), "w+b")  # noqa: SIM115 (lives as long as the record)
+            if size:
+                with path.open("rb") as file:
+                    memory.writelines(pieces(file, 0, size))
+            self.in_memory[path] = memory
+        with contextlib.suppress(OSError):
+            path.unlink()
+
     def unlock(self) -> None:
         if self.lock is not None:
             with contextlib.suppress(OSError):
@@ -216,6 +234,17 @@ class Record:
 
     def silence(self) -> float:
         return time.time() - self.folder.stat().st_mtime
+
+
+def _elsewhere(name: str, problem: OSError) -> Path:
+    for parent in (None, "/dev/shm"):
+        with contextlib.suppress(OSError):
+            (folder := Path(tempfile.mkdtemp(prefix="torchgang-", dir=parent), name)).mkdir()
+            return folder
+    raise UsageError(
+        f"Neither {home()} ({problem.strerror}) nor a temporary folder can hold the job's record. "
+        "Set TORCHGANG_HOME to a folder that you can write to."
+    )
 
 
 def write_whole(path: Path, data: bytes) -> None:

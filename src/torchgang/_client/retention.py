@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 import shutil
 import threading
 from dataclasses import dataclass
@@ -12,8 +11,7 @@ from pathlib import Path
 
 from torchgang._client.record import Record
 from torchgang._errors import Error
-from torchgang._settings import setting
-from torchgang._spec import parse_size
+from torchgang._settings import setting, size_setting
 
 _EVERY = 20
 _launches = itertools.count()
@@ -26,7 +24,7 @@ class Limits:
 
     @classmethod
     def from_env(cls) -> Limits:
-        size = parse_size("TORCHGANG_KEEP_LOGS", os.environ.get("TORCHGANG_KEEP_LOGS") or "1GiB")
+        size = size_setting("TORCHGANG_KEEP_LOGS", "1GiB")
         return cls(int(setting("TORCHGANG_KEEP_JOBS", 200)), size)
 
 

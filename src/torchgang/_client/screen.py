@@ -44,6 +44,10 @@ class Screen(Generic[Speaker]):
         self._width = 0  # of the owner's line, which may be more than its bar's latest text covers
         self._column = 0
 
+    @property
+    def in_a_line(self) -> bool:
+        return self._owner is not None
+
     def write(self, speaker: Speaker, data: bytes, now: float) -> bytes:
         line = self._lines.setdefault(speaker, _Line())
         text = line.held + data

@@ -14,8 +14,8 @@ from torchgang._client import ownpath
 from torchgang._client.hints import why_left_out
 from torchgang._client.ignores import Rules, is_shared, repository_of, unwanted
 from torchgang._errors import UsageError
-from torchgang._settings import home
-from torchgang._spec import JobOptions, parse_size
+from torchgang._settings import home, size_setting
+from torchgang._spec import JobOptions
 from torchgang._wire.messages import Code, File, Program
 
 MOST_FILES = 20_000
@@ -195,7 +195,7 @@ class _Picker:
             self._add_folder(os.path.dirname(path))
 
     def check_size(self) -> None:
-        most = parse_size("TORCHGANG_MAX_CODE", os.environ.get("TORCHGANG_MAX_CODE") or _MOST_BYTES)
+        most = size_setting("TORCHGANG_MAX_CODE", _MOST_BYTES)
         fix = "List them in a .gitignore, or name what is needed with code=[...] (--code on the command line)"
         if len(self._sizes) > MOST_FILES:
             counts: dict[str, int] = {}

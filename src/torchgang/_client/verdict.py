@@ -47,7 +47,9 @@ def value(record: Record, rank: int) -> Any:
     """None for a script, and for a function that has called sys.exit(0)."""
     path, facts = record.result(rank), record.facts
     cause: Exception | None = None
-    if unsaved := facts.get("unsaved", {}).get(str(rank)):
+    if kept := record.in_memory.get(path):
+        path = Path(f"/proc/self/fd/{kept.fileno()}")
+    if not kept and (unsaved := facts.get("unsaved", {}).get(str(rank))):
         problem = f"could not be saved in {path.parent}: {unsaved}. Free some space, or set TORCHGANG_HOME"
     elif not path.exists():
         if rank in facts.get("returned", ()) or 0 < facts.get("returning", 0) <= rank:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 
+from torchgang._control.chronicle import Chronicle
 from torchgang._control.placing import Cargo, Observer
-from torchgang._control.plan import Began, Done, News, Retrying, Seen, Tell, Waiting
+from torchgang._control.plan import Began, Done, JobPlan, News, Retrying, Seen, Tell, Waiting
 from torchgang._control.vault import Vault
 from torchgang._wire import tables
 from torchgang._wire.frames import pieces
@@ -15,6 +16,7 @@ from torchgang._wire.messages import (
     CODE,
     PAYLOAD,
     TABLES,
+    TIMELINE,
     AttemptMessage,
     Chunk,
     Clear,
@@ -33,8 +35,11 @@ _LONGEST_LAST_SAVE = 60.0
 
 
 class Courier:
-    def __init__(self, observer: Observer, cargo: Cargo, reactor: Reactor, remote: bool) -> None:
-        self._remote = remote
+    def __init__(self, observer: Observer, cargo: Cargo, reactor: Reactor, plan: JobPlan) -> None:
+        self._remote = plan.remote
+        self._chronicle = Chronicle(
+            lambda attempt, data: observer.chunk(Chunk(plan.id, attempt, TIMELINE), data)
+        )
         self.ending = False
         self._observer, self._cargo, self._reactor = observer, cargo, reactor
         self._vault = Vault(cargo.checkpoints, reactor, observer.tell)
@@ -57,8 +62,9 @@ class Courier:
                 bodies = tables.for_node(table, range(rank, rank + count), ranks, self._remote)
                 link.stream(zip(itertools.repeat(Chunk(start.job, start.attempt, TABLES)), bodies))
 
-    def take(self, message: AttemptMessage, body: bytes, link: Link) -> bool:
+    def take(self, message: AttemptMessage, body: bytes, link: Link, host: str) -> bool:
         """Returns whether the controller should hear the message too."""
+        self._chronicle.hear(message, host)
         if isinstance(message, Chunk):
             if message.stream == CHECKPOINT:
                 self._vault.receive(message.rank, body)
@@ -96,8 +102,10 @@ class Courier:
             self._observer.seen(news.stacks)
         elif isinstance(news, Began):
             self._vault.workers = news.workers
+            self._chronicle.begin(news.attempt, news.workers)
             self._observer.began(news.attempt, news.workers)
         else:
+            self._chronicle.end()
             self._vault.end_attempt()
             if isinstance(news, Retrying):
                 self._observer.retrying(news.failed, news.plan)

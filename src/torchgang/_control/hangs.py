@@ -35,7 +35,8 @@ class Watch:
         self._plan, self._attempt = plan, attempt
         limits = [limit for limit in (plan.hang_warning, plan.options.hang_timeout) if limit]
         self._every = min([5.0, *(limit / 8 for limit in limits)])
-        self.deadline = now + self._every
+        self._began = now
+        self.deadline = self._next_poll(now)
         self._round = 0
         self._awaited: set[str] = set()
         self._views: dict[int, View] = {}
@@ -47,6 +48,10 @@ class Watch:
     @property
     def polling(self) -> bool:
         return bool(self._awaited)
+
+    def _next_poll(self, now: float) -> float:
+        """More often at first, so that the report of a short job has samples too."""
+        return now + min(self._every, max(0.5, (now - self._began) / 20, self._plan.options.workers / 200))
 
     def poll(self, nodes: Iterable[str], now: float, asked_for: bool = False) -> Poll:
         self._round += 1
@@ -68,12 +73,8 @@ class Watch:
             self._views.get(rank) or View(rank, "finished" if rank in finished else "silent")
             for rank in range(self._plan.options.workers)
         ]
-        asked_for, self.asked_for, self._awaited, self.deadline = (
-            self.asked_for,
-            False,
-            set(),
-            now + self._every,
-        )
+        asked_for, self.asked_for, self._awaited = self.asked_for, False, set()
+        self.deadline = self._next_poll(now)
         stalled = _stalled(views) if self._plan.ranked else []
         self._suspicious = bool(stalled)
         waited = max((view.waited for view in stalled), default=0.0)

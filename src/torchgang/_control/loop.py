@@ -44,8 +44,10 @@ from torchgang._wire.messages import (
     Hello,
     Message,
 )
+from torchgang._wire.processes import allow_descriptors
 from torchgang._wire.reactor import Callback, Reactor, Timer
 
+_DESCRIPTORS_A_NODE = 8
 _KILL_TIME = 0.5  # for a keeper to end its workers, once its agent is gone
 
 
@@ -65,6 +67,7 @@ class _Agent:
     release: Release = lambda lost: ""
     link: Link | None = None
     greeted: bool = False
+    host: str = ""
     pending_because: str = ""
 
 
@@ -94,8 +97,9 @@ class ControlLoop:
 
     def submit(self, plan: JobPlan, cargo: Cargo, observer: Observer, idle_time: float) -> None:
         def accept() -> None:
-            self._jobs[plan.id] = Courier(observer, cargo, self._reactor, plan.remote)
+            self._jobs[plan.id] = Courier(observer, cargo, self._reactor, plan)
             self._idle_time = idle_time
+            allow_descriptors(_DESCRIPTORS_A_NODE * len(plan.nodes))
             self._requests.update((node.name, node.request) for node in plan.nodes)
             self._feeds.update(cargo.feeds)
             self._nodes_of[plan.id] = {node.name for node in plan.nodes}
@@ -267,7 +271,7 @@ class ControlLoop:
             self._on_hello(agent, agent.link, message)
         elif isinstance(message, AttemptMessage):
             courier = self._jobs.get(message.job)
-            if courier and not courier.ending and courier.take(message, body, agent.link):
+            if courier and not courier.ending and courier.take(message, body, agent.link, agent.host):
                 self._handle(Heard(agent.node, agent.incarnation, message))
 
     def _on_hello(self, agent: _Agent, link: Link, hello: Hello) -> None:
@@ -275,7 +279,7 @@ class ControlLoop:
             versions = f"torchgang {hello.version}, but this program has loaded {__version__}"
             self._drop(agent, f"the agent on {hello.host} runs {versions}. Restart the program")
             return
-        agent.greeted = True
+        agent.greeted, agent.host = True, hello.host
         if self._patience:
             link.beat(self._patience.link / BEATS, BEATS)
         self._handle(NodeUp(agent.node, agent.incarnation, hello.host, hello.machine))

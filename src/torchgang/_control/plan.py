@@ -95,6 +95,7 @@ class JobPlan:
     most_unasked_bytes: int | None = None  # of new files that come back although `outputs` does not name them
     python_version: str | None = None  # what nodes must have, because the payload holds bytecode
     hang_warning: float = 60.0  # 0: never
+    most_log_bytes: int = 1 << 62  # of output in the record, and again of metrics
     rejoin_timeout: float = 600.0  # how long a restart waits for nodes
     first_attempt: int = 0
     node_rank_variable: str | None = None  # set to the node's number, beside GROUP_RANK

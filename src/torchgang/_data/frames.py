@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -33,5 +34,8 @@ class Frame:
             *(f"c{place}" for place in places)
         )
 
-    def describe(self) -> str:
-        return f"{self.names} {[kind for _, kind in self.data.dtypes]}"
+    @functools.cached_property
+    def description(self) -> str:
+        """Its rows cannot be had without a job, so the folders that it reads stand for them."""
+        folders = sorted({os.path.dirname(file) for file in self.data.inputFiles()})
+        return f"{self.names} {[kind for _, kind in self.data.dtypes]} {folders[:1]}"

@@ -7,7 +7,10 @@ import inspect
 import sys
 from typing import Any
 
+from torchgang._errors import UsageError
 from torchgang._worker.imports import when_imported
+
+_DEEPEST = 5
 
 
 def own_turn() -> tuple[int, int, int]:
@@ -31,18 +34,49 @@ def _adapt_torch(shard: type, rows: type, batches: type) -> None:
     data: Any = sys.modules["torch.utils.data"]
     for kind in (shard, rows, batches):
         data.IterableDataset.register(kind)
-    original = data.DataLoader.__init__
+    for name in ("__init__", "__old__init__"):  # during some hooks, Lightning keeps the first as the second
+        if name in vars(data.DataLoader):
+            setattr(data.DataLoader, name, _taking_shards(getattr(data.DataLoader, name), shard, rows))
+    original = data.DistributedSampler.__init__
 
     @functools.wraps(original)
-    def init(self: Any, dataset: Any, *args: Any, **kwargs: Any) -> None:
-        if not isinstance(dataset, shard):
-            original(self, dataset, *args, **kwargs)
-            return
-        given = inspect.signature(original).bind(self, dataset, *args, **kwargs).arguments
-        size, shuffle = given.get("batch_size", 1) or 1, bool(given.pop("shuffle", False))
-        original(**{**given, "dataset": rows(dataset, size, given.get("drop_last", False), shuffle)})
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if self.num_replicas > 1 and _holds(self.dataset, (shard, rows, batches)):
+            raise UsageError(
+                "This dataset is made from a shard, which is one rank's part already, so a sampler would "
+                "leave out most of it. Give the shard itself to the DataLoader, and split a table into "
+                "its training and validation rows before you shard them."
+            )
 
-    data.DataLoader.__init__ = init
+    data.DistributedSampler.__init__ = init
+
+
+def _taking_shards(original: Any, shard: type, rows: type) -> Any:
+    @functools.wraps(original)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(args[0] if args else kwargs.get("dataset"), shard):
+            original(self, *args, **kwargs)
+            return
+        import torch
+
+        given = inspect.signature(original).bind(self, *args, **kwargs).arguments
+        seed = None
+        if given.pop("shuffle", False):
+            seed = int(torch.randint(2**62, (), generator=given.get("generator"), device="cpu"))
+        size, drop_last = given.get("batch_size", 1) or 1, given.get("drop_last", False)
+        original(given.pop("self"), rows(given.pop("dataset"), size, drop_last, seed), **given)
+
+    return init
+
+
+def _holds(value: object, kinds: tuple[type, ...], depth: int = 0) -> bool:
+    """As a Subset does, or a dataset of the user's own."""
+    if isinstance(value, kinds):
+        return True
+    is_wrapper = hasattr(type(value), "__len__") and hasattr(value, "__dict__")
+    inner = value[:8] if isinstance(value, list | tuple) else vars(value).values() if is_wrapper else ()
+    return depth < _DEEPEST and any(_holds(each, kinds, depth + 1) for each in inner)
 
 
 def _adapt_accelerate(kinds: tuple[type, ...]) -> None:
@@ -52,8 +86,11 @@ def _adapt_accelerate(kinds: tuple[type, ...]) -> None:
 
     @functools.wraps(original)
     def prepare(loader: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(getattr(loader, "dataset", None), kinds):
-            kwargs.update(num_processes=1, process_index=0, dispatch_batches=False, split_batches=False)
-        return original(loader, *args, **kwargs)
+        if not _holds(getattr(loader, "dataset", None), kinds):
+            return original(loader, *args, **kwargs)
+        kwargs.update(num_processes=1, process_index=0, dispatch_batches=False, split_batches=False)
+        prepared = original(loader, *args, **kwargs)
+        prepared._drop_last = True  # or gather_for_metrics would cut off padding that was never added
+        return prepared
 
     accelerator.prepare_data_loader = prepare

@@ -67,6 +67,8 @@ class Shard:
 
     def __getitem__(self, index: int | slice) -> dict[str, Any]:
         """A row, or a slice of rows as one batch."""
+        if isinstance(index, str):
+            raise UsageError(f"A shard is indexed by rows. For a column, write shard[:][{index!r}].")
         rows = range(len(self))[index]
         if isinstance(rows, int):
             return {name: column[0] for name, column in self[rows : rows + 1].items()}
@@ -176,15 +178,18 @@ class Batches:
 class LoaderRows:
     """What a DataLoader reads in a shard's place: equally many rows on every rank."""
 
-    def __init__(self, rows: Shard, size: int, drop_last: bool, shuffle: bool) -> None:
+    def __init__(self, rows: Shard, size: int, drop_last: bool, seed: int | None) -> None:
         counts = rows._open().counts
-        self._shard, self._size, self._seed = rows, size, 0 if shuffle else None
+        self._shard, self._size, self._seed = rows, size, seed
         plan = steps.plan(counts, size, drop_last)
         self._rows = plan.steps * size if drop_last else max(counts)
         rows._settle(plan._replace(repeated=max(0, self._rows * len(counts) - sum(counts))), "a DataLoader")
 
     def __len__(self) -> int:
         return self._rows
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self._shard[index]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return _rows(self._shard._read(_even_sizes(self._rows, self._size), self._seed))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import glob
 import os
 import tempfile
@@ -31,8 +32,12 @@ class Source:
         self._lock = threading.Lock()
         self._whole: tuple[IO[bytes], Layout] | None = None
 
-    def describe(self) -> str:
-        """Tells this data from other data, for checkpoints."""
+    @functools.cached_property
+    def description(self) -> str:
+        """Tells this data from other data, for checkpoints and searches."""
+        return self._describe()
+
+    def _describe(self) -> str:
         raise NotImplementedError
 
     def count(self) -> int:
@@ -63,7 +68,7 @@ class _InMemory(Source):
         super().__init__()
         self._table, self._schema = table, columns.stored_schema(table.schema)
 
-    def describe(self) -> str:
+    def _describe(self) -> str:
         rows = self._table.num_rows
         sample = [self._table.slice(at, 1).to_pylist() for at in range(0, rows, rows // 16 + 1)]
         return f"{rows} {self._schema} {sample}"
@@ -86,22 +91,24 @@ class _Files(Source):
         self.travels = "://" not in places[0]
         if self.travels:
             self.schema()
+            self._opened = None  # the files may change until they are read
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Files, (self._places, self._names)
 
-    def describe(self) -> str:
-        names = [
-            without_secrets(place) if "://" in place else os.path.basename(place) for place in self._places
-        ]
-        return f"{names} {self._names} {self.count() if self.travels else ''}"
+    def _describe(self) -> str:
+        if not self.travels:
+            return f"{list(map(without_secrets, self._places))} {self._names}"
+        rows = self.count()
+        return f"{rows} {self.schema()} {[batch.to_pylist() for batch in self.read(range(min(rows, 16)))]}"
 
     def count(self) -> int:
         return sum(rows for _, rows in self._open()[1])
 
     def schema(self) -> Any:
         schema = self._open()[0].schema
-        return columns.stored_schema(pyarrow.schema(map(schema.field, chosen(schema.names, self._names))))
+        have = [name for name in schema.names if not name.startswith("__index_level_")]  # pandas' index
+        return columns.stored_schema(pyarrow.schema(map(schema.field, chosen(have, self._names))))
 
     def read(self, rows: range) -> Iterator[Any]:
         dataset, fragments = self._open()
@@ -126,12 +133,16 @@ class _Files(Source):
                 dataset = pyarrow.dataset.dataset(
                     paths[0] if len(paths) == 1 else list(paths),
                     filesystem=system,
-                    format="ipc" if _is_arrow(paths[0], system) else "parquet",
+                    format=_format(paths[0], system),
                     partitioning="hive",
                 )
                 fragments = sorted(dataset.get_fragments(), key=lambda each: each.path * (len(paths) == 1))
                 if not fragments:
                     raise OSError("it holds no files")
+                fields = {field.name: field for each in fragments for field in each.physical_schema}
+                more = [field for name, field in fields.items() if name not in dataset.schema.names]
+                if more:  # the first file's columns are not all
+                    dataset = dataset.replace_schema(pyarrow.schema([*dataset.schema, *more]))
                 self._opened = dataset, [(fragment, fragment.count_rows()) for fragment in fragments]
         return self._opened
 
@@ -205,15 +216,18 @@ def _expanded(place: str) -> list[str]:
     return [path] if os.path.exists(path) else sorted(glob.glob(path)) or [path]
 
 
-def _is_arrow(path: str, system: Any) -> bool:
+def _format(path: str, system: Any) -> str:
     import pyarrow.fs
 
-    system = system or pyarrow.fs.LocalFileSystem()
-    if system.get_file_info(path).type != pyarrow.fs.FileType.Directory:
-        return path.endswith(_ARROW_FILES)
-    return any(
-        each.path.endswith(_ARROW_FILES) for each in system.get_file_info(pyarrow.fs.FileSelector(path))
-    )
+    system, names = system or pyarrow.fs.LocalFileSystem(), [path]
+    if system.get_file_info(path).type == pyarrow.fs.FileType.Directory:
+        names = [each.base_name for each in system.get_file_info(pyarrow.fs.FileSelector(path))]
+    if {"_delta_log", ".hoodie"} & set(names) or {"data", "metadata"} <= set(names):
+        raise OSError(
+            "it is a Delta, Hudi or Iceberg table, whose files also hold deleted rows. "
+            "Read it with Spark or that format's library, and shard what it gives"
+        )
+    return "ipc" if any(name.endswith(_ARROW_FILES) for name in names) else "parquet"
 
 
 def _from_pandas(series: Any, name: str) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 
 from torchgang._node import tree
 from torchgang._node.stopping import Worker
@@ -64,8 +65,10 @@ class Census:
     def _view(self, worker: Worker) -> View:
         if worker.finished or worker.pid not in self._alive:
             return View(worker.rank, "finished" if worker.finished else "failed")
-        if worker.rank in self._views:
-            return self._views[worker.rank]
+        cpu, memory = tree.usage(worker.pid)
+        return replace(self._views.get(worker.rank) or self._from_outside(worker), cpu=cpu, memory=memory)
+
+    def _from_outside(self, worker: Worker) -> View:
         state = "stopped" if tree.is_stopped(worker.pid) else "silent" if self._python else "foreign"
         dump = os.pread(worker.dump.fileno(), 1 << 18, 0).decode(errors="replace")
         return stacks.describe(View(worker.rank, state), stacks.parse_dump(dump), whole=True)

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import signal
+import time
 from collections import deque
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 from torchgang._spec import show_size
 from torchgang._wire.messages import Failure
 
+_EVIDENCE_TIME = 4.0
 _SHARED = "/dev/shm"
 _BLAMES_SHARED_MEMORY = re.compile(r"(?i)shared memory|bus error|</torch_\d|/dev/shm")
 _LOST_CHILD = re.compile(r"DataLoader worker \(pid.*(signal: Killed|exited unexpectedly)")
@@ -41,6 +43,7 @@ class MemoryWatch:
     def __init__(self) -> None:
         self._group = _own_group()
         self._earlier_kills = deque([self._kills()], maxlen=3)
+        self._forgot_at = time.monotonic()
         self._shared_was_full = False
 
     def read_output(self, data: bytes) -> str:
@@ -52,7 +55,9 @@ class MemoryWatch:
 
     def forget_old_kills(self) -> None:
         """Called now and then, so that some other process's fate long ago is no evidence."""
-        self._earlier_kills.append(self._kills())
+        if time.monotonic() - self._forgot_at > _EVIDENCE_TIME:
+            self._forgot_at = time.monotonic()
+            self._earlier_kills.append(self._kills())
 
     def explain(self, failure: Failure, peak: int | None = None) -> Failure:
         self.read_output(failure.traceback[-2000:].encode(errors="replace"))

@@ -72,6 +72,16 @@ def is_working(pid: int) -> bool:
     return bool(fields) and fields[0] in (b"R", b"D")
 
 
+def usage(pid: int) -> tuple[float, int]:
+    """The CPU time of a process and its children, such as a DataLoader's, and its own resident bytes."""
+    children: list[str] = []
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{pid}/children") as listing:
+        children = listing.read().split()
+    own, *others = (_stat(int(each)) for each in (str(pid), *children))
+    ticks = sum(int(field) for fields in (own, *others) for field in fields[11:15])
+    return ticks / os.sysconf("SC_CLK_TCK"), int(own[21]) * os.sysconf("SC_PAGE_SIZE") if own else 0
+
+
 def is_stopped(pid: int) -> bool:
     return _stat(pid)[:1] in ([b"T"], [b"t"])
 

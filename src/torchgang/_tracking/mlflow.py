@@ -49,7 +49,6 @@ class MlflowRun:
     parent: str | None = None
     id: str | None = None
     owned: bool = True  # False: the caller's active run, which the caller ends
-    described: bool = False
 
     @classmethod
     def of_the_caller(cls, subject: Subject, experiment: str) -> MlflowRun:
@@ -84,13 +83,7 @@ class MlflowRun:
             self.id = client.create_run(
                 self._experiment_id(client), tags=tags, run_name=self.subject.name
             ).info.run_id
-        if not self.described:
-            client.set_tag(self.id, "torchgang.id", self.subject.id)
-            have = {} if self.owned else client.get_run(self.id).data.params  # none may change
-            param = sys.modules["mlflow.entities"].Param
-            params = {_key(name): str(value) for name, value in self.subject.params.items()}
-            client.log_batch(self.id, params=[param(*item) for item in params.items() if item[0] not in have])
-            self.described = True
+        client.set_tag(self.id, "torchgang.id", self.subject.id)
 
     def log(self, measures: Sequence[Measure]) -> None:
         client, metric = self._client(), sys.modules["mlflow.entities"].Metric
@@ -103,7 +96,11 @@ class MlflowRun:
             client.log_batch(self.id, metrics=metrics[start : start + _MOST_AT_ONCE])
 
     def close(self, state: str, cause: str) -> None:
-        client = self._client()
+        """Parameters come last, as none may change: the job's own `log_param` must not meet one of ours."""
+        client, param = self._client(), sys.modules["mlflow.entities"].Param
+        have = client.get_run(self.id).data.params
+        params = {_key(name): str(value) for name, value in self.subject.params.items()}
+        client.log_batch(self.id, params=[param(*item) for item in params.items() if item[0] not in have])
         client.set_tag(self.id, "torchgang.state", state)
         if cause:
             client.set_tag(self.id, "torchgang.cause", cause[:1000])

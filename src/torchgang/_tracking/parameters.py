@@ -11,7 +11,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from torchgang._spec import without_secrets
 
 _MOST, _LONGEST, _DEEPEST = 200, 250, 3
-_SECRET = re.compile(r"(?i)(token|secret|pass(word|wd|phrase)?|pwd|credentials?|key|auth\w*)($|[\W_])")
+_NEVER = r"(secret|pass(word|wd|phrase)|pwd|credential)s?"
+_WORD = rf"({_NEVER}|(token|key)s?|pass|auth|authorization)"  # a number of tokens or keys is no secret
+_SECRET_NAME, _SECRET_NUMBER = (re.compile(rf"(?i){word}($|[\W_\d])") for word in (_WORD, _NEVER))
+_SECRET_SETTING = re.compile(rf"(?i){_WORD}\w*['\"]?\s*[=:]")
 _NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
 
 
@@ -32,7 +35,7 @@ def of_command(args: Sequence[str]) -> dict[str, object]:
 
 
 def _typed(name: str, text: str) -> object:
-    if _SECRET.search(name) or not _NUMBER.fullmatch(text) or len(text) > _LONGEST:
+    if re.search(r"(?i)(key|token)$", name) or not _NUMBER.fullmatch(text) or len(text) > _LONGEST:
         return text
     return int(text) if text.lstrip("-").isdecimal() else float(text)
 
@@ -40,7 +43,8 @@ def _typed(name: str, text: str) -> object:
 def _flattened(values: Mapping[str, object], prefix: str, depth: int) -> Iterator[tuple[str, object]]:
     for key, value in itertools.islice(values.items(), _MOST):
         name, kind = f"{prefix}{key}", type(value)
-        if not isinstance(key, str):
+        words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
+        if not isinstance(key, str) or _SECRET_NUMBER.search(words):
             continue
         if hasattr(kind, "__dataclass_fields__") or kind.__name__ in ("Namespace", "SimpleNamespace"):
             value = getattr(value, "__dict__", None)
@@ -50,7 +54,7 @@ def _flattened(values: Mapping[str, object], prefix: str, depth: int) -> Iterato
             yield name, value
         elif kind.__module__ == "numpy" and getattr(value, "shape", None) == ():
             yield from _flattened({key: value.item()}, prefix, depth)  # type: ignore[attr-defined]
-        elif (text := _as_text(value)) is not None and not _SECRET.search(name):
+        elif (text := _as_text(value)) is not None and not _SECRET_NAME.search(words):
             yield name, text[:_LONGEST]
 
 
@@ -58,5 +62,6 @@ def _as_text(value: object) -> str | None:
     if isinstance(value, list | tuple) and len(value) <= _LONGEST:
         return str(value) if all(isinstance(item, int | float) for item in value) else None
     if isinstance(value, str | os.PathLike | enum.Enum):
-        return without_secrets(str(value)[: 8 * _LONGEST])
+        text = re.sub(r"://[^/@]*@", "://", without_secrets(str(value)[: 8 * _LONGEST]))
+        return None if _SECRET_SETTING.search(text) else text
     return None

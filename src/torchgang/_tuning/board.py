@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import time
 from typing import Any
 
-from torchgang._client import console
+from torchgang._client import console, glance
 from torchgang._client.feed import Piece
 from torchgang._tuning import table
 from torchgang._tuning.results import RUNNING, Trial, best_of
@@ -23,7 +22,7 @@ class Board:
     def __init__(self, show: str, metric: str, maximize: bool, total: int | None) -> None:
         self.trials: dict[int, Trial] = {}
         self._show, self._metric, self._maximize, self._total = show, metric, maximize, total
-        self._notebook = _notebook_display() if show == "table" else None
+        self._notebook = glance.notebook_display() if show == "table" else None
         self._terminal = (
             show == "table" and STDERR in console.terminal().ttys and os.environ.get("TERM") != "dumb"
         )
@@ -106,12 +105,3 @@ class Board:
     def _erased(self) -> str:
         height, self._height = self._height, 0
         return f"\r\x1b[{height}A\x1b[J" if height else ""
-
-
-def _notebook_display() -> Any:
-    if "ipykernel" in sys.modules:
-        with contextlib.suppress(ImportError):
-            from IPython import display, get_ipython
-
-            return display.display if hasattr(get_ipython(), "kernel") else None
-    return None

@@ -114,7 +114,8 @@ def run(engine: Engine, options: JobOptions, held: pool.Held | None, request: Re
             study, store, space, objective, sampling, goal, board, total, options, keeps_checkpoints, logbook
         )
         stack.push(plan.close_logbook)
-        manner = pool.Manner(1, local_rank_flag=request.local_rank_flag, facts={"search": store.id})
+        facts = {"search": store.id, "study": store.whereabouts()}
+        manner = pool.Manner(1, local_rank_flag=request.local_rank_flag, facts=facts)
         conductor = Conductor(
             engine,
             options,
@@ -133,11 +134,7 @@ def run(engine: Engine, options: JobOptions, held: pool.Held | None, request: Re
             raise
         finally:
             board.close()
-        if (
-            plan.failures
-            and not plan.has_worked
-            and not any(each.state in (SUCCEEDED, PRUNED) for each in plan.trials())
-        ):
+        if plan.failures and all(each.state == FAILED for each in plan.trials()):
             plan.give_up()
     return Study(plan.trials(), goal.label, goal.maximize, study, store.given)
 
@@ -157,14 +154,15 @@ class _Plan:
     logbook: Logbook
 
     def __post_init__(self) -> None:
-        self.failures: list[tuple[Trial, JobFailed]] = []  # of this run, before any trial has worked
-        self.has_worked = False
+        self.failures: list[tuple[Trial, JobFailed]] = []  # of the first trials
+        self._first: list[int] = []  # the trials that this run has begun with
         stored = self.study.get_trials(deepcopy=False)
         begun = [trial for trial in stored if trial.state.name != "WAITING"]
         self._unfinished = collections.deque(trial.number for trial in begun if not trial.state.is_finished())
         self._begun = len(begun)
         for trial in begun:
             self.board.update(self._stored(trial), quietly=True)
+        self.has_worked = any(trial.state in (SUCCEEDED, PRUNED) for trial in self.trials())
         if begun:
             self.sampling.resume()
             finished = len(begun) - len(self._unfinished)
@@ -193,6 +191,7 @@ class _Plan:
             self.study.sampler = self.sampling.for_trial(self._begun)
             self._begun += 1
             trial, steps = self.study.ask(), set()
+        self._first += [trial.number] * (len(self._first) < GIVE_UP_AFTER)
         blank = Trial(
             trial.number, "running", self.space.draw(trial), checkpoint_dir=self._checkpoints(trial.number)
         )
@@ -209,7 +208,8 @@ class _Plan:
     def changed(self, trial: Trial, error: JobFailed | None = None) -> None:
         self.board.update(trial)
         self.has_worked |= trial.state in (SUCCEEDED, PRUNED)
-        if trial.state == FAILED and error and not self.has_worked:
+        # Later ones do not count: a crash is quick, and a good trial may still be running.
+        if trial.state == FAILED and error and not self.has_worked and trial.number in self._first:
             self.failures.append((trial, error))
             if len(self.failures) == GIVE_UP_AFTER:
                 self.give_up()
@@ -225,8 +225,7 @@ class _Plan:
         self.total = self._begun
 
     def give_up(self) -> None:
-        if not any(trial.state in (SUCCEEDED, PRUNED) for trial in self.trials()):
-            self.study.set_user_attr(KEY, {**self.store.facts, "given_up": True})
+        self.study.set_user_attr(KEY, {**self.store.facts, "given_up": True})
         (first, error), count = self.failures[0], len(self.failures)
         lead = (
             f"The first {count} trials have all failed" if count > 1 else "The search's only trial has failed"

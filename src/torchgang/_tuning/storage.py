@@ -16,7 +16,7 @@ from typing import Any
 from torchgang._client.record import new_id
 from torchgang._errors import UsageError, require
 from torchgang._settings import home
-from torchgang._spec import refuse, without_secrets
+from torchgang._spec import refuse, suggest, without_secrets
 
 FORMAT = 1
 KEY = "torchgang"  # of our user attribute, in the study and in each trial
@@ -26,6 +26,14 @@ _DATABASE = re.compile(r"\.(db|sqlite3?)$")
 
 def load_optuna() -> Any:
     return require("optuna", "A search", "tune")
+
+
+def exists(storage: str) -> bool:
+    """Whether that folder or file holds a search."""
+    path = os.path.expanduser(storage)
+    return os.path.isfile(os.path.join(path, _JOURNAL)) or bool(
+        _DATABASE.search(path) and os.path.isfile(path)
+    )
 
 
 @contextlib.contextmanager
@@ -105,6 +113,20 @@ class Store:
             if facts is None:
                 study.set_user_attr(KEY, self.facts)
         return study
+
+    def load(self) -> Any:
+        """The study, to read. Its search may still be running."""
+        with self._explained():
+            if self._name not in (names := self._optuna.get_all_study_names(self.backend)):
+                hint = suggest(self._name, names) if names else ""
+                raise UsageError(f"{self.shown} has no study named {self._name!r}. {hint}".rstrip())
+            return self._optuna.load_study(study_name=self._name, storage=self.backend)
+
+    def whereabouts(self) -> dict[str, str] | None:
+        """For a trial's record. None for a server, whose URL may hold a secret."""
+        if not isinstance(self.given, str) or "://" in self.given:
+            return None
+        return {"storage": os.path.abspath(os.path.expanduser(self.given)), "name": self._name}
 
     def trial_folder(self, number: int) -> Path:
         return self.folder / self.id / f"trial-{number}"

@@ -7,6 +7,7 @@ import html
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from torchgang._client.glance import as_text
 from torchgang._tuning.space import label
 
 if TYPE_CHECKING:
@@ -66,8 +67,4 @@ def as_html(rows: Cells, caption: str = "", best: Trial | None = None) -> str:
 
     body = "".join(row(texts, "td") for texts in rows[1:])
     lead = f"<p>{html.escape(caption)}</p>" if caption else ""
-    # The classes keep notebooks from reading dollar signs as formulas.
-    return (
-        f'<div class="tex2jax_ignore mathjax_ignore">{lead}'
-        f"<table><thead>{row(rows[0], 'th')}</thead><tbody>{body}</tbody></table></div>"
-    )
+    return as_text(f"{lead}<table><thead>{row(rows[0], 'th')}</thead><tbody>{body}</tbody></table>")

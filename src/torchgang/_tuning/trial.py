@@ -148,6 +148,7 @@ class LiveTrial:
         """With the search, so that the job's record can be tidied like any other."""
         source, path = job._record.result(0), self._folder / _RESULT
         if job._record.facts["unsaved"]:
+            job._record.in_memory.clear()  # the search could not keep it
             verdict.value(job._record, 0)
         if source.exists():
             try:

@@ -25,7 +25,13 @@ def parse(data: bytes) -> Iterator[Measure]:
     """A line that is cut short, or damaged, is left out."""
     for line in data.splitlines():
         with contextlib.suppress(ValueError, TypeError, AttributeError):
-            yield Measure(**{key: value for key, value in json.loads(line).items() if key in Measure._fields})
+            found = Measure(
+                **{key: value for key, value in json.loads(line).items() if key in Measure._fields}
+            )
+            if all(
+                isinstance(each, int | float) for each in (found.step, found.attempt, *found.values.values())
+            ):
+                yield found
 
 
 def read(path: os.PathLike[str]) -> list[Measure]:

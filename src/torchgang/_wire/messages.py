@@ -25,7 +25,7 @@ from typing import Any, ClassVar
 from torchgang._wire.records import record
 
 STDOUT, STDERR, PAYLOAD, RESULT, EXCEPTION = "stdout", "stderr", "payload", "result", "exception"
-CODE, CHECKPOINT, METRICS, TABLES = "code", "checkpoint", "metrics", "tables"
+CODE, CHECKPOINT, TABLES, METRICS, TIMELINE = "code", "checkpoint", "tables", "metrics", "timeline"
 KEPT_DAYS = 7  # for which a node keeps the new files that did not go back
 
 
@@ -141,6 +141,9 @@ class View(_Encodable):
     members: list[int] | None = None  # None: all ranks
     waited: float = 0.0
     transferring: bool = False  # a checkpoint
+    in_collective: bool = False  # at this moment, however briefly
+    cpu: float = 0.0  # seconds, with those of its children
+    memory: int = 0  # resident, without its children's
 
 
 class Message(_Encodable):

@@ -13,6 +13,15 @@ def command(role: str, *args: object, python: str | None = None) -> list[str]:
     return [python or sys.executable, "-u", BOOT, role, *map(str, args)]
 
 
+def allow_descriptors(more: int) -> None:
+    """The usual limit of 1,024 is raised only for a gang that needs it."""
+    if more > 256:
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, more + 1024)), hard))
+
+
 def signal_name(number: int) -> str:
     try:
         return signal.Signals(number).name

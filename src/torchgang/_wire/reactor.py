@@ -68,11 +68,15 @@ class Reactor:
                     # Looked up now, because an earlier callback may have closed the descriptor.
                     if events & event and (callback := self._watched.get(key.fd, (None, None))[index]):
                         callback()
-            while self._posted:
-                self._posted.popleft()()
+                self._run_posted()  # a cancel does not wait until a thousand links have had their turn
+            self._run_posted()
             while self._timers and self._timers[0][0] <= time.monotonic():
                 if due := heapq.heappop(self._timers)[2].callback:
                     due()
+
+    def _run_posted(self) -> None:
+        while self._posted:
+            self._posted.popleft()()
 
     def stop(self) -> None:
         self._running = False

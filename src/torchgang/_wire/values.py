@@ -23,10 +23,13 @@ from typing import Any
 
 import cloudpickle
 
+from torchgang._settings import size_setting
+from torchgang._spec import show_size
 from torchgang._wire import lightning, tensors
 from torchgang._wire.culprit import locate
 
 MAGIC = b"torchgang value 1\n"
+_MOST_BYTES = "64GiB"
 _LENGTH = struct.Struct("!Q")
 
 Write = Callable[[memoryview], object]
@@ -37,6 +40,10 @@ _own_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 class Unpicklable(Exception):
     """Says which part of a value cannot be pickled. The pickler's error is the cause."""
+
+
+class TooLarge(Unpicklable):
+    pass
 
 
 class Call:
@@ -53,10 +60,20 @@ class _CountingFile:
     def __init__(self, write: Write) -> None:
         self.size = 0
         self.broken = False
+        self._most = size_setting("TORCHGANG_MAX_VALUE", _MOST_BYTES)
         self._write = write
+
+    def expect(self, more: int) -> None:
+        if self.size + more > self._most:
+            self.broken = True
+            raise TooLarge(
+                f"it takes at least {show_size(self.size + more)}, and TORCHGANG_MAX_VALUE allows "
+                f"{show_size(self._most)}. Raise that, or use a file on shared storage"
+            )
 
     def write(self, data: Any) -> None:
         view = data.raw() if isinstance(data, pickle.PickleBuffer) else memoryview(data)
+        self.expect(len(view))
         try:
             self._write(view)
         except OSError:
@@ -84,6 +101,7 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             raise Unpicklable(
                 f"{locate(self._latest, names)} cannot be pickled ({type(error).__name__}: {reason})"
             ) from error
+        self._file.expect(sum(storage.nbytes() for _, storage in self._storages.values()))
         places = []
         for _, storage in self._storages.values():
             on_cpu = storage.cpu()

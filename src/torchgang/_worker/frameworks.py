@@ -1,7 +1,8 @@
-"""Keeping Lightning and Accelerate from training alone on each worker in silence."""
+"""Keeping Lightning and Accelerate from training alone in silence, and MLflow from ending the run."""
 
 from __future__ import annotations
 
+import atexit
 import functools
 import os
 import re
@@ -19,6 +20,7 @@ _WRONG_COUNT = re.compile(
 
 def install() -> None:
     when_imported("accelerate.state", _distribute_accelerate)
+    when_imported("mlflow.tracking.fluent", _leave_run_open)
     for package in _LIGHTNING:
         name = f"{package}.trainer.trainer"
         when_imported(name, functools.partial(_watch_trainer, name))
@@ -64,6 +66,15 @@ def _watch_trainer(module: str) -> None:
         return original(self, *args, **kwargs)
 
     trainer.fit = fit
+
+
+def _leave_run_open() -> None:
+    """MLflow ends a process's run at its exit. The run that a worker was given is not its own."""
+    fluent: Any = sys.modules["mlflow.tracking.fluent"]
+    given, end = os.environ.get("MLFLOW_RUN_ID"), getattr(fluent, "_safe_end_run", None)
+    if given and end:
+        atexit.unregister(end)
+        atexit.register(lambda: (run := fluent.active_run()) and run.info.run_id != given and end())
 
 
 def _distribute_accelerate() -> None:

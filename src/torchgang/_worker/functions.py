@@ -45,9 +45,11 @@ def run(channel: Channel) -> None:
         try:
             values.Pickler(channel.writer(RESULT)).write_value(value, {"result": value})
         except values.Unpicklable as error:
+            fix = " Return plain data, such as a state_dict, instead." * (
+                not isinstance(error, values.TooLarge)
+            )
             raise pickle.PicklingError(
-                f"{assignment.program.name} has returned, but its result cannot be sent back: {error}. "
-                "Return plain data, such as a state_dict, instead."
+                f"{assignment.program.name} has returned, but its result cannot be sent back: {error}.{fix}"
             ) from None
 
 

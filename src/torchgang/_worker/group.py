@@ -7,6 +7,15 @@ import warnings
 from torchgang._worker.context import context
 
 
+def best_backend() -> str:
+    """NCCL refuses two ranks on one GPU."""
+    import torch
+
+    place, gpus = context(), torch.cuda.device_count() if torch.cuda.is_available() else 0
+    own_gpu = place.device != "cpu" and gpus >= place.local_world_size
+    return "nccl" if own_gpu and torch.distributed.is_nccl_available() else "gloo"
+
+
 def join_group(backend: str | None) -> None:
     if backend is None:
         return
@@ -15,10 +24,7 @@ def join_group(backend: str | None) -> None:
 
     place = context()
     on_gpu = place.device != "cpu" and torch.cuda.is_available()
-    if backend == "auto":
-        # NCCL refuses two ranks on one GPU.
-        own_gpu = on_gpu and torch.cuda.device_count() >= place.local_world_size
-        backend = "nccl" if own_gpu and dist.is_nccl_available() else "gloo"
+    backend = best_backend() if backend == "auto" else backend
     if on_gpu:
         torch.cuda.set_device(place.device)
     if backend == "rpc":

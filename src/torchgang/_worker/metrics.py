@@ -58,7 +58,7 @@ def send(values: dict[str, Any], step: int | None = None, returned: bool = False
 
 
 def report_returned(value: object) -> None:
-    if _is_heard():
+    if _is_heard() and not isinstance(value, bool):  # True says that all went well, and is no score
         entries = (
             itertools.islice(value.items(), _MOST_RETURNED) if isinstance(value, Mapping) else [("", value)]
         )

@@ -52,13 +52,12 @@ class Watcher:
         """The costly part is done only once the worker has stood still from one poll to the next."""
         status = [part for dump in _dumps(entries=False) for part in dump.get("pg_status", {}).values()]
         mark = lines, status, _counts(), checkpoints.transfers
+        behind = any(part["last_enqueued_collective"] != part["last_completed_collective"] for part in status)
+        view = replace(view, in_collective=behind or bool(_call_in(lines)))
         if mark != self._mark:
             self._mark, self._since, self._waiting = mark, time.monotonic(), None
             return view
         if self._waiting is None:
-            behind = any(
-                part["last_enqueued_collective"] != part["last_completed_collective"] for part in status
-            )
             self._waiting = (_unfinished(view, lines) if behind else None) or replace(
                 view, call=_call_in(lines)
             )

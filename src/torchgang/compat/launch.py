@@ -20,7 +20,7 @@ def main(args: Sequence[str] | None = None) -> None:
 
 
 def _launch(words: Sequence[str]) -> int:
-    parsed = flags.parse(words, os.environ, legacy=True)
+    parsed = flags.parse(words, os.environ, "launch")
     if not parsed.use_env:
         if parsed.no_python:
             raise UsageError("--no-python needs --use-env: the program must read LOCAL_RANK itself.")

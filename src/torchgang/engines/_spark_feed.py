@@ -29,6 +29,15 @@ class Feed:
             for number, frame in enumerate(self.frames)
         ]
 
+    def schemas(self) -> list[bytes]:
+        """For a task that gets no batch to take them from."""
+        import pyarrow
+        from pyspark.sql.pandas.types import to_arrow_type
+
+        kinds = ([to_arrow_type(field.dataType) for field in frame.data.schema] for frame in self.frames)
+        fields = (zip(frame.names, each, strict=True) for frame, each in zip(self.frames, kinds, strict=True))
+        return [pyarrow.schema(list(each)).serialize().to_pybytes() for each in fields]
+
     def rows(self) -> Any:
         """One partition for each task. The column `frame` says whose a row is."""
         from pyspark.sql.functions import lit

@@ -37,6 +37,7 @@ def agent_order(
         "python": python,
         "scratch": scratch,
         "frames": feed.order() if feed else [],
+        "schemas": feed.schemas() if feed else [],
         "own_thread_count": session.conf.get("spark.executorEnv.OMP_NUM_THREADS", None) is not None,
     }
 

@@ -54,6 +54,9 @@ def _spilled(order: dict[str, Any], batches: Iterator[Any]) -> Iterator[dict[str
             for batch in batches:
                 for number, (file, names) in enumerate(zip(files, order["frames"], strict=True)):
                     _write_rows(file, batch, number, names)
+            for file, schema in zip(files, order["schemas"], strict=True):
+                file.write(b"" if file.tell() else schema)
+                file.flush()
         except OSError as error:
             if not error.strerror:
                 raise
@@ -71,7 +74,6 @@ def _write_rows(file: Any, batch: Any, number: int, names: dict[str, str]) -> No
         file.write(own.schema.serialize())
     if len(own := own.filter(pyarrow.compute.equal(batch.column("frame"), number))):
         file.write(own.serialize())
-    file.flush()
 
 
 class _Child:

@@ -38,19 +38,20 @@ class GangCallback:
     def __init__(self, save_each_epoch: bool = False) -> None:
         self._save_each_epoch = save_each_epoch
         self._reports = 0
-        self._stopped = False
+        self._stopped = self._owes_report = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GangCallback.__new__, (type(self).__bases__[0],), {**vars(self), "_handler": None}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"reports": self._reports}
+        return {"reports": self._reports + self._owes_report}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._reports = state["reports"]
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         if stage == "fit":
+            self._stopped = False
             stops.should_stop()  # from here on, SIGTERM is a notice
             self._handler = signal.getsignal(signal.SIGTERM)
 
@@ -77,9 +78,17 @@ class GangCallback:
     def on_test_end(self, trainer: Any, module: Any) -> None:
         self._report(trainer)
 
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        if self._owes_report:
+            self._report(trainer)
+
+    on_train_end = on_train_epoch_start
+
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        self._report(trainer)
+        """The model's own hook comes after this one, and may log more. So the report waits."""
+        self._owes_report = True
         if self._stopped and trainer.current_epoch + 1 != trainer.max_epochs:
+            self._report(trainer)
             self._save_and_leave(trainer)
         if self._save_each_epoch:
             _save(trainer)
@@ -94,7 +103,7 @@ class GangCallback:
         metrics.report(
             {name: value for name, value in numbers.items() if value is not None}, step=self._reports
         )
-        self._reports += 1
+        self._reports, self._owes_report = self._reports + 1, False
 
 
 def last_checkpoint() -> str | None:

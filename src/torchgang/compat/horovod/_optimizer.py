@@ -47,7 +47,8 @@ def DistributedOptimizer(
         def reducing_closure() -> Any:
             loss = closure()
             reducer.synchronize()
-            return loss
+            # Or ranks would differ in how often an optimizer such as LBFGS calls it.
+            return collectives.allreduce(loss.detach(), op=op) if torch.is_tensor(loss) else loss
 
         if closure is not None:
             return local_step(closure if reducer.skipping else reducing_closure, **kwargs)

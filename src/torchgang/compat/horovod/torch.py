@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from torchgang._worker.context import context
+from torchgang._worker.group import best_backend
 from torchgang.compat.horovod._collectives import (
     Average,
     Compression,
@@ -67,9 +67,7 @@ def init() -> None:
     """Join the job's workers. With no launcher, this process is the only one."""
     if dist.is_initialized():
         return
-    # Horovod reduces CPU tensors in a GPU job too. NCCL refuses two ranks on one GPU.
-    own_gpu = dist.is_nccl_available() and torch.cuda.device_count() >= context().local_world_size
-    backend = "cpu:gloo,cuda:nccl" if own_gpu else "gloo"
+    backend = best_backend().replace("nccl", "cpu:gloo,cuda:nccl")  # a GPU job reduces CPU tensors too
     if "RANK" in os.environ:
         dist.init_process_group(backend)
     else:

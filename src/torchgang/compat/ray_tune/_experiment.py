@@ -251,5 +251,6 @@ class _Experiment:
                 self._study.tell(running.optuna_trial, view.value)
         elif error:
             self.failures.append((running.trial, error))
-            if self.fail_fast or (not self._has_worked and len(self.failures) == GIVE_UP_AFTER):
+            first_failed = sum(trial in self.trials[:GIVE_UP_AFTER] for trial, _ in self.failures)
+            if self.fail_fast or (not self._has_worked and first_failed == GIVE_UP_AFTER):
                 raise _Enough

@@ -1,0 +1,188 @@
+"""`torchgang doctor`: two small real jobs, and what they show."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torchgang._cli import engine as engines
+from torchgang._cli import run
+from torchgang._cli.options import configure, job_options
+from torchgang._client import planning, pool, targets
+from torchgang._client.console import NOTICE, Console
+from torchgang._client.feed import Piece
+from torchgang._client.glance import printable
+from torchgang._errors import Error, PlacementError
+from torchgang._spec import JobOptions, show_size
+from torchgang._worker import checkup
+from torchgang.engines import Engine
+
+_START_TIMEOUT = 60.0
+_LEAST_SHARED_MEMORY = 1 << 30
+_CHECKS = ("capacity", "nodes", "network", "versions", "/dev/shm", "GPUs", "all_reduce")
+OK, WARNING, FAILED, SKIPPED = "ok", "warning", "failed", "skipped"
+
+Node = dict[str, Any]
+
+
+class Finding(NamedTuple):
+    check: str
+    result: str
+    text: str
+
+
+def main(flags: argparse.Namespace) -> int:
+    engine, options = _request(flags)
+    findings: list[Finding] = []
+    for finding in _with_the_rest_skipped(_examine(engine, options)):
+        findings.append(finding)
+        if not flags.json:
+            print(f"{finding.result:8} {finding.check:11} {printable(finding.text)}", flush=True)
+    if flags.json:
+        print(json.dumps([finding._asdict() for finding in findings], indent=2))
+    return int(any(finding.result == FAILED for finding in findings))
+
+
+def _request(flags: argparse.Namespace) -> tuple[Engine, JobOptions]:
+    """By default two workers, on a cluster on two nodes, or one on each host that is named."""
+    settings, flags.shutdown_timeout = configure(flags), 1
+    engine = engines.build(flags.on or "local", flags.option, settings)
+    if getattr(engine, "start_timeout", None) == getattr(type(engine), "start_timeout", 0):
+        engine = replace(engine, start_timeout=_START_TIMEOUT)  # type: ignore[type-var]
+    if "nnodes" not in flags.given and "workers" not in settings.options:
+        named = engine._own_node_count(detach=False)
+        flags.nnodes = str(named if hasattr(engine, "hosts") or not engine._remote else max(2, named))
+        if flags.nnodes == "1" and "nproc_per_node" not in flags.given and not flags.gpus_per_worker:
+            flags.nproc_per_node = "2"
+    options = job_options(flags, settings, run.workers_per_node(flags, engine))
+    sizes = ("workers", "workers_per_node", "cpus_per_worker", "gpus_per_worker", "memory_per_worker", "env")
+    return engine, JobOptions(**{name: getattr(options, name) for name in sizes}, code=(), grace_period=1)
+
+
+def _with_the_rest_skipped(findings: Iterator[Finding]) -> Iterator[Finding]:
+    done = set()
+    for finding in findings:
+        done.add(finding.check)
+        yield finding
+    yield from (Finding(check, SKIPPED, "it needs what has failed") for check in _CHECKS if check not in done)
+
+
+def _examine(engine: Engine, options: JobOptions) -> Iterator[Finding]:
+    try:
+        places = planning.find_nodes(engine, options)
+    except PlacementError as error:
+        yield Finding("capacity", FAILED, str(error))
+        return
+    size = f"{_counted(options.workers, 'worker')} on {_counted(len(places), 'node')}"
+    held = pool.Held(pool.borrow(engine), places)
+    held.pool.hold(+1)
+    try:
+        try:
+            nodes = _run(engine, options, held, checkup.examine)
+        except Error as error:
+            text = str(error).partition("\n")[0].removeprefix("the job could not start").lstrip(": ")
+            yield Finding(_blamed(text), FAILED, text)
+            return
+        yield Finding("capacity", OK, size)
+        yield Finding("nodes", OK, f"torch runs on {_hosts(nodes)}")
+        yield Finding("network", OK, "the nodes reach each other" if len(places) > 1 else "there is one node")
+        yield from (check(nodes) for check in (_versions, _shared_memory, _gpus))
+        yield _all_reduce(engine, replace(options, timeout=2 * checkup.PATIENCE + _START_TIMEOUT), held)
+    finally:
+        held.pool.hold(-1)
+        held.pool.retire().wait(30)
+
+
+def _blamed(text: str) -> str:
+    if "cannot reach" in text or "IPv6" in text:
+        return "network"
+    lacks = ("did not start within", "workers need", "gpus_per_worker", "cpus_per_worker", "are needed")
+    return "capacity" if any(sign in text for sign in lacks) else "nodes"
+
+
+def _run(engine: Engine, options: JobOptions, held: pool.Held, target: Callable[[], Node]) -> list[Node]:
+    manner = pool.Manner(returning=options.workers, display=_Notices(1))
+    job = pool.launch(engine, options, targets.function(target, (), {}), manner, held)
+    results: list[Node] = job.results()
+    shutil.rmtree(job._record.folder, ignore_errors=True)
+    return results
+
+
+class _Notices(Console):
+    def show(self, pieces: list[Piece]) -> float | None:
+        return super().show([piece for piece in pieces if piece.stream == NOTICE])
+
+
+def _versions(nodes: Sequence[Node]) -> Finding:
+    for name in ("torch", "Python"):
+        if len(versions := {node[name] for node in nodes}) > 1:
+            where = (
+                f"{each} on {_hosts([n for n in nodes if n[name] == each])}" for each in sorted(versions)
+            )
+            return Finding(
+                "versions", FAILED, f"{name} is {', but '.join(where)}. Install one version on all nodes."
+            )
+    text, own = (
+        f"Python {nodes[0]['Python']} and torch {nodes[0]['torch']}",
+        "{}.{}".format(*sys.version_info),
+    )
+    if own == nodes[0]["Python"]:
+        return Finding("versions", OK, text)
+    advice = "Functions of a notebook or the main script need the same. Move them to a module"
+    return Finding("versions", WARNING, f"{text}, but this is Python {own}. {advice}.")
+
+
+def _shared_memory(nodes: Sequence[Node]) -> Finding:
+    least = show_size(min(node["shared_memory"] for node in nodes))
+    if not (small := [node for node in nodes if node["shared_memory"] < _LEAST_SHARED_MEMORY]):
+        return Finding("/dev/shm", OK, f"at least {least} is free")
+    advice = "Enlarge it to 1 GiB or more: `mount -o remount,size=8G /dev/shm`, or Docker's --shm-size"
+    return Finding(
+        "/dev/shm",
+        FAILED,
+        f"only {least} is free on {_hosts(small)}, for DataLoader workers. {advice}.",
+    )
+
+
+def _gpus(nodes: Sequence[Node]) -> Finding:
+    if broken := [node for node in nodes if node["offered"] and node["gpu_problem"]]:
+        text = f"{_hosts(broken)}: there are GPUs, but {broken[0]['gpu_problem']}."
+        return Finding("GPUs", FAILED, text)
+    most = max((node["gpus"] for node in nodes), key=len)
+    if fewer := [node for node in nodes if len(node["gpus"]) < len(most)]:
+        advice = "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES there"
+        text = f"torch sees {len(fewer[0]['gpus'])} on {_hosts(fewer)}, but {len(most)} elsewhere. {advice}."
+        return Finding("GPUs", WARNING if all(node["gpus"] for node in fewer) else FAILED, text)
+    return Finding("GPUs", OK, f"{len(most)} x {most[0]} on each node" if most else "none, so jobs use CPUs")
+
+
+def _all_reduce(engine: Engine, options: JobOptions, held: pool.Held) -> Finding:
+    try:
+        results = _run(engine, options, held, checkup.reduce)
+    except Error as error:
+        advice = (
+            "Gloo and NCCL need TCP between all nodes on any port, whatever `ports` says. Open the firewall, "
+            "or name another network with -o interface=NAME. For NCCL's reasons, add --env NCCL_DEBUG=INFO"
+        )
+        return Finding("all_reduce", FAILED, f"{str(error).splitlines()[0].rstrip('.')}. {advice}.")
+    first = results[0]
+    if not all(result["right"] for result in results):
+        return Finding(
+            "all_reduce", FAILED, f"{first['backend']} gave a wrong sum. Test the nodes' hardware."
+        )
+    text = f"{show_size(first['size'])} over {first['backend']} in {1000 * first['seconds']:.1f} ms"
+    return Finding("all_reduce", OK, text + f": {first['bandwidth'] / 1e9:.2f} GB/s" * (len(results) > 1))
+
+
+def _hosts(nodes: Sequence[Node]) -> str:
+    names = list(dict.fromkeys(node["host"] for node in nodes))
+    return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

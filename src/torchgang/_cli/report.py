@@ -1,0 +1,57 @@
+"""`torchgang report`."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from torchgang._cli.parser import Parser
+from torchgang._client import catalog
+from torchgang._client.follower import Follower
+from torchgang._errors import Error, UsageError
+from torchgang._report import page, search
+from torchgang._report.job import JobReport
+from torchgang._settings import home
+from torchgang._tuning.storage import exists
+
+
+def main(words: Sequence[str]) -> int:
+    about = "Write one self-contained HTML page about a job or a search, and print its path."
+    parser = Parser(prog="torchgang report", description=about)
+    parser.add_argument("id", metavar="ID", help="a job's id or `last`, or a search's id or storage")
+    parser.add_argument("-o", "--output", metavar="FILE", help="default: torchgang-ID.html")
+    parser.add_argument("--name", help="the study's name, if the search was given one")
+    flags = parser.parse_args(words)
+    if storage := _storage(flags.id):
+        title, body = "search" if "://" in storage else Path(storage).stem, search.body(storage, flags.name)
+    else:
+        title, body = _of_job(flags.id)
+    path = Path(os.path.expanduser(flags.output or f"torchgang-{title}.html"))
+    try:
+        path.write_text(page.document(f"torchgang: {title}", body), encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise UsageError(f"{path} cannot be written: {error.strerror}. Name another file with -o.") from None
+    print(path.absolute())
+    return 0
+
+
+def _storage(wanted: str) -> str | None:
+    if re.match(r"(sqlite|postgres\w*|mysql|mariadb)(\+\w+)?://", wanted) or exists(wanted):
+        return wanted
+    own = (folder for folder in home().glob("searches/*") if exists(str(folder)))
+    return next((str(each) for each in own if wanted in (each.name, *os.listdir(each))), None)
+
+
+def _of_job(wanted: str) -> tuple[str, page.Markup]:
+    """A trial's page begins with its search."""
+    record, parts = catalog.find(wanted), []
+    try:
+        Follower(record).refresh()
+        if (study := record.facts.get("study")) and exists(study["storage"]):
+            parts.append(search.body(study["storage"], study["name"]))
+    except Error as error:
+        print(f"torchgang: the page may be incomplete: {error}", file=sys.stderr)
+    return record.id, page.join([*parts, JobReport(record).body()])

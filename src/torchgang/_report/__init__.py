@@ -1,0 +1,1 @@
+"""`torchgang report`: one page, with no script and nothing to fetch."""

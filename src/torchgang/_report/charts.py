@@ -1,0 +1,156 @@
+"""Charts, as SVG."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from torchgang._report.page import Markup, join, tag
+
+_WIDTH, _HEIGHT = 340, 170
+_LEFT, _RIGHT, _TOP, _BOTTOM = 46, 12, 8, 32
+_MOST_POINTS = 600
+_COLOURS = ("#2f7ed8", "#e8710a", "#1a9e77", "#a64fd6", "#d6336c", "#0aa5c2", "#b08900", "#7d8590")
+_LARGEST = 1e300  # so that a difference of two stays finite
+
+Point = tuple[float, float]
+
+
+class Series(NamedTuple):
+    name: str
+    points: Sequence[Point]
+    colour: int = 0
+    joined: bool = True
+
+
+class Bar(NamedTuple):
+    row: int
+    start: float
+    end: float
+    kind: str  # a class of the page's style
+    text: str
+
+
+class _Axis:
+    def __init__(self, values: Iterable[float], start: float, end: float, may_be_log: bool = False) -> None:
+        values = list(values)
+        low, high = min(values), max(values)
+        self._log = may_be_log and low > 0 and high > 50 * low
+        self._whole = all(value == int(value) for value in values)
+        self._low, self._high, self._start, self._end = self._warp(low), self._warp(high), start, end
+        if self._high - self._low <= max(1e-300, 1e-9 * abs(self._high)):
+            margin = max(abs(self._high) / 10, 1 if self._whole else 1e-9)
+            self._low, self._high = self._low - margin, self._high + margin
+
+    def place(self, value: float) -> float:
+        share = (self._warp(value) - self._low) / (self._high - self._low)
+        return round(self._start + share * (self._end - self._start), 1)
+
+    def ticks(self, about: int) -> Iterator[tuple[float, str]]:
+        rough = (self._high - self._low) / about
+        unit = 10.0 ** math.floor(math.log10(rough))
+        step = max(next(unit * n for n in (1, 2, 5, 10) if unit * n >= rough), self._log or self._whole)
+        for number in range(math.ceil(self._low / step), math.floor(self._high / step) + 1):
+            value = 10 ** (number * step) if self._log else number * step
+            yield self.place(value), f"{value:.6g}"
+
+    def _warp(self, value: float) -> float:
+        return math.log10(value) if self._log else value
+
+
+def plot(
+    title: str, across: str, series: Sequence[Series], from_zero: bool = False, names: Sequence[str] = ()
+) -> Markup:
+    """Nothing, if no point can be drawn. `names` are for the places 0, 1, 2 and so on across."""
+    series = [each._replace(points=_thinned(each.points)) for each in series]
+    if not (points := [point for each in series for point in each.points]):
+        return Markup()
+    margins = [-0.5, len(names) - 0.5] if names else []
+    scattered = not series[0].joined
+    x = _Axis([*(at for at, _ in points), *margins], _LEFT + 6, _WIDTH - _RIGHT, scattered)
+    y = _Axis([*(value for _, value in points), *[0] * from_zero], _HEIGHT - _BOTTOM, _TOP, True)
+    parts = [_label(across, (_LEFT + _WIDTH) / 2, _HEIGHT - 3)]
+    for place, text in y.ticks(4):
+        parts += [
+            tag("path", d=f"M{_LEFT} {place}H{_WIDTH}", class_="grid"),
+            _label(text, _LEFT - 5, place + 4, "end"),
+        ]
+    marks = [(x.place(at), name[: 48 // len(names) or 1]) for at, name in enumerate(names)] or x.ticks(5)
+    parts += [_label(text, place, _HEIGHT - _BOTTOM + 15) for place, text in marks]
+    for each in series:
+        moves = "".join(
+            f"{'L' if each.joined and number else 'M'}{x.place(at)} {y.place(value)}h0"
+            for number, (at, value) in enumerate(each.points)
+        )
+        width = 1.6 if each.joined and len(each.points) > 1 else 6
+        pen = {"stroke": _colour(each.colour), "stroke_width": width, "stroke_linecap": "round"}
+        parts.append(tag("path", tag("title", each.name), d=moves, fill="none", **pen))
+    return tag("figure", tag("figcaption", title), _picture(title, _WIDTH, _HEIGHT, parts))
+
+
+def grid(plots: Iterable[Markup]) -> Markup:
+    return tag("div", inner, class_="charts") if (inner := join(plots)) else Markup()
+
+
+def legend(names: Iterable[str]) -> Markup:
+    keys = (
+        tag("span", tag("span", "● ", style=f"color:{_colour(number)}"), name, class_="key")
+        for number, name in enumerate(names)
+    )
+    return tag("p", *keys, class_="faint")
+
+
+def timeline(rows: Sequence[str], bars: Sequence[Bar], marks: Sequence[tuple[float, str]]) -> Markup:
+    """Times are in seconds. `marks` are named moments."""
+    width, left, top, each = 1080, 150, 16, 20
+    bottom, longest = top + each * len(rows), max(bar.end for bar in bars)
+    unit, seconds = ("h", 3600) if longest > 18_000 else ("min", 60) if longest > 300 else ("s", 1)
+    x = _Axis([0, longest / seconds + 1e-6], left, width - 24)
+    parts = [_label(name[:24], 0, top + each * row + 14, "start") for row, name in enumerate(rows)]
+    for place, text in x.ticks(10):
+        parts += [
+            tag("path", d=f"M{place} {top}V{bottom}", class_="grid"),
+            _label(f"{text} {unit}", place, bottom + 14),
+        ]
+    free = 0.0
+    for place, text in ((x.place(moment / seconds), text) for moment, text in marks):
+        if place >= free:
+            parts.append(_label(text, place, top - 4, "start" if place < width - 70 else "end"))
+            free = place + 70
+    for bar in bars:
+        start, end = x.place(bar.start / seconds), x.place(bar.end / seconds)
+        size = {
+            "x": start,
+            "y": top + each * bar.row + 3,
+            "width": max(2, round(end - start - 1, 1)),
+            "height": 14,
+        }
+        parts.append(tag("rect", tag("title", bar.text), **size, rx=2, fill="currentColor", class_=bar.kind))
+    return _picture("Ranks and attempts over time", width, bottom + 20, parts)
+
+
+def _picture(title: str, width: int, height: int, parts: Sequence[Markup]) -> Markup:
+    return tag("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=title)
+
+
+def _label(text: str, x: float, y: float, anchor: str = "middle") -> Markup:
+    return tag("text", text, x=x, y=y, text_anchor=anchor)
+
+
+def _colour(number: int) -> str:
+    return _COLOURS[number % len(_COLOURS)]
+
+
+def _thinned(points: Sequence[Point]) -> list[Point]:
+    """The lowest and highest of each stretch stay, so that no spike is lost."""
+    points = [point for point in points if abs(point[0]) < _LARGEST and abs(point[1]) < _LARGEST]
+    if len(points) <= _MOST_POINTS:
+        return points
+    size = math.ceil(2 * len(points) / _MOST_POINTS)
+    stretches = (points[start : start + size] for start in range(0, len(points), size))
+    return [point for part in stretches for point in sorted({min(part, key=_value), max(part, key=_value)})]
+
+
+def _value(point: Point) -> float:
+    return point[1]

@@ -1,0 +1,81 @@
+"""What the workers of `torchgang doctor` run."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import os
+import platform
+import socket
+import time
+import warnings
+from typing import Any
+
+from torchgang._wire.devices import visible_gpus
+from torchgang._worker.context import context
+from torchgang._worker.group import best_backend
+
+PATIENCE = 15.0
+_CPU_BYTES, _GPU_BYTES = 8 << 20, 128 << 20
+_MEASURING_TIME = 0.5
+
+
+def examine() -> dict[str, Any]:
+    import torch
+
+    shared = 0
+    with contextlib.suppress(OSError):
+        found = os.statvfs("/dev/shm")
+        shared = found.f_bavail * found.f_frsize * os.access("/dev/shm", os.W_OK)
+    gpus, problem = _try_gpus(torch)
+    return {
+        "host": socket.gethostname(),
+        "Python": ".".join(platform.python_version_tuple()[:2]),
+        "torch": str(torch.__version__),
+        "shared_memory": shared,
+        "offered": len(visible_gpus(os.environ)),
+        "gpus": gpus,
+        "gpu_problem": problem,
+    }
+
+
+def _try_gpus(torch: Any) -> tuple[list[str], str]:
+    """The names of those that torch sees, and why it cannot use them."""
+    if not torch.version.cuda and not getattr(torch.version, "hip", None):
+        return [], f"torch {torch.__version__} is built without CUDA. Install a CUDA build there"
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        try:
+            names = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
+            torch.ones(2, device=context().device if names else "cuda").sum().item()
+        except Exception as error:
+            reason = str(said[0].message if said else error).partition("\n")[0].rstrip(".")
+            return (
+                [],
+                f"{reason}. Check `nvidia-smi` there, and that its driver suits CUDA {torch.version.cuda}",
+            )
+    return names, ""
+
+
+def reduce() -> dict[str, Any]:
+    import torch
+    import torch.distributed as dist
+
+    backend, ranks = best_backend(), context().world_size
+    device = context().device if backend == "nccl" else "cpu"
+    if backend == "nccl":
+        torch.cuda.set_device(device)
+    dist.init_process_group(backend, timeout=datetime.timedelta(seconds=PATIENCE))
+    size = _GPU_BYTES if backend == "nccl" else _CPU_BYTES
+    times, right, go_on = list[float](), True, torch.ones(1, device=device)
+    while go_on.item():
+        values = torch.full([size // 4], float(context().rank % 2), device=device)
+        start = time.perf_counter()
+        dist.all_reduce(values)
+        values[0].item()  # waits for the GPU
+        times.append(time.perf_counter() - start)
+        right &= bool((values == ranks // 2).all())
+        dist.broadcast(go_on.fill_(sum(times[1:]) < _MEASURING_TIME and len(times) < 20), 0)
+    # As NCCL's own tests count it: what crosses each link.
+    bandwidth = size * 2 * (ranks - 1) / ranks / min(times)
+    return {"backend": backend, "right": right, "size": size, "seconds": min(times), "bandwidth": bandwidth}

@@ -1,0 +1,149 @@
+"""An engine of simulated agents. The caller, its controller, its record and the TLS links are real.
+
+The agents all live in one other process. They speak the protocol, and start no workers. A job's
+script has one argument, which says what its ranks pretend to do:
+
+    finish  end well at once            restart  the last rank fails in attempt 0, and all others lose it
+    wait    nothing, until stopped      fail     every rank raises
+    flood   write output without end    flood-and-fail  the same, and the last rank fails after 2 s
+"""
+
+import itertools
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torchgang._control.loop import ControlLoop
+from torchgang._version import __version__
+from torchgang._wire import messages as m
+from torchgang._wire import tls
+from torchgang._wire.door import Door
+from torchgang._wire.link import Link
+from torchgang._wire.processes import allow_descriptors
+from torchgang._wire.reactor import Reactor
+from torchgang.engines._identity import new_identity
+from torchgang.engines._remote import RemoteEngine, requested_nodes
+
+TRACEBACK = "Traceback (most recent call last):\n" + '  File "train.py", line 9, in step\n    step()\n' * 12
+LINES = (b"x" * 99 + b"\n") * 160
+
+
+@dataclass(frozen=True)
+class Swarm(RemoteEngine):
+    """`events` is a file that gets a line, with the time, when all agents have got a Start or a Stop."""
+
+    events: str = os.devnull
+    _lingers: ClassVar[bool] = False
+
+    def _nodes(self, options, env):
+        return requested_nodes(options, options.workers_per_node)
+
+    def _open(self):
+        children = []
+
+        def place(seats):
+            door = Door(identity := new_identity(), None, [seat.fill for seat in seats])
+            children.append(subprocess.Popen([sys.executable, __file__], stdin=subprocess.PIPE))
+            with children[-1].stdin as orders:
+                orders.write(json.dumps([door.port, identity, len(seats), self.events]).encode())
+            return [lambda lost: "the simulated agent ended"] * len(seats)
+
+        return ControlLoop(place, self._patience(), lambda: [(each.kill(), each.wait()) for each in children])
+
+
+def times(path):
+    """By event, such as "Start 0" for attempt 0."""
+    with open(path) as file:
+        return dict(map(json.loads, file))
+
+
+class Agent:
+    def __init__(self, reactor, connection, number, note):
+        self.reactor, self.note, self.host = reactor, note, f"node{number}"
+        self.link, self.key, self.ranks = Link(reactor, connection, self.obey, lambda: None), None, []
+        beacon = m.Beacon(7, self.host, {f"10.0.{number // 256}.{number % 256}": "eth0"})
+        variables = [f"VARIABLE_{each}" for each in range(60)]
+        version = "{}.{}".format(*sys.version_info)
+        machine = m.Machine(
+            self.host, "python", version, True, 64, 1 << 40, list("01234567"), variables, beacon
+        )
+        self.link.send(m.Hello(__version__, self.host, machine))
+        self.link.beat(5, 100)
+
+    def obey(self, order, body):
+        if not isinstance(order, m.AttemptMessage):
+            return
+        send, key = self.link.send, (order.job, order.attempt)
+        if isinstance(order, m.Survey):
+            send(m.Surveyed(*key, {each.token: dict.fromkeys(each.addresses, "") for each in order.beacons}))
+        elif isinstance(order, m.Prepare):
+            self.key, self.ranks = key, []
+            send(m.Want(*key, self.host, f"/tmp/{self.host}", []))
+            send(m.Ready(*key, 1, 29500 if order.store_host else 0))
+        elif isinstance(order, m.Start):
+            self.start(order)
+        elif isinstance(order, m.Poll):
+            views = [m.View(rank, place="train.py:9", cpu=order.round, memory=1 << 30) for rank in self.ranks]
+            send(m.Polled(*key, order.round, views))
+        elif isinstance(order, m.Stop | m.Release) and key == self.key:
+            self.note(f"Stop {order.attempt}")
+            for rank in self.ranks if isinstance(order, m.Stop) else ():
+                self.fail(rank, "raised RuntimeError: Connection closed by peer", echo=True)
+            self.key = None
+            send(m.Ended(*key))
+        elif isinstance(order, m.Collect):
+            send(m.Collected(*key, order.node, f"/tmp/{self.host}"))
+
+    def start(self, order):
+        self.note(f"Start {order.attempt}")
+        self.ranks, (play,) = [worker.rank for worker in order.workers], order.workers[0].args
+        self.link.send(m.Started(*self.key, self.ranks, self.ranks))
+        is_last = self.ranks[-1] + 1 == int(order.workers[0].env["WORLD_SIZE"])
+        if play == "finish" or (play == "restart" and order.attempt):
+            for rank in self.ranks:
+                self.link.send(m.Finished(*self.key, rank))
+        elif play == "fail":
+            while self.ranks:
+                self.fail(self.ranks.pop(0), "raised KeyError: 'label'")
+        elif play.startswith("flood"):
+            ranks = itertools.takewhile(lambda _: self.key, itertools.cycle(self.ranks))
+            self.reactor.later(
+                0.5, lambda: self.link.stream((m.Chunk(*self.key, m.STDOUT, r), LINES) for r in ranks)
+            )
+        if is_last and play in ("restart", "flood-and-fail") and not order.attempt:
+            self.reactor.later(2, self.fail_first)
+
+    def fail_first(self):
+        self.note("Failed 0", alone=True)
+        self.fail(self.ranks.pop(), "raised KeyError: 'label'")
+
+    def fail(self, rank, summary, echo=False):
+        self.link.send(m.Failed(*self.key, m.Failure("exception", summary, rank, TRACEBACK, 1, echo)))
+
+
+def main():
+    port, identity, count, events = json.load(sys.stdin)
+    allow_descriptors(count)
+    reactor, counts = Reactor(), {}
+
+    def note(event, alone=False):
+        counts[event] = counts.get(event, 0) + 1
+        if alone or counts[event] == count:
+            with open(events, "a") as file:
+                print(json.dumps([event, time.time()]), file=file)
+
+    client = tls.context(identity, server=False)
+    for number in range(count):
+        Agent(
+            reactor, tls.secure(socket.create_connection(("127.0.0.1", port)), client, number), number, note
+        )
+    reactor.run()
+
+
+if __name__ == "__main__":
+    main()
