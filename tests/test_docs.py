@@ -1,7 +1,15 @@
+import ast
+import inspect
+import operator
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+
+import torchgang as tg
+from torchgang._cli import flags
+from torchgang._spec import OPTIONS
 
 ROOT = Path(__file__).parent.parent
 
@@ -69,3 +77,26 @@ def test_the_parameter_server_learns(python):
 )
 def test_the_example_learns(name, ending, python, trains):
     assert python(ROOT / f"examples/{name}.py").stdout.endswith(ending)
+
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_examples_use_what_exists(page):
+    text = page.read_text()
+    for file, heading in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if heading:
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert heading in [re.sub(r"[^\w-]", "", title.lower().replace(" ", "-")) for title in titles]
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        for call in (node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Call)):
+            if re.fullmatch(r"tg(\.\w+)+", name := ast.unparse(call.func)):
+                found = operator.attrgetter(name[3:])(tg)
+                inspect.signature(found).bind(*call.args, **{each.arg: None for each in call.keywords})
+                assert found is not tg.Gang or {each.arg for each in call.keywords} <= {"on", *OPTIONS}
+    for line in re.findall(r"(?m)^torchgang (?:run|tune|doctor) (?!-s ).*", text.replace("\\\n", "")):
+        _, command, *words = shlex.split(line, comments=True)
+        flags.parse(words, {}, command)

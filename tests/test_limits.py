@@ -1,6 +1,5 @@
 import json
 import os
-import resource
 import shutil
 from pathlib import Path
 
@@ -46,21 +45,6 @@ def test_past_the_limit_of_its_record_a_job_goes_on_and_its_error_is_kept(monkey
     out, err = capsys.readouterr()
     assert len(out) == 3_000_000 and err.count("takes no more than 1 MiB of output") == 1
     assert len(job.logs()) < 1_100_000 and job.logs().endswith("KeyError: 'the end'\n")
-
-
-def test_a_disk_that_fills_up_loses_neither_the_job_nor_its_result(python):
-    """No file of the caller's may grow past 100 kB, from the moment that the job runs."""
-    program = f"""
-import resource, torchgang as tg
-def work():
-    print("x" * 200_000)
-    return bytes(range(256)) * 20_000
-gang = tg.Gang(1)
-gang.run(int)
-resource.setrlimit({resource.RLIMIT_FSIZE}, (100_000, -1))
-print(gang.run(work) == work())
-"""
-    assert python("-c", program).stdout.endswith("True\n")
 
 
 def test_a_job_outlives_its_record(capsys):

@@ -13,6 +13,7 @@ from support import alive, listening, wait_until
 from work import training, until_disturbed
 
 import torchgang as tg
+from torchgang._cli.main import main
 
 pytestmark = pytest.mark.cluster
 
@@ -85,6 +86,21 @@ def test_a_full_disk_costs_only_the_new_checkpoint(tmp_path, capsys):
     gang = tg.Gang(checkpoint_dir=small, keep_checkpoints=1, force_resume=True)
     assert [gang.run(counter(), size) for size in (2 << 20, 2 << 20, 1)] == [(1, True), (2, False), (2, True)]
     assert "No space left on device. The one before it stands" in capsys.readouterr().err
+
+
+def test_a_home_that_is_full_or_read_only_loses_no_job(tmp_path, monkeypatch, capsys):
+    (small := tmp_path / "small").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=3m", "tmpfs", small], check=True)
+    monkeypatch.setenv("TORCHGANG_HOME", str(small))
+    data = os.urandom(5 << 20)
+    assert tg.Gang(2).submit(lambda: data).results() == [data] * 2
+    assert tg.Gang(1).run(lambda: (print("x" * (4 << 20)), tg.report(loss=1), data)[2]) == data
+    assert tg.Gang(1).run(int) == 0  # full from the start
+    wait_until(lambda: not subprocess.run(["mount", "-o", "remount,ro", small]).returncode)
+    with pytest.warns(RuntimeWarning, match="Read-only"):
+        assert tg.Gang(1).run(int) == 0
+    capsys.readouterr()
+    assert main(["list"]) == 0 and "succeeded" in capsys.readouterr().out
 
 
 def test_checkpoints_in_s3(tmp_path, monkeypatch, capsys):
