@@ -25,12 +25,14 @@ test-clusters: $(VENV)/.clusters $(VENV)/minio $(VENV)/kubernetes $(VENV)/hub
 	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync $(LANES)
 
 # Two lanes of about equal length, each on a network of its own.
-SCHEDULERS := $(foreach name,slurm kubernetes docker tracking frameworks,tests/clusters/test_$(name).py)
+SCHEDULERS := $(foreach name,slurm kubernetes docker tracking frameworks doctor,tests/clusters/test_$(name).py)
+CHOSEN := cluster$(if $(THOROUGH),, and not thorough)
+
 lane-schedulers:
-	tests/clusters/offline.sh $(BIN)/pytest -m cluster --durations=0 $(SCHEDULERS)
+	tests/clusters/offline.sh $(BIN)/pytest -m '$(CHOSEN)' --durations=10 $(SCHEDULERS)
 
 lane-others:
-	tests/clusters/offline.sh $(BIN)/pytest -m cluster --durations=0 tests/clusters $(SCHEDULERS:%=--ignore=%)
+	tests/clusters/offline.sh $(BIN)/pytest -m '$(CHOSEN)' --durations=10 tests/clusters $(SCHEDULERS:%=--ignore=%)
 
 # Needs micromamba.
 test-versions:

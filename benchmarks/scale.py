@@ -5,6 +5,7 @@ import contextlib
 import multiprocessing
 import os
 import resource
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -20,11 +21,11 @@ import swarm
 ROUNDS = 3
 
 
-def run(nodes: int, play: str) -> dict[str, float]:
+def run(nodes: int, play: str, secure: bool = True) -> dict[str, float]:
     """In a process of its own, whose memory is then the controller's."""
     Path("train.py").touch()
     Path("events").write_text("")
-    engine = swarm.Swarm(events=os.path.abspath("events"))
+    engine = swarm.Swarm(events=os.path.abspath("events"), secure=secure)
     gang = tg.Gang(
         8 * nodes, workers_per_node=8, gpus_per_worker=1, on=engine, max_restarts=int(play == "restart")
     )
@@ -38,41 +39,43 @@ def run(nodes: int, play: str) -> dict[str, float]:
         job.cancel()
     with open(os.devnull, "w") as void, contextlib.redirect_stdout(void), contextlib.redirect_stderr(void):
         job.wait()
+    shutil.rmtree(os.environ["TORCHGANG_HOME"])
     return {**own, **swarm.times("events"), "MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000}
 
 
-def rounds(nodes: int, play: str) -> list[dict[str, float]]:
+def compare(play: str, secure: bool, measures: dict[str, tuple[str, ...]]) -> None:
+    """A measure is the time between two events, or the memory."""
+
+    def figure(found: dict[str, float], names: tuple[str, ...]) -> float:
+        return found[names[-1]] - (found[names[0]] if len(names) > 1 else 0)
+
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        return list(pool.map(run, [nodes] * ROUNDS, [play] * ROUNDS))
+        runs = [
+            [pool.submit(run, nodes, play, secure).result() for nodes in (100, 1000)] for _ in range(ROUNDS)
+        ]
+    for text, names in measures.items():
+        few, many = (median(figure(found, names) for found in each) for each in zip(*runs, strict=True))
+        show = "{:.2f} s".format if len(names) > 1 else "{:.0f} MB".format
+        row(text, show(many), f"100 agents {show(few)}", f"{many / few:.1f}")
 
 
-def compare(measure: str, play: str, **figures) -> None:
-    small, large = (rounds(nodes, play) for nodes in (100, 1000))
-    for unit, figure in figures.items():
-        few, many = (median(map(figure, runs)) for runs in (small, large))
-        unit, _, name = unit.partition("_")
-        text = " ".join([measure, *name.split("_")]).strip().capitalize()
-        row(text, f"{many:.2f} {unit}", f"100 agents {few:.2f} {unit}", f"{many / few:.1f}")
-
-
-def restart() -> None:
-    compare(
-        "",
-        "restart",
-        s_from_submit_until_all_have_started=lambda at: at["Start 0"] - at["Submitted"],
-        s_from_a_failure_until_all_have_started_again=lambda at: at["Start 1"] - at["Failed 0"],
-        MB_peak_memory_of_the_caller=lambda at: at["MB"],
-    )
+def start() -> None:
+    compare("finish", False, {"Until all have started, over plain streams": ("Submitted", "Start 0")})
+    over_tls = {
+        "The same over TLS, with both ends' handshakes": ("Submitted", "Start 0"),
+        "From a failure until all have started again": ("Failed 0", "Start 1"),
+        "The caller's peak memory": ("MB",),
+    }
+    compare("restart", True, over_tls)
 
 
 def flood() -> None:
-    lead = "while all ranks flood the log, from"
-    compare(lead, "flood", s_a_cancel_to_the_last_stop_order=lambda at: at["Stop 0"] - at["Cancelled"])
     compare(
-        lead, "flood-and-fail", s_a_failure_to_the_last_stop_order=lambda at: at["Stop 0"] - at["Failed 0"]
+        "flood", True, {"In a flood of output, from a cancel to the last stop order": ("Cancelled", "Stop 0")}
     )
+    compare("flood-and-fail", True, {"The same, from a rank's failure": ("Failed 0", "Stop 0")})
 
 
 if __name__ == "__main__":
-    print_table(restart, flood)
+    print_table(start, flood)

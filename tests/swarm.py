@@ -1,4 +1,4 @@
-"""An engine of simulated agents. The caller, its controller, its record and the TLS links are real.
+"""An engine of simulated agents. The caller, its controller, its record and the links are real.
 
 The agents all live in one other process. They speak the protocol, and start no workers. A job's
 script has one argument, which says what its ranks pretend to do:
@@ -8,7 +8,7 @@ script has one argument, which says what its ranks pretend to do:
     flood   write output without end    flood-and-fail  the same, and the last rank fails after 2 s
 """
 
-import itertools
+import concurrent.futures
 import json
 import os
 import socket
@@ -23,7 +23,7 @@ from torchgang._version import __version__
 from torchgang._wire import messages as m
 from torchgang._wire import tls
 from torchgang._wire.door import Door
-from torchgang._wire.link import Link
+from torchgang._wire.link import Link, socket_pair
 from torchgang._wire.processes import allow_descriptors
 from torchgang._wire.reactor import Reactor
 from torchgang.engines._identity import new_identity
@@ -38,6 +38,7 @@ class Swarm(RemoteEngine):
     """`events` is a file that gets a line, with the time, when all agents have got a Start or a Stop."""
 
     events: str = os.devnull
+    secure: bool = True  # False: plain streams, as the engines have that bring their own encryption
     _lingers: ClassVar[bool] = False
 
     def _nodes(self, options, env):
@@ -47,10 +48,18 @@ class Swarm(RemoteEngine):
         children = []
 
         def place(seats):
-            door = Door(identity := new_identity(), None, [seat.fill for seat in seats])
-            children.append(subprocess.Popen([sys.executable, __file__], stdin=subprocess.PIPE))
+            fills, identity = [seat.fill for seat in seats], new_identity()
+            pairs = [] if self.secure else [socket_pair() for _ in seats]
+            port, fds = (
+                Door(identity, None, fills).port if self.secure else 0,
+                [pair[1].fileno() for pair in pairs],
+            )
+            children.append(subprocess.Popen([sys.executable, __file__], stdin=subprocess.PIPE, pass_fds=fds))
+            for fill, (ours, theirs) in zip(fills, pairs, strict=False):
+                theirs.close()
+                fill(ours)
             with children[-1].stdin as orders:
-                orders.write(json.dumps([door.port, identity, len(seats), self.events]).encode())
+                orders.write(json.dumps([port, fds, identity, len(seats), self.events]).encode())
             return [lambda lost: "the simulated agent ended"] * len(seats)
 
         return ControlLoop(place, self._patience(), lambda: [(each.kill(), each.wait()) for each in children])
@@ -82,11 +91,14 @@ class Agent:
         if isinstance(order, m.Survey):
             send(m.Surveyed(*key, {each.token: dict.fromkeys(each.addresses, "") for each in order.beacons}))
         elif isinstance(order, m.Prepare):
-            self.key, self.ranks = key, []
+            self.key, self.ranks, self.room = key, [], order.window
             send(m.Want(*key, self.host, f"/tmp/{self.host}", []))
             send(m.Ready(*key, 1, 29500 if order.store_host else 0))
         elif isinstance(order, m.Start):
             self.start(order)
+        elif isinstance(order, m.Taken):
+            self.room += order.size
+            self.flood()
         elif isinstance(order, m.Poll):
             views = [m.View(rank, place="train.py:9", cpu=order.round, memory=1 << 30) for rank in self.ranks]
             send(m.Polled(*key, order.round, views))
@@ -111,12 +123,16 @@ class Agent:
             while self.ranks:
                 self.fail(self.ranks.pop(0), "raised KeyError: 'label'")
         elif play.startswith("flood"):
-            ranks = itertools.takewhile(lambda _: self.key, itertools.cycle(self.ranks))
-            self.reactor.later(
-                0.5, lambda: self.link.stream((m.Chunk(*self.key, m.STDOUT, r), LINES) for r in ranks)
-            )
+            self.reactor.later(0.5, self.flood)
         if is_last and play in ("restart", "flood-and-fail") and not order.attempt:
             self.reactor.later(2, self.fail_first)
+
+    def flood(self):
+        """As a keeper does, as long as the window has room."""
+        while self.key and self.room > 0:
+            self.ranks.append(self.ranks.pop(0))
+            self.link.send(m.Chunk(*self.key, m.STDOUT, self.ranks[0]), LINES)
+            self.room -= len(LINES)
 
     def fail_first(self):
         self.note("Failed 0", alone=True)
@@ -127,7 +143,7 @@ class Agent:
 
 
 def main():
-    port, identity, count, events = json.load(sys.stdin)
+    port, fds, identity, count, events = json.load(sys.stdin)
     allow_descriptors(count)
     reactor, counts = Reactor(), {}
 
@@ -138,10 +154,15 @@ def main():
                 print(json.dumps([event, time.time()]), file=file)
 
     client = tls.context(identity, server=False)
-    for number in range(count):
-        Agent(
-            reactor, tls.secure(socket.create_connection(("127.0.0.1", port)), client, number), number, note
-        )
+
+    def dial(number):
+        if fds:
+            connection = socket.socket(fileno=fds[number])
+        else:
+            connection = tls.secure(socket.create_connection(("127.0.0.1", port)), client, number)
+        reactor.post(lambda: Agent(reactor, connection, number, note))
+
+    concurrent.futures.ThreadPoolExecutor(16).map(dial, range(count))  # real agents do not take turns either
     reactor.run()
 
 

@@ -110,6 +110,10 @@ def test_a_result_that_cannot_be_loaded_is_kept(write):
     assert b"Thing" in Path(str(caught.value).rpartition("kept in ")[2].rstrip(".")).read_bytes()
 
 
+def test_a_function_may_name_torchs_unusual_modules():
+    assert two.run(lambda: (torch.backends.cudnn.benchmark, hasattr(torch.ops, "aten"))) == (False, True)
+
+
 def test_a_result_that_cannot_be_saved_reaches_only_its_own_caller():
     from support import wait_for_files
 

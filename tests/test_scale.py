@@ -42,11 +42,10 @@ def test_a_failure_on_8000_ranks_reads_in_one_screen(capsys):
     assert "and 7991 more failed in the same way" in text and text.count("\n") < 40
 
 
-def test_a_stop_order_gets_through_a_flood_that_never_ends():
-    job = submit("flood", nodes=100)
-    wait_until(lambda: job.logs(799))
-    job.cancel()
-    assert job.status().state == "cancelled" and "Stop 0" in swarm.times("events")
+def test_a_failure_stops_a_flood_that_would_never_end():
+    job = submit("flood-and-fail", nodes=100)
+    wait_until(lambda: job.status().state == "failed")
+    assert "KeyError" in job.status().reason and job.logs(0).startswith("xxx")
 
 
 def test_32_real_workers():

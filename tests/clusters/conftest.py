@@ -8,8 +8,9 @@ import lab_ray
 import lab_slurm
 import pytest
 
-# Short-lived JVMs spend most of their time in the optimizing compiler and in parallel collection.
+# Short-lived JVMs spend most of their time in the optimizing compiler, the verifier and parallel collection.
 os.environ["JAVA_TOOL_OPTIONS"] = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData"
+os.environ["JAVA_TOOL_OPTIONS"] += " -XX:-BytecodeVerificationRemote"
 
 pytest.register_assert_rewrite("frames", "work")
 

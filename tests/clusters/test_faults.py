@@ -66,6 +66,7 @@ def test_a_preempted_host_is_logged_in_to_again(hosts, nodes):
     assert (job.results(), job.status().attempt, alive(agent)) == ([("saved", 2)] * 2, 1, False)
 
 
+@pytest.mark.thorough
 def test_a_short_chaos_run():
     offline, chaos = Path(__file__).with_name("offline.sh"), lab.CHECKOUT / "benchmarks/chaos.py"
     done = subprocess.run([offline, sys.executable, chaos, "6"], capture_output=True, text=True)

@@ -26,23 +26,21 @@ def example(monkeypatch, trains):
     return lightning_trainer
 
 
-class TestUnderSlurmsVariables(TrainsOnShards):
-    @pytest.fixture
-    def gang(self, monkeypatch):
-        stale = {
-            "NTASKS": 5,
-            "PROCID": 3,
-            "LOCALID": 3,
-            "NODEID": 1,
-            "JOB_ID": 7,
-            "JOB_NAME": "train",
-            "NNODES": 5,
-        }
-        for name, value in stale.items():
-            monkeypatch.setenv(f"SLURM_{name}", str(value))
-        for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE"):
-            monkeypatch.setenv(name, "4")
-        return tg.Gang(2)
+def test_a_stock_trainer_under_slurms_and_stale_rank_variables(monkeypatch, trains):
+    stale = {
+        "NTASKS": 5,
+        "PROCID": 3,
+        "LOCALID": 3,
+        "NODEID": 1,
+        "JOB_ID": 7,
+        "JOB_NAME": "train",
+        "NNODES": 5,
+    }
+    for name, value in stale.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE"):
+        monkeypatch.setenv(name, "4")
+    TrainsOnShards().test_a_stock_lightning_trainer_trains_on_shards(tg.Gang(2))
 
 
 def test_a_trainer_comes_back_usable(example, capsys):

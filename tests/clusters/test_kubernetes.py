@@ -229,6 +229,7 @@ def test_the_dry_run_is_a_manifest_that_the_server_accepts(kubernetes, on):
     assert re.findall(r"(?m)^\w+", kinds) == ["job", "secret", "service", "job"]
 
 
+@pytest.mark.thorough
 def test_torchxs_command_meets_through_etcd(kubernetes, write, cli, python):
     write("main.py", ALL_REDUCE)
     line = "-s kubernetes -cfg queue=default dist.ddp --entrypoint main.py --nnodes 2 --nproc_per_node 4"
@@ -274,6 +275,7 @@ def test_an_outage_costs_no_place_in_the_queue_and_leaves_nothing(on, get, monke
     job.cancel()
 
 
+@pytest.mark.thorough
 def test_an_elastic_job_starts_while_a_pod_is_still_pending(on):
     one_on_each_node = [{"name": "main", "ports": [{"containerPort": 9999, "hostPort": 9999}]}]
     engine = on(pod_patch={"spec": {"containers": one_on_each_node}})

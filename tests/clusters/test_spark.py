@@ -200,6 +200,7 @@ class TestOneSingleCoreWorker:
         with pytest.raises(tg.PlacementError, match="need 2 Spark task slots at once, but the cluster has 1"):
             tg.Gang(2, on="spark").run(int)
 
+    @pytest.mark.thorough
     def test_digits_train_on_driver_and_worker_as_they_do_locally(self, write, python):
         example = Path(__file__).parents[2] / "examples/digits.py"
         write("digits.py", example.read_text())

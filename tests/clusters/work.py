@@ -5,6 +5,7 @@ from pathlib import Path
 
 import psutil
 import pyarrow
+import pytest
 from support import wait_until
 
 import torchgang as tg
@@ -124,6 +125,12 @@ def until_two():
 class TrainsOnShards:
     """For an engine's `EngineContract`, whose nodes here have Lightning and pyarrow."""
 
+    def test_each_node_is_sent_its_part_of_a_table(self, gang):
+        shard = tg.shard(pyarrow.table({"id": range(300_001)}))
+        seen, rest = gang.submit(lambda data: data[:]["id"].tolist(), shard).results()
+        assert len(seen) == 150_001 and seen + rest == list(range(300_001))
+
+    @pytest.mark.thorough
     def test_a_stock_lightning_trainer_trains_on_shards(self, gang):
         def work(data):
             import pytorch_lightning as lightning

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 
 from torchgang._control.chronicle import Chronicle
 from torchgang._control.placing import Cargo, Observer
@@ -15,6 +16,8 @@ from torchgang._wire.messages import (
     CHECKPOINT,
     CODE,
     PAYLOAD,
+    STDERR,
+    STDOUT,
     TABLES,
     TIMELINE,
     AttemptMessage,
@@ -27,6 +30,7 @@ from torchgang._wire.messages import (
     Save,
     Start,
     Started,
+    Taken,
     Want,
 )
 from torchgang._wire.reactor import Callback, Reactor
@@ -36,7 +40,8 @@ _LONGEST_LAST_SAVE = 60.0
 
 class Courier:
     def __init__(self, observer: Observer, cargo: Cargo, reactor: Reactor, plan: JobPlan) -> None:
-        self._remote = plan.remote
+        self._remote, self._window = plan.remote, plan.window
+        self._taken: Counter[Link] = Counter()
         self._chronicle = Chronicle(
             lambda attempt, data: observer.chunk(Chunk(plan.id, attempt, TIMELINE), data)
         )
@@ -70,6 +75,8 @@ class Courier:
                 self._vault.receive(message.rank, body)
             else:
                 self._observer.chunk(message, body)
+                if message.stream in (STDOUT, STDERR):
+                    self._acknowledge(message, len(body), link)
         elif isinstance(message, Output):
             self._observer.output(message, body)
         elif isinstance(message, Started):
@@ -93,6 +100,11 @@ class Courier:
             return True
         return False
 
+    def _acknowledge(self, chunk: Chunk, size: int, link: Link) -> None:
+        self._taken[link] += size
+        if self._taken[link] >= self._window // 2:
+            link.send(Taken(chunk.job, chunk.attempt, self._taken.pop(link)))
+
     def report(self, news: News, when_done: Callback) -> None:
         if isinstance(news, Waiting):
             self._observer.waiting(news.reason)
@@ -105,6 +117,7 @@ class Courier:
             self._chronicle.begin(news.attempt, news.workers)
             self._observer.began(news.attempt, news.workers)
         else:
+            self._taken.clear()
             self._chronicle.end()
             self._vault.end_attempt()
             if isinstance(news, Retrying):

@@ -43,6 +43,7 @@ def preparation(plan: JobPlan, attempt: int, node: NodePlan, workers_on_machine:
         replaceable=plan.options.disruptions_allowed > 0,
         inherit=[name for name, value in env.items() if value is None],
         code=plan.code,
+        window=plan.window,
     )
 
 

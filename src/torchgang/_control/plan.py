@@ -104,6 +104,11 @@ class JobPlan:
     roles: tuple[RolePlan, ...] = ()  # of an app. Their ranks, and their nodes, are in this order
     earlier_endings: tuple[str, ...] = ()  # the kinds that ended attempts under an earlier controller
 
+    @property
+    def window(self) -> int:
+        """The news of a failure waits behind its node's output, so little of that is under way."""
+        return min(8 << 20, max(16 << 10, (16 << 20) // len(self.nodes)))
+
     def role_of(self, node: NodePlan) -> RolePlan:
         """A job that is no app is one role."""
         if self.roles:

@@ -55,6 +55,7 @@ from torchgang._wire.messages import (
     Started,
     Stop,
     StopAt,
+    Taken,
     WorkerPlan,
 )
 from torchgang._wire.processes import describe_exit
@@ -87,6 +88,7 @@ class Keeper:
         self._memory = MemoryWatch()
         self._census = Census(self._reactor, self._workers, self._alive, self._agent.send)
         self._loads = Loads(self._agent.send, self._tell)
+        self._untaken = 0
         self._started = self._released = self._closing = self._ended = False
 
     def run(self) -> None:
@@ -105,6 +107,10 @@ class Keeper:
                 self._release()
             elif self._ended:
                 pass  # the stop order has overtaken the payload
+            elif isinstance(message, Taken):
+                self._untaken -= message.size
+                self._relays = self._relays[1:] + self._relays[:1]  # so that each is read first in its turn
+                self._throttle()
             elif isinstance(message, Chunk) and message.stream == TABLES:
                 self._store_tables(body)
             elif isinstance(message, Chunk):
@@ -189,7 +195,9 @@ class Keeper:
         for name, (our_end, their_end) in zip(names, streams, strict=True):
             os.close(their_end)
             chunk = Chunk(order.job, order.attempt, name, plan.rank)
-            self._relays.append(Relay(self._reactor, our_end, functools.partial(self._relay, chunk)))
+            self._relays.append(
+                Relay(self._reactor, our_end, functools.partial(self._relay, chunk), order.window)
+            )
         self._channels[pid] = Link(
             self._reactor, ours, functools.partial(self._from_worker, worker), lambda: None
         )
@@ -211,26 +219,29 @@ class Keeper:
             self._forward(message, body)
 
     def _relay(self, chunk: Chunk, data: bytes) -> None:
+        self._untaken += len(data)
         self._forward(chunk, data)
         if warning := self._memory.read_output(data):
             self._agent.send(Remark(chunk.job, chunk.attempt, f"rank {chunk.rank}: {warning}"))
 
     def _forward(self, message: Message, body: bytes = b"") -> None:
         self._agent.send(message, body)
-        if self._agent.congested:
-            self._pause(True)
+        if self._agent.congested or self._untaken >= self._order.window:
+            self._throttle()
 
     def _fail(self, failure: Failure) -> None:
         self._agent.send(Failed(self._order.job, self._order.attempt, failure))
 
-    def _pause(self, paused: bool) -> None:
+    def _throttle(self) -> None:
+        """Without an agent output goes nowhere, but a worker must not block on it."""
+        congested = self._agent.congested
         for relay in self._relays:
-            relay.pause(paused)
+            relay.pause(congested or (self._untaken >= self._order.window and not self._agent.closed))
         for channel in self._channels.values():
-            channel.pause(paused)
+            channel.pause(congested)
 
     def _drained(self) -> None:
-        self._pause(False)
+        self._throttle()
         self._exit_if_done()
 
     def _read_pulses(self) -> None:
@@ -255,7 +266,7 @@ class Keeper:
         if not self._started or self._ended:
             self._reactor.stop()
         else:
-            self._pause(False)  # output now goes nowhere, but a worker must not block on it
+            self._throttle()
             # An agent that leaves in good order has sent Stop. After any other, a new attempt is near.
             abrupt = self._order.replaceable and not self._stopper.begun
             self._stop(signal.SIGKILL if abrupt else signal.SIGTERM)

@@ -34,7 +34,8 @@ def open_stream(name: str, terminal: Terminal) -> tuple[int, int]:
 
 
 class Relay:
-    def __init__(self, reactor: Reactor, fd: int, deliver: Callable[[bytes], None]) -> None:
+    def __init__(self, reactor: Reactor, fd: int, deliver: Callable[[bytes], None], most: int) -> None:
+        self._most = min(most, _PIPE_SIZE)
         os.set_blocking(fd, False)
         self._reactor, self._fd, self._deliver = reactor, fd, deliver
         self._open, self._paused, self._resting = True, False, False
@@ -52,7 +53,7 @@ class Relay:
                 return
 
     def _readable(self) -> None:
-        if 0 < self._read() < _TRICKLE:
+        if 0 < self._read() < min(_TRICKLE, self._most):
             self._rest(True)
             self._reactor.later(_REST, lambda: self._rest(False))
 
@@ -62,7 +63,7 @@ class Relay:
 
     def _read(self) -> int:
         try:
-            data = os.read(self._fd, _PIPE_SIZE)
+            data = os.read(self._fd, self._most)
         except BlockingIOError:
             return 0
         except OSError:

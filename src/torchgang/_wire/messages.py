@@ -211,6 +211,7 @@ class Prepare(AttemptMessage):
     inherit: list[str] = field(default_factory=list)  # the agent adds these of its own variables to `env`
     code: Code | None = None
     ports: list[int] | None = None  # the lowest and highest for the store
+    window: int = 1 << 62  # the bytes of output that may be on their way before some are `Taken`
 
 
 @record
@@ -235,6 +236,13 @@ class Chunk(AttemptMessage):
     bulk = True
     stream: str
     rank: int = 0
+
+
+@record
+class Taken(AttemptMessage):
+    """The controller has dealt with so many more bytes of the node's output."""
+
+    size: int
 
 
 @record

@@ -9,6 +9,7 @@ Results stay in job records, so the format and the names of `stored_storage` and
 
 from __future__ import annotations
 
+import importlib
 import io
 import json
 import operator
@@ -118,6 +119,10 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             # Newer cloudpickles drop the file's name, and with it the source in every traceback.
             build, args = self.dispatch_table[types.CodeType](value)
             return operator.methodcaller("replace", co_filename=value.co_filename), (Call(build, *args),)
+        is_odd_module = isinstance(value, types.ModuleType) and type(value) is not types.ModuleType
+        if is_odd_module and sys.modules.get(name := vars(value).get("__name__", "")) is value:
+            # Such as torch.ops or torch.backends.cudnn, which a function brings along by naming them.
+            return importlib.import_module, (name,)
         parallel = sys.modules.get("torch.nn.parallel.distributed")
         if parallel is not None and isinstance(value, parallel.DistributedDataParallel):
             # The wrapper is tied to a process group that does not exist anywhere else.
