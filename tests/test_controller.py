@@ -140,9 +140,8 @@ def test_victims_alone_stop_the_job_after_a_wait():
     world = running(workers=2)
     world.end_worker(("j", 0, "n0"), 0, Failure("exception", "", 0, echo=True))
     world.deliver_all()
-    assert world.controller.deadline() == CULPRIT_WAIT
     world.advance(CULPRIT_WAIT - 0.1)
-    assert not world.orders(Stop)
+    assert not world.orders(Stop) and world.controller.deadline() == CULPRIT_WAIT
     world.advance(0.2)
     assert world.orders(Stop)
 

@@ -80,7 +80,7 @@ def _latest(record: Record) -> dict[str, str]:
         data = os.pread(file.fileno(), _TAIL, max(0, os.fstat(file.fileno()).st_size - _TAIL))
     for each in measures.parse(data):
         found["step"] = str(each.step)
-        found.update({name or "value": f"{value:.4g}" for name, value in each.values.items()})
+        found.update({name or "value": f"{value:.4g}" for name, value in each.numbers.items()})
     return dict(list(found.items())[:_MOST_METRICS])
 
 

@@ -110,7 +110,7 @@ class JobReport:
     def _metrics(self) -> Markup:
         curves: dict[str, dict[tuple[int, int], list[Point]]] = {}
         for each in measures.read(self._record.metrics):
-            for name, value in each.values.items() if not each.returned else ():
+            for name, value in each.numbers.items() if not each.returned else ():
                 curves.setdefault(name, {}).setdefault((each.attempt, each.rank), []).append(
                     (each.step, value)
                 )

@@ -17,6 +17,11 @@ class Measure(NamedTuple):
     rank: int = 0
     returned: bool = False  # these are the numbers in the function's value. One by itself has no name
 
+    @property
+    def numbers(self) -> dict[str, float]:
+        """Ray Tune's reports may hold other values too."""
+        return {name: value for name, value in self.values.items() if isinstance(value, int | float)}
+
     def line(self) -> bytes:
         return json.dumps(self._asdict(), separators=(",", ":")).encode() + b"\n"
 
@@ -24,14 +29,11 @@ class Measure(NamedTuple):
 def parse(data: bytes) -> Iterator[Measure]:
     """A line that is cut short, or damaged, is left out."""
     for line in data.splitlines():
-        with contextlib.suppress(ValueError, TypeError, AttributeError):
+        with contextlib.suppress(ValueError, TypeError, AttributeError, OverflowError):
             found = Measure(
                 **{key: value for key, value in json.loads(line).items() if key in Measure._fields}
             )
-            if all(
-                isinstance(each, int | float) for each in (found.step, found.attempt, *found.values.values())
-            ):
-                yield found
+            yield found._replace(step=int(found.step), values=dict(found.values), attempt=int(found.attempt))
 
 
 def read(path: os.PathLike[str]) -> list[Measure]:
