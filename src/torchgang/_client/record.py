@@ -201,7 +201,7 @@ class Record:
     def move_to_memory(self, path: Path, size: int) -> None:
         """The first bytes of a file that can grow no more."""
         with contextlib.suppress(OSError):
-            memory = open(os.memfd_create("torchgang"), "w+b")  # noqa: SIM115 (lives as long as the record)
+            memory = tempfile.TemporaryFile(dir="/dev/shm")  # noqa: SIM115 (lives as long as the record)
             if size:
                 with path.open("rb") as file:
                     memory.writelines(pieces(file, 0, size))

@@ -13,6 +13,10 @@ from torchgang._worker.imports import when_imported
 _DEEPEST = 5
 
 
+class Dataset:
+    """Stands in for torch's IterableDataset as a base, until torch is imported."""
+
+
 def own_turn() -> tuple[int, int, int]:
     """This child's number among a DataLoader's, how many they are, and a seed that they share."""
     from torch.utils.data import get_worker_info
@@ -22,7 +26,6 @@ def own_turn() -> tuple[int, int, int]:
 
 
 def adapt(shard: type, rows: type, batches: type) -> None:
-    """The classes cannot derive from torch's, because the caller does not import it."""
     kinds = shard, rows, batches
     when_imported("torch", lambda: _adapt_torch(*kinds))
     when_imported("accelerate.accelerator", lambda: _adapt_accelerate(kinds))
@@ -33,7 +36,7 @@ def _adapt_torch(shard: type, rows: type, batches: type) -> None:
     again. A loader's own `shuffle` and batch size then have to be passed on to it."""
     data: Any = sys.modules["torch.utils.data"]
     for kind in (shard, rows, batches):
-        data.IterableDataset.register(kind)
+        kind.__bases__ = (data.IterableDataset,)
     for name in ("__init__", "__old__init__"):  # during some hooks, Lightning keeps the first as the second
         if name in vars(data.DataLoader):
             setattr(data.DataLoader, name, _taking_shards(getattr(data.DataLoader, name), shard, rows))

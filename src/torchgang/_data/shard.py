@@ -44,7 +44,7 @@ def shard(data: Any, /, columns: Sequence[str] | None = None) -> Shard:
     return made
 
 
-class Shard:
+class Shard(loaders.Dataset):
     """A worker's part of a table, from `tg.shard`. Its length is that of this rank's rows.
 
     A row or a batch is a dict by column. Numbers, arrays and ML vectors are tensors. In a batch, strings,
@@ -151,7 +151,7 @@ class Shard:
             )
 
 
-class Batches:
+class Batches(loaders.Dataset):
     """The batches of a shard. It also is a dataset for `DataLoader(batches, batch_size=None)`.
 
     Attributes:
@@ -175,7 +175,7 @@ class Batches:
         self._shard.set_epoch(epoch)
 
 
-class LoaderRows:
+class LoaderRows(loaders.Dataset):
     """What a DataLoader reads in a shard's place: equally many rows on every rank."""
 
     def __init__(self, rows: Shard, size: int, drop_last: bool, seed: int | None) -> None:

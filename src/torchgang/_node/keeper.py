@@ -336,4 +336,5 @@ def run(fd: int, preloaded: Mapping[str, str] | None = None) -> NoReturn:
 
 
 def main(args: list[str]) -> None:
+    os.setsid()
     run(int(args[0]))

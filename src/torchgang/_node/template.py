@@ -53,6 +53,7 @@ def _drop_slow_exit_hooks() -> None:
 
 
 def main(args: list[str]) -> None:
+    os.setsid()
     tree.die_with(int(args[0]))
     for number in NOTICES:  # a notice to all of a node's processes must not end its jobs
         signal.signal(number, signal.SIG_IGN)

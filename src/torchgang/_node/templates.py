@@ -40,8 +40,9 @@ Installed = list[tuple[str, list[tuple[str, int]]]]
 
 
 def spawn(arguments: list[str], env: Mapping[str, str], passing: socket.socket) -> int:
+    """The child makes its own session: conda's Pythons cannot have posix_spawn do that."""
     passing.set_inheritable(True)
-    return os.posix_spawn(arguments[0], arguments, env, setsid=True, setsigmask=())
+    return os.posix_spawn(arguments[0], arguments, env, setsigmask=())
 
 
 def _installed(folders: list[str]) -> Installed:
