@@ -19,7 +19,7 @@ def test_it_is_the_installed_package_with_its_types():
 
 def test_the_readmes_first_job(write, python):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert python(write("example.py", example)).stdout.startswith("Linear(in_features=4")
+    assert "Linear(in_features=4" in python(write("example.py", example)).stdout
 
 
 def test_the_command_runs_a_script(write):

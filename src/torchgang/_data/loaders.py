@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from torchgang._errors import UsageError
 from torchgang._worker.imports import when_imported
 
 _DEEPEST = 5
+_Item = TypeVar("_Item")
 
 
-class Dataset:
-    """Stands in for torch's IterableDataset as a base, until torch is imported."""
+class Dataset(Generic[_Item]):
+    """Stands in as a base until torch is imported. Only one with the same root can take its place."""
 
 
 def own_turn() -> tuple[int, int, int]:

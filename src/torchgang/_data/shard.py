@@ -44,7 +44,7 @@ def shard(data: Any, /, columns: Sequence[str] | None = None) -> Shard:
     return made
 
 
-class Shard(loaders.Dataset):
+class Shard(loaders.Dataset[dict[str, Any]]):
     """A worker's part of a table, from `tg.shard`. Its length is that of this rank's rows.
 
     A row or a batch is a dict by column. Numbers, arrays and ML vectors are tensors. In a batch, strings,
@@ -151,7 +151,7 @@ class Shard(loaders.Dataset):
             )
 
 
-class Batches(loaders.Dataset):
+class Batches(loaders.Dataset[dict[str, Any]]):
     """The batches of a shard. It also is a dataset for `DataLoader(batches, batch_size=None)`.
 
     Attributes:
@@ -175,7 +175,7 @@ class Batches(loaders.Dataset):
         self._shard.set_epoch(epoch)
 
 
-class LoaderRows(loaders.Dataset):
+class LoaderRows(loaders.Dataset[dict[str, Any]]):
     """What a DataLoader reads in a shard's place: equally many rows on every rank."""
 
     def __init__(self, rows: Shard, size: int, drop_last: bool, seed: int | None) -> None:
