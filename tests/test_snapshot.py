@@ -13,9 +13,10 @@ import torchgang as tg
 from torchgang._client import snapshot
 from torchgang._node import cache
 from torchgang._node.workspace import Workspace
-from torchgang._spec import JobOptions, is_asked_for
+from torchgang._spec import JobOptions
 from torchgang._wire.frames import pieces
 from torchgang._wire.messages import Collect, Output, Program
+from torchgang._wire.patterns import is_asked_for
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ env=$(realpath -m "$1/$2")
 case $2 in
   oldest)
     packages=(python=3.10 'pytorch=2.1.2=cpu*' 'numpy<2')
-    pins=(cloudpickle==2.2.0 pathspec==0.12.0 tomli==1.1.0 optuna==4.0.0 pyarrow==14.0.2 'numpy<2')
+    pins=(cloudpickle==2.2.0 pathspec==0.12.0 tomli==1.1.0 optuna==4.0.0 pyarrow==15.0.2 'numpy<2')
     ;;
   newest-torch) packages=(python=3.13 'pytorch=2.14.1=cpu*' numpy) pins=(optuna pyarrow) ;;
   newest-python) packages=(python=3.14 'pytorch=2.10.0=cpu*' numpy) pins=(optuna pyarrow) ;;

@@ -35,7 +35,6 @@ RANK_VARIABLES = frozenset(
         "TORCHGANG_ROLES",
     }
 )
-EVERYTHING = "/"  # as a pattern of outputs, which no user can give
 STOP_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"  # those that a command passes on to its job
 _DISRUPTIONS = 20
 BACKENDS = ("gloo", "nccl", "auto", "rpc")
@@ -276,25 +275,6 @@ def _trackers(name: str, value: object) -> tuple[str, ...]:
             raise UsageError(f"{name}: TensorBoard's events go to a folder, not to a URL. Give a path.")
         checked.append(entry if kind == "mlflow" else f"{kind}:{_location(name, where or 'runs')}")
     return tuple(dict.fromkeys(checked))
-
-
-def is_asked_for(path: str, patterns: Iterable[str]) -> bool:
-    """Whether one of `outputs` names the file, or a folder above it. `path` starts at the working folder."""
-    from fnmatch import fnmatchcase
-
-    return any(
-        pattern in (EVERYTHING, path)
-        or (
-            pattern.split("/").count("..") == path.split("/").count("..")  # no wildcard leads upwards
-            and (
-                pattern == "."
-                or path.startswith(pattern + "/")
-                or fnmatchcase(path, pattern)
-                or fnmatchcase(path, pattern + "/*")
-            )
-        )
-        for pattern in patterns
-    )
 
 
 _CHECKS: dict[str, Any] = {

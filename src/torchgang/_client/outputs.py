@@ -10,8 +10,8 @@ from pathlib import Path
 
 from torchgang._client.record import Record, write_at
 from torchgang._control.plan import JobPlan
-from torchgang._spec import is_asked_for
 from torchgang._wire.messages import KEPT_DAYS, Collected, Output, Want
+from torchgang._wire.patterns import is_asked_for
 
 
 class Outputs:

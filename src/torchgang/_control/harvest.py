@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from torchgang._control.plan import Effect, JobPlan, Outcome, Report, Send
-from torchgang._spec import EVERYTHING, State
+from torchgang._spec import State
 from torchgang._wire.messages import Collect, Failure, Stop
+from torchgang._wire.patterns import EVERYTHING
 
 
 class Harvest:

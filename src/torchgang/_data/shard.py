@@ -35,12 +35,13 @@ def shard(data: Any, /, columns: Sequence[str] | None = None) -> Shard:
         if not names or len(set(names)) < len(names):
             refuse("columns", columns, "give a list of names, each once")
         columns = list(map(str, names))
-    from torchgang._data import frames, sources
+    from torchgang._data import files, frames, sources
 
     made = Shard()
-    made._source = (
-        frames.Frame(data, columns) if frames.is_frame(data) else sources.open_source(data, columns)
-    )
+    if frames.is_frame(data):
+        made._source = frames.Frame(data, columns)
+    else:
+        made._source = files.open_files(data, columns) or sources.open_source(data, columns)
     return made
 
 

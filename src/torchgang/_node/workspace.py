@@ -18,9 +18,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchgang._node.cache import Cache
-from torchgang._spec import is_asked_for
 from torchgang._wire.frames import MAX_BODY, Frame
 from torchgang._wire.messages import Beat, Code, Collect, Collected, Output, Program
+from torchgang._wire.patterns import is_asked_for
 
 
 class Workspace:

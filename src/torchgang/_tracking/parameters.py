@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import itertools
 import os
@@ -19,7 +20,10 @@ _NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
 
 
 def of_call(arguments: Mapping[str, object]) -> dict[str, object]:
-    return dict(itertools.islice(_flattened(arguments, "", 0), _MOST))
+    found: dict[str, object] = {}
+    with contextlib.suppress(Exception):  # these are the user's objects
+        found.update(itertools.islice(_flattened(arguments, "", 0), _MOST))
+    return found
 
 
 def of_command(args: Sequence[str]) -> dict[str, object]:
