@@ -7,35 +7,31 @@ import shutil
 import time
 from pathlib import Path
 
+import pyte
 import pytest
 from support import wait_until
 
 import torchgang as tg
+from torchgang._cli import doctor
 from torchgang._cli.main import main
+from torchgang._control.chronicle import _shares_of_the_wait
 from torchgang._report import charts
+from torchgang._wire.messages import View
 
 HOSTILE = '<img src=x onerror="document.title=1"></pre><script>document.title=2</script>'
 WAITING = """
     import os, time, torchgang as tg
-    print("first line")
     tg.report({"loss\\x1b[2J": 0.25}, step=7)
     while not os.path.exists("seen"):
         time.sleep(0.02)
-    print("last line")
+    print("done")
 """
+CALLER = "import sys, torchgang as tg; print('training: ', end='', flush=True); tg.Gang(1).run(sys.argv[1])"
 
 
-def test_a_terminal_shows_a_status_line_that_leaves_no_trace(write, start):
+def test_a_terminal_shows_a_status_line_that_leaves_no_trace_and_erases_nothing(write, start):
     ours, theirs = os.openpty()
-    start(
-        "-m",
-        "torchgang",
-        "run",
-        write("train.py", WAITING),
-        stdout=theirs,
-        stderr=theirs,
-        env={"TERM": "xterm"},
-    )
+    start("-c", CALLER, write("train.py", WAITING), stdout=theirs, stderr=theirs, env={"TERM": "xterm"})
     os.close(theirs)
     shown = b""
     while not re.search(rb"running 0:00:\d\d \| step=7 loss\\x1b\[2J=0.25", shown):
@@ -45,8 +41,8 @@ def test_a_terminal_shows_a_status_line_that_leaves_no_trace(write, start):
         while True:
             shown += os.read(ours, 4096)
     os.close(ours)
-    left = [line.rpartition(b"\r\x1b[K")[2] for line in shown.split(b"\r\n")]
-    assert left == [b"first line", b"last line", b""]
+    pyte.ByteStream(screen := pyte.Screen(80, 4)).feed(shown)
+    assert [line.rstrip() for line in screen.display] == ["training: done", "", "", ""]
 
 
 def test_a_pipe_gets_no_status_line(write, cli):
@@ -67,6 +63,68 @@ def test_the_doctor_stops_at_too_little_capacity(capsys):
     first, *rest = capsys.readouterr().out.splitlines()
     assert re.match(r"failed +capacity .*need 1024 GPUs.*Use fewer", first)
     assert [line.split()[0] for line in rest] == ["skipped"] * 6
+
+
+def failures(capsys, *flags):
+    assert main(["doctor", "--json", "--nproc-per-node=1", *flags]) == 1
+    found = json.loads(capsys.readouterr().out)
+    return {each["check"]: each["text"] for each in found if each["result"] == "failed"}
+
+
+def test_the_doctor_explains_a_torch_that_is_broken_or_stuck(write, monkeypatch, capsys):
+    module = write("broken/torch.py", "raise OSError('libcudnn.so.9: no such file')")
+    (text,) = failures(capsys, f"--env=PYTHONPATH={module.parent}").values()
+    assert "cannot import torch: libcudnn.so.9: no such file. Install torch there" in text
+    module = write("stuck/torch.py", "import time; time.sleep(600)")
+    monkeypatch.setattr(doctor, "_WORK_TIME", 3)
+    text = failures(capsys, f"--env=PYTHONPATH={module.parent}")["nodes"]
+    assert "still busy after 3 s" in text and f'{module}", line 1' in text
+
+
+def test_the_doctor_does_not_take_a_broken_driver_for_a_machine_without_gpus(write, monkeypatch, capsys):
+    said = "Failed to initialize NVML: Driver/library version mismatch"
+    (program := write("bin/nvidia-smi", f"#!/bin/sh\necho '{said}'; exit 18")).chmod(0o755)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert f"{said}. Reboot" in failures(capsys, f"--env=PATH={program.parent}")["GPUs"]
+
+
+def test_the_doctor_says_when_it_has_tested_no_network(capsys):
+    assert main(["doctor", "--on=local", "--nnodes=2"]) == 0
+    assert re.search("warning +network +the 2 nodes are all on", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("views", "shares"),
+    [
+        ([{"in_collective": True}, {}, {}], {1: 0.5, 2: 0.5}),
+        ([{"in_collective": True, "members": [0, 2]}, {}, {}], {2: 1}),
+        ([{"in_collective": True}, {"apart": True}, {"state": "foreign"}, {}], {3: 1}),
+        ([{"in_collective": True, "apart": True}, {"apart": True}], {1: 1}),
+        ([{}, {}], {}),
+    ],
+)
+def test_only_members_of_a_collectives_group_are_waited_for(views, shares):
+    assert _shares_of_the_wait([View(rank, **view) for rank, view in enumerate(views)]) == shares
+
+
+def test_a_curve_that_turns_nan_says_so_and_keeps_its_steps_and_spikes():
+    values = [*[1.0] * 777, 9.0, *[1.0] * 49_222, *[float("nan")] * 50_000]
+    drawn = charts.plot("loss", "step", [charts.Series("a", list(enumerate(values)))])
+    assert "50,000 of 100,000 are NaN or infinite, from step 50000" in drawn
+    points = [(float(x), float(y)) for x, y in re.findall(r"[ML]([\d.]+) ([\d.]+)h0", drawn)]
+    assert 180 < max(points)[0] < 200 and len({y for _, y in points}) == 2
+    broken = charts.plot("loss", "step", [charts.Series("a", [(0, 1), (1, 1), (2, float("inf")), (3, 1)])])
+    assert re.findall(r"([ML])[\d.]+ [\d.]+h0", broken) == ["M", "L", "M"]
+    assert "1 of 1 are NaN" in charts.plot("loss", "step", [charts.Series("a", [(0, float("nan"))])])
+
+
+def test_a_search_is_found_by_its_storage_or_its_id_and_a_typo_makes_no_file(capsys):
+    study = tg.Gang(1).tune(lambda x: x, {"x": [1]}, minimize="x", sampler="grid", storage="s.v2")
+    search = tg.attach(study.best_trial.job_id)._record.facts["search"]
+    for wanted in ("s.v2", search):
+        assert main(["report", wanted]) == 0 and "1 trial" in Path(f"torchgang-{wanted}.html").read_text()
+    assert main(["report", "sqlite:///typo.db"]) == 2 and not Path("typo.db").exists()
+    assert "There is no file" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

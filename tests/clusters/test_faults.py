@@ -95,8 +95,13 @@ def test_a_home_that_is_full_or_read_only_loses_no_job(tmp_path, monkeypatch, ca
     monkeypatch.setenv("TORCHGANG_HOME", str(small))
     data = os.urandom(5 << 20)
     assert tg.Gang(2).submit(lambda: data).results() == [data] * 2
-    assert tg.Gang(1).run(lambda: (print("x" * (4 << 20)), tg.report(loss=1), data)[2]) == data
-    assert tg.Gang(1).run(int) == 0  # full from the start
+    job = tg.Gang(1).submit(lambda: (print("x" * (4 << 20)), tg.report(loss=1), data)[2])
+    assert job.result() == data and tg.attach(job.id).status().state == "succeeded"
+    assert capsys.readouterr().err.count("have gaps: No space left on device") == 1
+    with pytest.raises(OSError):
+        (small / "rest").write_bytes(data)
+    with pytest.warns(RuntimeWarning, match="No space left"):
+        assert tg.Gang(1).run(int) == 0
     wait_until(lambda: not subprocess.run(["mount", "-o", "remount,ro", small]).returncode)
     with pytest.warns(RuntimeWarning, match="Read-only"):
         assert tg.Gang(1).run(int) == 0

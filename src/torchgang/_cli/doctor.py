@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import shutil
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,15 +16,19 @@ from torchgang._cli import engine as engines
 from torchgang._cli import run
 from torchgang._cli.options import configure, job_options
 from torchgang._client import planning, pool, targets
-from torchgang._client.console import NOTICE, Console
-from torchgang._client.feed import Piece
+from torchgang._client.config import engine_fields
+from torchgang._client.console import Console
+from torchgang._client.feed import NOTICE, Piece
 from torchgang._client.glance import printable
+from torchgang._client.job import Job
 from torchgang._errors import Error, PlacementError
-from torchgang._spec import JobOptions, show_size
+from torchgang._spec import JobOptions, State, show_size
 from torchgang._worker import checkup
 from torchgang.engines import Engine
 
 _START_TIMEOUT = 60.0
+_ENGINE_DEFAULTS = {"start_timeout": _START_TIMEOUT, "strategy": "SPREAD"}
+_WORK_TIME = 90.0
 _LEAST_SHARED_MEMORY = 1 << 30
 _CHECKS = ("capacity", "nodes", "network", "versions", "/dev/shm", "GPUs", "all_reduce")
 OK, WARNING, FAILED, SKIPPED = "ok", "warning", "failed", "skipped"
@@ -51,9 +57,10 @@ def main(flags: argparse.Namespace) -> int:
 def _request(flags: argparse.Namespace) -> tuple[Engine, JobOptions]:
     """By default two workers, on a cluster on two nodes, or one on each host that is named."""
     settings, flags.shutdown_timeout = configure(flags), 1
-    engine = engines.build(flags.on or "local", flags.option, settings)
-    if getattr(engine, "start_timeout", None) == getattr(type(engine), "start_timeout", 0):
-        engine = replace(engine, start_timeout=_START_TIMEOUT)  # type: ignore[type-var]
+    name = flags.on or "local"
+    own = {key: value for key, value in _ENGINE_DEFAULTS.items() if key in engine_fields(name)}
+    tables = {name: {**own, **settings.engines.get(name, {})}}
+    engine = engines.build(name, flags.option, replace(settings, engines=tables))
     if "nnodes" not in flags.given and "workers" not in settings.options:
         named = engine._own_node_count(detach=False)
         flags.nnodes = str(named if hasattr(engine, "hosts") or not engine._remote else max(2, named))
@@ -61,7 +68,9 @@ def _request(flags: argparse.Namespace) -> tuple[Engine, JobOptions]:
             flags.nproc_per_node = "2"
     options = job_options(flags, settings, run.workers_per_node(flags, engine))
     sizes = ("workers", "workers_per_node", "cpus_per_worker", "gpus_per_worker", "memory_per_worker", "env")
-    return engine, JobOptions(**{name: getattr(options, name) for name in sizes}, code=(), grace_period=1)
+    # Fresh workers can say where an import of torch is stuck. A template cannot.
+    size = {key: getattr(options, key) for key in sizes}
+    return engine, JobOptions(**size, code=(), grace_period=1, warm=False)
 
 
 def _with_the_rest_skipped(findings: Iterator[Finding]) -> Iterator[Finding]:
@@ -89,10 +98,15 @@ def _examine(engine: Engine, options: JobOptions) -> Iterator[Finding]:
             yield Finding(_blamed(text), FAILED, text)
             return
         yield Finding("capacity", OK, size)
+        if broken := [node for node in nodes if "torch_problem" in node]:
+            advice = "Install torch there, or name another Python with -o python=PATH"
+            yield Finding("nodes", FAILED, f"on {_hosts(broken)}, {broken[0]['torch_problem']}. {advice}.")
+            return
         yield Finding("nodes", OK, f"torch runs on {_hosts(nodes)}")
-        yield Finding("network", OK, "the nodes reach each other" if len(places) > 1 else "there is one node")
+        apart = len({node["host"] for node in nodes}) >= len(places)
+        yield _network(nodes, len(places), apart)
         yield from (check(nodes) for check in (_versions, _shared_memory, _gpus))
-        yield _all_reduce(engine, replace(options, timeout=2 * checkup.PATIENCE + _START_TIMEOUT), held)
+        yield _all_reduce(engine, options, held, may_use_gpus=apart or bool(options.gpus_per_worker))
     finally:
         held.pool.hold(-1)
         held.pool.retire().wait(30)
@@ -105,17 +119,49 @@ def _blamed(text: str) -> str:
     return "capacity" if any(sign in text for sign in lacks) else "nodes"
 
 
-def _run(engine: Engine, options: JobOptions, held: pool.Held, target: Callable[[], Node]) -> list[Node]:
+def _run(
+    engine: Engine, options: JobOptions, held: pool.Held, target: Callable[..., Node], *args: object
+) -> list[Node]:
     manner = pool.Manner(returning=options.workers, display=_Notices(1))
-    job = pool.launch(engine, options, targets.function(target, (), {}), manner, held)
+    job = pool.launch(engine, options, targets.function(target, args, {}), manner, held)
+    # An engine's own limit leaves out the time in a queue. Its error says more, so it gets a head start.
+    patience = getattr(engine, "start_timeout", _START_TIMEOUT)
+    deadline = time.monotonic() + patience + 10
+    while job.status().state is State.PENDING and not _ends_within(job, 0.1):
+        if time.monotonic() > deadline:
+            reason = job.status().reason or "no reason is given"
+            job.cancel()
+            raise Error(f"the nodes did not start within {patience:g} s: {reason}. Raise -o start_timeout.")
+    if not _ends_within(job, _WORK_TIME):
+        stack = job.stacks().strip().partition("\n\n")[0]
+        place = [line.strip() for line in stack.splitlines() if line.startswith("  File")][-1:]
+        job.cancel()
+        raise Error(
+            f"a worker is still busy after {_WORK_TIME:g} s{''.join(f', at {line}' for line in place)}. Try "
+            "`import torch` and `nvidia-smi` on the nodes: a network file system or the driver may be stuck."
+        )
     results: list[Node] = job.results()
     shutil.rmtree(job._record.folder, ignore_errors=True)
     return results
 
 
+def _ends_within(job: Job[Any], seconds: float) -> bool:
+    with contextlib.suppress(TimeoutError):
+        job.wait(seconds)
+        return True
+    return False
+
+
 class _Notices(Console):
     def show(self, pieces: list[Piece]) -> float | None:
         return super().show([piece for piece in pieces if piece.stream == NOTICE])
+
+
+def _network(nodes: Sequence[Node], count: int, apart: bool) -> Finding:
+    if apart:
+        return Finding("network", OK, "the nodes reach each other" if count > 1 else "there is one node")
+    advice = "To test the network between machines, ask for nodes that fill one, as with --cpus-per-worker"
+    return Finding("network", WARNING, f"the {count} nodes are all on {_hosts(nodes)}. {advice}.")
 
 
 def _versions(nodes: Sequence[Node]) -> Finding:
@@ -150,6 +196,10 @@ def _shared_memory(nodes: Sequence[Node]) -> Finding:
 
 
 def _gpus(nodes: Sequence[Node]) -> Finding:
+    if broken := [node for node in nodes if node["driver_problem"]]:
+        advice = "Reboot after an update of the driver, or install it again"
+        problem = broken[0]["driver_problem"].rstrip(".")
+        return Finding("GPUs", FAILED, f"{_hosts(broken)}: `nvidia-smi` fails: {problem}. {advice}.")
     if broken := [node for node in nodes if node["offered"] and node["gpu_problem"]]:
         text = f"{_hosts(broken)}: there are GPUs, but {broken[0]['gpu_problem']}."
         return Finding("GPUs", FAILED, text)
@@ -161,9 +211,9 @@ def _gpus(nodes: Sequence[Node]) -> Finding:
     return Finding("GPUs", OK, f"{len(most)} x {most[0]} on each node" if most else "none, so jobs use CPUs")
 
 
-def _all_reduce(engine: Engine, options: JobOptions, held: pool.Held) -> Finding:
+def _all_reduce(engine: Engine, options: JobOptions, held: pool.Held, may_use_gpus: bool) -> Finding:
     try:
-        results = _run(engine, options, held, checkup.reduce)
+        results = _run(engine, options, held, checkup.reduce, may_use_gpus)
     except Error as error:
         advice = (
             "Gloo and NCCL need TCP between all nodes on any port, whatever `ports` says. Open the firewall, "

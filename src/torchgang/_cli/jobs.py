@@ -12,8 +12,8 @@ from typing import Any
 
 from torchgang._cli.parser import Parser
 from torchgang._client import catalog
-from torchgang._client.console import NOTICE, Console, Display
-from torchgang._client.feed import Piece
+from torchgang._client.console import Console, Display
+from torchgang._client.feed import NOTICE, Piece
 from torchgang._client.follower import Follower
 from torchgang._client.glance import clock, printable
 from torchgang._client.job import Job

@@ -10,8 +10,8 @@ import tempfile
 from pathlib import Path
 from string import Template
 
-from torchgang._client.console import NOTICE, TRACEBACK, Console
-from torchgang._client.feed import Piece
+from torchgang._client.console import Console
+from torchgang._client.feed import NOTICE, TRACEBACK, Piece
 from torchgang._errors import UsageError
 from torchgang._wire.messages import METRICS, STDERR, STDOUT
 

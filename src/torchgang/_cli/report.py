@@ -26,7 +26,10 @@ def main(words: Sequence[str]) -> int:
     parser.add_argument("--name", help="the study's name, if the search was given one")
     flags = parser.parse_args(words)
     if storage := _storage(flags.id):
-        title, body = "search" if "://" in storage else Path(storage).stem, search.body(storage, flags.name)
+        title = "search" if "://" in storage else Path(os.path.abspath(storage)).name.removesuffix(".db")
+        body = search.body(storage, flags.name)
+    elif study := _study_of_trials(flags.id):
+        title, body = flags.id, search.body(study["storage"], study["name"])
     else:
         title, body = _of_job(flags.id)
     path = Path(os.path.expanduser(flags.output or f"torchgang-{title}.html"))
@@ -39,10 +42,23 @@ def main(words: Sequence[str]) -> int:
 
 
 def _storage(wanted: str) -> str | None:
+    # SQLite would make the file that a typo names.
+    if (file := re.match(r"sqlite(?:\+\w+)?:///(?!file:)([^?]*)", wanted)) and not os.path.isfile(file[1]):
+        raise UsageError(f"There is no file {os.path.abspath(file[1])}. Give the `storage` of the search.")
     if re.match(r"(sqlite|postgres\w*|mysql|mariadb)(\+\w+)?://", wanted) or exists(wanted):
         return wanted
     own = (folder for folder in home().glob("searches/*") if exists(str(folder)))
     return next((str(each) for each in own if wanted in (each.name, *os.listdir(each))), None)
+
+
+def _study_of_trials(wanted: str) -> dict[str, str] | None:
+    """A search with a storage of its own is known by its trials' records."""
+    for record in catalog.newest_first()[0]:
+        if record.facts.get("search") == wanted:
+            if (study := record.facts.get("study")) and exists(study["storage"]):
+                return dict(study)
+            raise UsageError(f"Search {wanted} is in a database, or has been moved. Give its `storage`.")
+    return None
 
 
 def _of_job(wanted: str) -> tuple[str, page.Markup]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+from torchgang._client import refuge
 from torchgang._client.follower import Follower
 from torchgang._client.job import Job
 from torchgang._client.record import Record
@@ -39,7 +40,10 @@ def find(wanted: object) -> Record:
     # TorchX's handles are SCHEDULER://SESSION/ID.
     text, names = wanted.strip().split("/")[3 if wanted.count("/") > 2 and "://" in wanted else 0], _names()
     if text == "last" and (records := newest_first()[0]):
-        return records[0]
+        return _unless_overtaken(records[0], records)
+    for folder in (spare / "jobs" / text for spare in refuge.taken()):
+        if (folder / "job.json").is_file():
+            return Record.open(folder)
     partial = [
         name for name in names if len(text) >= _SHORTEST and (name.startswith(text) or name.endswith(text))
     ]
@@ -54,6 +58,22 @@ def find(wanted: object) -> Record:
             "and TORCHGANG_HOME names another place."
         )
     return Record.open(home() / "jobs" / found[0])
+
+
+def _unless_overtaken(newest: Record, readable: list[Record]) -> Record:
+    """`cancel last` must not stop an older job because the last one's record is damaged."""
+    for folder in {*home().glob("jobs/*")} - {record.folder for record in readable}:
+        try:
+            if folder.is_dir() and folder.stat().st_mtime > newest.facts["created"]:
+                Record.open(folder)  # it may have been made just now
+        except OSError:
+            continue
+        except Error:
+            raise UsageError(
+                f"The record in {folder} cannot be read, and may be the last. Give a job's id, such as "
+                f"{newest.id}, or delete that folder."
+            ) from None
+    return newest
 
 
 def _names() -> list[str]:

@@ -10,12 +10,10 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from torchgang._client.feed import Piece
+from torchgang._client.feed import NOTICE, Piece
 from torchgang._client.screen import Screen
 from torchgang._wire.messages import STDERR, STDOUT, Terminal
 
-# Streams of torchgang's own: a word to the user, and the full traceback of a rank.
-NOTICE, TRACEBACK = "notice", "traceback"
 # Rank 0's first output waits this long, to learn whether it will need a prefix.
 _LISTEN = 0.3
 
@@ -111,8 +109,9 @@ class Console:
             text = ""
         if text != self._status_shown:
             self._status_shown = text
+            # It starts at the cursor and puts that back, which spares the caller's own unfinished line.
             # With wrapping off it takes one row, however long it is.
-            sys.stderr.write("\r\x1b[K" + f"\x1b[?7l\x1b[2m{text}\x1b[0m\x1b[?7h\r" * bool(text))
+            sys.stderr.write("\x1b[K" + f"\x1b7\x1b[?7l\x1b[2m {text}\x1b[0m\x1b[?7h\x1b8" * bool(text))
             sys.stderr.flush()
 
     def close(self) -> None:

@@ -14,7 +14,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchgang._client.record import HEARTBEAT, write_whole
+from torchgang._client.files import write_whole
+from torchgang._client.record import HEARTBEAT
 
 if TYPE_CHECKING:
     from torchgang._client.progress import Progress
@@ -63,6 +64,7 @@ def _run() -> None:
         renewed = time.monotonic() if renew else renewed
         for job in jobs:
             with contextlib.suppress(OSError, RuntimeError):
+                job.record.keep_alive()
                 if renew:
                     os.utime(job.record.folder)
                 _take_requests(job)

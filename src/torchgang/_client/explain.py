@@ -27,8 +27,12 @@ def explain(
     log: Path | None,
     localize: Callable[[str], str] = str,
     name: str = "",
+    unwritten: bytes = b"",
 ) -> str:
-    """`log` and `name` are those of the first report's rank. `localize` turns a node's paths into ours."""
+    """`log`, what is `unwritten` at its end, and `name` are those of the first report's rank.
+
+    `localize` turns a node's paths into ours.
+    """
     root = reports[0].failure
     where = f" on {reports[0].host}" if reports[0].host else ""
     if root.kind == "hang":
@@ -46,7 +50,7 @@ def explain(
         headline = f"{_EVENTS.get(root.kind, 'the job could not start')}{where}: {root.summary}"
     details = shorten(root.traceback)
     if root.kind in ("signal", "exit") and log:
-        tail = _tail(log)
+        tail = unwritten.decode(errors="replace") or _tail(log)
         if stack := _crash_stack(localize(tail)):
             details = shorten(stack)
         elif last_lines := [line for line in tail.splitlines() if line.strip()][-6:]:

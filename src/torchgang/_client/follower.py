@@ -9,8 +9,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from torchgang._client import desk
-from torchgang._client.console import NOTICE
-from torchgang._client.feed import Piece
+from torchgang._client.feed import NOTICE, Piece
 from torchgang._client.record import HEARTBEAT, Record
 from torchgang._client.tails import Tails
 from torchgang._errors import Error
@@ -57,7 +56,8 @@ class Follower:
                 return
             if self.record.place is None:
                 if not self.record.in_use() and not self._reread():
-                    self._write_end(Standing("the process that ran it has died", State.FAILED))
+                    standing = Standing("the process that ran it has died", State.FAILED)
+                    self._write_end(standing, self.record.last_sign_of_life())
                 return
             try:
                 self._refresh_from_cluster()
@@ -195,7 +195,7 @@ class Follower:
             f"The process on {host} that runs job {self.record.id} does not answer. Is it suspended?"
         )
 
-    def _write_end(self, standing: Standing) -> None:
+    def _write_end(self, standing: Standing, when: float | None = None) -> None:
         """For a job whose own process could not."""
         assert standing.ending is not None
         lead = "the job could not start" if standing.kind == "placement" else "the job has not finished"
@@ -203,7 +203,7 @@ class Follower:
         self.record.update(
             state=standing.ending.value,
             reason=None,
-            ended=time.time(),
+            ended=when or time.time(),
             failure={**failure, "text": f"{lead}: {standing.reason}"}
             if standing.ending is State.FAILED
             else None,

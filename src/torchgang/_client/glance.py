@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchgang._client.record import Record
@@ -40,8 +40,18 @@ def notebook_display() -> Any:
     return None
 
 
-def as_text(inner: str) -> str:
-    """The classes keep notebooks from reading dollar signs as formulas."""
+def as_html(rows: Sequence[Sequence[str]], caption: str = "", bold: str | None = None) -> str:
+    """The first row is the head. `bold` is the first cell of a row that stands out."""
+
+    def row(texts: Sequence[str], tag: str) -> str:
+        style = ' style="font-weight:bold"' if texts[0] == bold else ""
+        cells = (f'<{tag} style="text-align:left">{html.escape(printable(text))}</{tag}>' for text in texts)
+        return f"<tr{style}>{''.join(cells)}</tr>"
+
+    body = "".join(row(texts, "td") for texts in rows[1:])
+    lead = f"<p>{html.escape(printable(caption))}</p>" if caption else ""
+    inner = f"{lead}<table><thead>{row(rows[0], 'th')}</thead><tbody>{body}</tbody></table>"
+    # The classes keep notebooks from reading dollar signs as formulas.
     return f'<div class="tex2jax_ignore mathjax_ignore">{inner}</div>'
 
 
@@ -64,14 +74,7 @@ def line(record: Record, status: Status) -> str:
 
 def table(record: Record, status: Status) -> str:
     cells = [*facts(record, status).items(), *_latest(record).items()]
-    head, body = (
-        "".join(
-            f'<{tag} style="text-align:left">{html.escape(printable(cell[at]))}</{tag}>' for cell in cells
-        )
-        for at, tag in enumerate(("th", "td"))
-    )
-    title = html.escape(printable(f"{record.facts['target']['name']}, job {record.id}"))
-    return as_text(f"<p>{title}</p><table><tr>{head}</tr><tr>{body}</tr></table>")
+    return as_html(list(zip(*cells, strict=True)), f"{record.facts['target']['name']}, job {record.id}")
 
 
 def _latest(record: Record) -> dict[str, str]:

@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import Any
 
 from torchgang._client import commission, desk, head
-from torchgang._client.record import Record, write_at, write_whole
+from torchgang._client.files import write_at, write_whole
+from torchgang._client.record import Record
 from torchgang._errors import Error
 from torchgang._wire.frames import MAX_BODY
 

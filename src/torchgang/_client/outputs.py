@@ -8,7 +8,8 @@ import os
 import shutil
 from pathlib import Path
 
-from torchgang._client.record import Record, write_at
+from torchgang._client.files import write_at
+from torchgang._client.record import Record
 from torchgang._control.plan import JobPlan
 from torchgang._wire.messages import KEPT_DAYS, Collected, Output, Want
 from torchgang._wire.patterns import is_asked_for

@@ -43,6 +43,7 @@ _TRAVELLING_VARIABLES = (
     "TORCH_LOGS",
     "TORCH_SHOW_CPP_STACKTRACES",
 )
+_LONGEST_TEXT = 128 << 10
 
 
 @dataclass(frozen=True)
@@ -193,6 +194,9 @@ def _own_copy(file: IO[bytes]) -> IO[bytes]:
 def _check_size(roles: Sequence[RolePlan], copies: int, code: Code | None) -> None:
     """Each travels in one frame, and a node's workers have their arguments in one together."""
     for role in roles:
+        _check_for_exec("`env`", {name: f"{name}={value}" for name, value in role.options.env.items()})
+        if role.program.kind == "executable":
+            _check_for_exec("the arguments", {f"number {at}": text for at, text in enumerate(role.args, 1)})
         parts = {
             "the values of `env`": len(json.dumps(role.options.env)),
             "the arguments of a node's workers": len(json.dumps(role.args)) * copies,
@@ -205,6 +209,17 @@ def _check_size(roles: Sequence[RolePlan], copies: int, code: Code | None) -> No
                 f"The job's description takes {show_size(size)}, and the limit is {show_size(most)}. Most is "
                 f"{max(parts, key=parts.__getitem__)}. Make those smaller, or pass them in a file."
             )
+
+
+def _check_for_exec(what: str, texts: Mapping[str, str]) -> None:
+    """Linux starts no program with more."""
+    sizes = {name: len(text.encode(errors="replace")) for name, text in texts.items()}
+    largest, most = max(sizes, key=sizes.__getitem__, default=""), max(2 << 20, os.sysconf("SC_ARG_MAX"))
+    if sizes and (sizes[largest] >= _LONGEST_TEXT or sum(sizes.values()) >= most):
+        raise UsageError(
+            f"Of {what}, {largest} takes {sizes[largest]:,} bytes, and all take {sum(sizes.values()):,}. A "
+            f"process takes 128 KiB for each, and {show_size(most)} together. Pass large values in a file."
+        )
 
 
 def _role(part: Part, program: Program) -> RolePlan:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import shutil
 import threading
@@ -10,12 +9,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from torchgang._client.console import NOTICE, TRACEBACK
 from torchgang._client.explain import explain
-from torchgang._client.feed import Feed, Piece
+from torchgang._client.feed import NOTICE, TRACEBACK, Feed, Piece
+from torchgang._client.files import write_at
 from torchgang._client.outputs import Outputs
 from torchgang._client.ranklog import RankLog
-from torchgang._client.record import Record, write_at
+from torchgang._client.record import Record
 from torchgang._control.placing import Pool
 from torchgang._control.plan import JobPlan, Outcome, Report
 from torchgang._control.recovery import RESIZE
@@ -71,6 +70,7 @@ class Progress:
         self._ends = {path: _size(path) for path in (record.metrics, record.timeline)}
         self._room = {"output": plan.most_log_bytes, METRICS: plan.most_log_bytes}
         self._logs: dict[int, RankLog] = {}
+        self._logs_are_whole = True
         self._sizes: dict[Path, int] = {}
 
     # For the user's threads
@@ -147,6 +147,8 @@ class Progress:
         else:
             if self._has_room("output", body):
                 self._log(message.rank).write(message.stream, body)
+            else:
+                self._log(message.rank).skip(body)
             self._show(message.rank, message.stream, body)
 
     def retrying(self, failed: Outcome, plan: str) -> None:
@@ -253,14 +255,15 @@ class Progress:
 
     def _explain(self, reports: tuple[Report, ...], log: Path | None) -> str:
         plan, workers = self.plan, self.record.workers()
-        name = self.record.name_of(reports[0].failure.rank)
+        rank = reports[0].failure.rank
+        name, end = self.record.name_of(rank), b"" if rank is None else self._log(rank).unwritten_end
         if not plan.remote:
-            return explain(reports, workers, log, name=name)
+            return explain(reports, workers, log, name=name, unwritten=end)
         from torchgang._client import hints
 
         roots = self.outputs.roots
         localize = functools.partial(hints.as_on_the_caller, roots=roots)
-        text = explain(reports, workers, log, localize, name)
+        text = explain(reports, workers, log, localize, name, end)
         hint = (
             hints.hint(text, plan, reports[0], self._left_out, roots)
             if log and reports[0].failure.kind != "hang"
@@ -275,8 +278,13 @@ class Progress:
 
     def _log(self, rank: int) -> RankLog:
         if rank not in self._logs:
-            self._logs[rank] = RankLog(self.record.log(self.status.attempt, rank))
+            self._logs[rank] = RankLog(self.record.log(self.status.attempt, rank), self._cannot_write)
         return self._logs[rank]
+
+    def _cannot_write(self, error: OSError) -> None:
+        if self._logs_are_whole:
+            self._logs_are_whole = False
+            self.tell(f"the job goes on, but its logs in {self.record.logs} have gaps: {error.strerror}")
 
     def _has_room(self, kind: str, data: bytes) -> bool:
         had_room, self._room[kind] = self._room[kind] >= 0, self._room[kind] - len(data)
@@ -288,9 +296,11 @@ class Progress:
         return self._room[kind] >= 0
 
     def _add_lines(self, path: Path, data: bytes) -> None:
-        with contextlib.suppress(OSError):
+        try:
             write_at(path, self._ends[path], data)
             self._ends[path] += len(data)
+        except OSError as error:
+            self._cannot_write(error)
 
     def _append(self, path: Path, data: bytes) -> None:
         """What the disk has no room for is kept in memory, where this process can still load it."""

@@ -10,13 +10,17 @@ import fcntl
 import functools
 import json
 import os
+import shutil
 import socket
 import tempfile
+import threading
 import time
 from pathlib import Path
 from typing import IO, Any
 
-from torchgang._errors import Error, UsageError, warn
+from torchgang._client import refuge
+from torchgang._client.files import write_at, write_whole
+from torchgang._errors import Error, UsageError
 from torchgang._settings import home
 from torchgang._spec import JobOptions, State, Status, without_secrets
 from torchgang._version import __version__
@@ -26,6 +30,7 @@ from torchgang._wire.messages import Program
 FORMAT = 1
 HEARTBEAT = 60.0  # whoever runs a job renews the date of its folder so often
 _SILENCE = 3600.0  # long, because it compares two machines' clocks
+_SPARE, _SPARE_SIZE = ".spare", 16 << 10  # room for the last job.json
 
 
 def new_id() -> str:
@@ -37,28 +42,12 @@ class Record:
         self.folder = folder
         self.facts = facts
         self.lock = lock
+        self._writing = threading.RLock()
         self.in_memory: dict[Path, IO[bytes]] = {}  # results for which the disk had no room
 
     @classmethod
     def create(cls, program: Program, options: JobOptions, engine: str, name: str | None = None) -> Record:
         name = name or new_id()
-        folder = home() / "jobs" / name
-        try:
-            folder.mkdir(mode=0o700, parents=True)
-        except OSError as error:
-            if options.detach:
-                raise UsageError(
-                    f"A detached job needs a record, and {home()} cannot hold one ({error.strerror}). "
-                    "Set TORCHGANG_HOME to a folder that you can write to."
-                ) from None
-            folder = _elsewhere(name, error)
-            warn(
-                f"Job records cannot be kept in {home()} ({error.strerror}), so they go to "
-                f"{folder.parent.parent}. Set TORCHGANG_HOME to a folder that you can write to."
-            )
-        lock = os.open(folder, os.O_RDONLY)
-        with contextlib.suppress(OSError):
-            fcntl.flock(lock, fcntl.LOCK_EX)
         location = options.checkpoint_dir and without_secrets(options.checkpoint_dir)
         # Neither arguments nor the values of variables: they may be secrets.
         facts = {
@@ -71,8 +60,31 @@ class Record:
             "created": time.time(),
             "host": socket.gethostname(),
         }
-        record = cls(folder, facts, lock)
-        record.update(state=State.PENDING.value, attempt=0, reason=None, ended=None, failure=None)
+        facts.update(state=State.PENDING.value, attempt=0, reason=None, ended=None, failure=None)
+        try:
+            return cls._begin(home() / "jobs" / name, facts)
+        except OSError as error:
+            if options.detach:
+                raise UsageError(
+                    f"A detached job needs a record, and {home()} cannot hold one ({error.strerror}). "
+                    "Set TORCHGANG_HOME to a folder that you can write to."
+                ) from None
+            folder = refuge.instead_of_home(error) / "jobs" / name
+        with contextlib.suppress(OSError):
+            return cls._begin(folder, facts)
+        return cls(folder, facts)  # no disk has room, so only this process knows of the job
+
+    @classmethod
+    def _begin(cls, folder: Path, facts: dict[str, Any]) -> Record:
+        folder.mkdir(mode=0o700, parents=True)
+        record = cls(folder, facts, _locked(folder))
+        try:
+            write_at(folder / _SPARE, 0, b" " * _SPARE_SIZE)
+            write_whole(folder / "job.json", _encoded(facts))
+        except OSError:
+            record.unlock()
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
         return record
 
     @classmethod
@@ -144,6 +156,8 @@ class Record:
 
     def set_place(self, place: dict[str, Any]) -> None:
         write_whole(self.folder / "place.json", json.dumps(place).encode())
+        if place.get("own_record"):
+            (self.folder / _SPARE).unlink(missing_ok=True)
 
     @property
     def spool(self) -> Path:
@@ -194,9 +208,44 @@ class Record:
         )
 
     def update(self, **facts: Any) -> None:
-        self.facts.update(facts)
-        with contextlib.suppress(OSError):
-            write_whole(self.folder / "job.json", json.dumps(self.facts).encode() + b"\n")
+        with self._writing, contextlib.suppress(OSError):
+            self.facts.update(facts)
+            if self._was_deleted():
+                self._reclaim()
+            try:
+                write_whole(self.folder / "job.json", _encoded(self.facts))
+            except OSError:
+                if not self.ended:
+                    raise
+                self._end_in_spare()
+            if self.ended:
+                (self.folder / _SPARE).unlink()
+
+    def keep_alive(self) -> None:
+        """Logs bring back the folder of a deleted record, but neither its mode nor its lock."""
+        with self._writing:
+            if self.folder.exists() and self._was_deleted():
+                self.update()
+
+    def _was_deleted(self) -> bool:
+        if self.lock is None:
+            return False
+        return not self.folder.exists() or not os.path.samestat(os.fstat(self.lock), self.folder.stat())
+
+    def _reclaim(self) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.folder.chmod(0o700)
+        self.unlock()
+        self.lock = _locked(self.folder)
+
+    def _end_in_spare(self) -> None:
+        """A full disk still has the blocks that were set aside."""
+        facts = self.facts
+        if len(_encoded(facts)) > _SPARE_SIZE:
+            failure = facts["failure"] and {**facts["failure"], "text": facts["failure"]["text"][:1000]}
+            facts = {**facts, "failure": failure, "history": [], "outputs": [], "unsaved": {}}
+        write_at(self.folder / _SPARE, 0, _encoded(facts), truncate=True)
+        (self.folder / _SPARE).replace(self.folder / "job.json")
 
     def move_to_memory(self, path: Path, size: int) -> None:
         """The first bytes of a file that can grow no more."""
@@ -210,11 +259,12 @@ class Record:
             path.unlink()
 
     def unlock(self) -> None:
-        if self.lock is not None:
-            with contextlib.suppress(OSError):
-                fcntl.flock(self.lock, fcntl.LOCK_UN)  # forked children share the lock
-            os.close(self.lock)
-            self.lock = None
+        with self._writing:
+            if self.lock is not None:
+                with contextlib.suppress(OSError):
+                    fcntl.flock(self.lock, fcntl.LOCK_UN)  # forked children share the lock
+                os.close(self.lock)
+                self.lock = None
 
     def in_use(self) -> bool:
         """Whether its caller still runs the job. The lock goes with a caller that is killed."""
@@ -235,41 +285,20 @@ class Record:
     def silence(self) -> float:
         return time.time() - self.folder.stat().st_mtime
 
-
-def _elsewhere(name: str, problem: OSError) -> Path:
-    for parent in (None, "/dev/shm"):
-        with contextlib.suppress(OSError):
-            (folder := Path(tempfile.mkdtemp(prefix="torchgang-", dir=parent), name)).mkdir()
-            return folder
-    raise UsageError(
-        f"Neither {home()} ({problem.strerror}) nor a temporary folder can hold the job's record. "
-        "Set TORCHGANG_HOME to a folder that you can write to."
-    )
+    def last_sign_of_life(self) -> float:
+        times = [self.facts["created"]]
+        for path in (self.folder, *self.logs.glob("*"), self.log(self.facts["attempt"], 0)):
+            with contextlib.suppress(OSError):
+                times.append(path.stat().st_mtime)
+        return float(max(times))
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    """A reader finds the old content or all of the new."""
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    try:
-        write_at(draft, 0, data)
-        draft.replace(path)
-    except OSError:
-        draft.unlink(missing_ok=True)
-        raise
+def _locked(folder: Path) -> int:
+    lock = os.open(folder, os.O_RDONLY)
+    with contextlib.suppress(OSError):
+        fcntl.flock(lock, fcntl.LOCK_EX)
+    return lock
 
 
-def write_at(path: Path, offset: int, data: bytes, truncate: bool = False) -> None:
-    """Opens the file each time, so that a large gang needs no descriptors."""
-    try:
-        fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-    except FileNotFoundError:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-    try:
-        written = 0
-        while written < len(data):
-            written += os.pwrite(fd, memoryview(data)[written:], offset + written)
-        if truncate:
-            os.ftruncate(fd, offset + written)
-    finally:
-        os.close(fd)
+def _encoded(facts: dict[str, Any]) -> bytes:
+    return json.dumps(facts).encode() + b"\n"

@@ -7,8 +7,7 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from torchgang._client.console import NOTICE
-from torchgang._client.feed import Piece
+from torchgang._client.feed import NOTICE, Piece
 from torchgang._client.record import Record
 from torchgang._wire.messages import STDOUT
 

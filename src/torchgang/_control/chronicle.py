@@ -52,10 +52,8 @@ class Chronicle:
 
     def _close_round(self, last: bool) -> None:
         views, self._views = [view for view in self._views if view.memory], []
-        working = [view for view in views if not view.in_collective]
-        if len(working) < len(views):
-            for view in working:
-                self._awaited[view.rank] += (self._polled - self._polled_before) / len(working)
+        for rank, share in _shares_of_the_wait(views).items():
+            self._awaited[rank] += (self._polled - self._polled_before) * share
         # Ever fewer are kept, and fewer of a large gang, so that the file stays small.
         pause = (self._polled - self._began) * max(1 / 200, len(self._awaited) / 50_000)
         if views and (last or self._polled - self._kept >= pause):
@@ -71,3 +69,16 @@ class Chronicle:
     def _note(self, **facts: Any) -> None:
         line = {"attempt": self._attempt, "time": round(time.time(), 3), **facts}
         self._lines.append(json.dumps(line, separators=(",", ":")).encode() + b"\n")
+
+
+def _shares_of_the_wait(views: list[View]) -> dict[int, float]:
+    """For each group with ranks in a collective, its other members share the blame."""
+    working = {view.rank: view for view in views if not view.in_collective and view.state != "foreign"}
+    groups = {(view.apart, *(view.members or ())) for view in views if view.in_collective}
+    shares: dict[int, float] = {}
+    for joining, *members in groups:
+        absent = [
+            rank for rank in members or working if rank in working and (joining or not working[rank].apart)
+        ]
+        shares.update({rank: max(shares.get(rank, 0), 1 / len(absent)) for rank in absent})
+    return shares

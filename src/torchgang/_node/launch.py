@@ -15,6 +15,8 @@ from torchgang._wire.messages import Assignment
 from torchgang._wire.processes import command
 from torchgang._worker import entry
 
+_MOST_SHOWN = 512  # arguments, and letters of each
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -84,7 +86,8 @@ def _become_worker(launch: Launch, keeper: int) -> NoReturn:
     arguments = [program.name, *worker.args]
     if program.kind != "executable":
         # The entry takes its orders from the channel. The rest is there for `ps` and `pgrep`.
-        arguments = command("worker", launch.channel, *arguments, python=program.python)
+        shown = (text[:_MOST_SHOWN] for text in arguments[:_MOST_SHOWN])
+        arguments = command("worker", launch.channel, *shown, python=program.python)
     try:
         os.execvpe(arguments[0], arguments, launch.env)
     except OSError as error:

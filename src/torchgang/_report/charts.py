@@ -6,20 +6,17 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from torchgang._report.curve import Curve, Point
 from torchgang._report.page import Markup, join, tag
 
 _WIDTH, _HEIGHT = 340, 170
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 12, 8, 32
-_MOST_POINTS = 600
 _COLOURS = ("#2f7ed8", "#e8710a", "#1a9e77", "#a64fd6", "#d6336c", "#0aa5c2", "#b08900", "#7d8590")
-_LARGEST = 1e300  # so that a difference of two stays finite
-
-Point = tuple[float, float]
 
 
 class Series(NamedTuple):
     name: str
-    points: Sequence[Point]
+    points: Sequence[Point] | Curve
     colour: int = 0
     joined: bool = True
 
@@ -62,14 +59,18 @@ class _Axis:
 def plot(
     title: str, across: str, series: Sequence[Series], from_zero: bool = False, names: Sequence[str] = ()
 ) -> Markup:
-    """Nothing, if no point can be drawn. `names` are for the places 0, 1, 2 and so on across."""
-    series = [each._replace(points=_thinned(each.points)) for each in series]
-    if not (points := [point for each in series for point in each.points]):
+    """Nothing, if there is no point. `names` are for the places 0, 1, 2 and so on across."""
+    curves = [each.points if isinstance(each.points, Curve) else Curve(each.points) for each in series]
+    points = [point for curve in curves for run in curve.runs() for point in run]
+    gaps = [at for curve in curves for at in curve.gaps]
+    if not points and not gaps:
         return Markup()
     margins = [-0.5, len(names) - 0.5] if names else []
     scattered = not series[0].joined
-    x = _Axis([*(at for at, _ in points), *margins], _LEFT + 6, _WIDTH - _RIGHT, scattered)
-    y = _Axis([*(value for _, value in points), *[0] * from_zero], _HEIGHT - _BOTTOM, _TOP, True)
+    x = _Axis([*(at for at, _ in points), *gaps, *margins], _LEFT + 6, _WIDTH - _RIGHT, scattered)
+    y = _Axis(
+        [*(value for _, value in points), *[0] * (from_zero or not points)], _HEIGHT - _BOTTOM, _TOP, True
+    )
     parts = [_label(across, (_LEFT + _WIDTH) / 2, _HEIGHT - 3)]
     for place, text in y.ticks(4):
         parts += [
@@ -78,15 +79,22 @@ def plot(
         ]
     marks = [(x.place(at), name[: 48 // len(names) or 1]) for at, name in enumerate(names)] or x.ticks(5)
     parts += [_label(text, place, _HEIGHT - _BOTTOM + 15) for place, text in marks]
-    for each in series:
+    for each, curve in zip(series, curves, strict=True):
         moves = "".join(
             f"{'L' if each.joined and number else 'M'}{x.place(at)} {y.place(value)}h0"
-            for number, (at, value) in enumerate(each.points)
+            for run in curve.runs()
+            for number, (at, value) in enumerate(run)
         )
-        width = 1.6 if each.joined and len(each.points) > 1 else 6
+        width = 1.6 if "L" in moves else 6
         pen = {"stroke": _colour(each.colour), "stroke_width": width, "stroke_linecap": "round"}
         parts.append(tag("path", tag("title", each.name), d=moves, fill="none", **pen))
-    return tag("figure", tag("figcaption", title), _picture(title, _WIDTH, _HEIGHT, parts))
+    caption = [title]
+    if gaps:
+        share = f"{sum(curve.undrawable for curve in curves):,} of {sum(curve.count for curve in curves):,}"
+        caption.append(
+            tag("span", f" {share} are NaN or infinite, from {across} {min(gaps):.9g}", class_="failed")
+        )
+    return tag("figure", tag("figcaption", *caption), _picture(title, _WIDTH, _HEIGHT, parts))
 
 
 def grid(plots: Iterable[Markup]) -> Markup:
@@ -140,17 +148,3 @@ def _label(text: str, x: float, y: float, anchor: str = "middle") -> Markup:
 
 def _colour(number: int) -> str:
     return _COLOURS[number % len(_COLOURS)]
-
-
-def _thinned(points: Sequence[Point]) -> list[Point]:
-    """The lowest and highest of each stretch stay, so that no spike is lost."""
-    points = [point for point in points if abs(point[0]) < _LARGEST and abs(point[1]) < _LARGEST]
-    if len(points) <= _MOST_POINTS:
-        return points
-    size = math.ceil(2 * len(points) / _MOST_POINTS)
-    stretches = (points[start : start + size] for start in range(0, len(points), size))
-    return [point for part in stretches for point in sorted({min(part, key=_value), max(part, key=_value)})]
-
-
-def _value(point: Point) -> float:
-    return point[1]

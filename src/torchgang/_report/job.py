@@ -14,7 +14,8 @@ from torchgang._client import glance
 from torchgang._client.explain import recount
 from torchgang._client.record import Record
 from torchgang._report import charts, history
-from torchgang._report.charts import Bar, Point, Series
+from torchgang._report.charts import Bar, Series
+from torchgang._report.curve import Curve
 from torchgang._report.page import Markup, join, section, table, tag
 from torchgang._wire import measures
 
@@ -108,21 +109,25 @@ class JobReport:
         return join([*parts, tag("pre", earlier) if earlier else ""])
 
     def _metrics(self) -> Markup:
-        curves: dict[str, dict[tuple[int, int], list[Point]]] = {}
+        curves: dict[str, dict[tuple[int, int], Curve]] = {}
+        names, ranks = set[str](), set[int]()
         for each in measures.read(self._record.metrics):
-            for name, value in each.numbers.items() if not each.returned else ():
-                curves.setdefault(name, {}).setdefault((each.attempt, each.rank), []).append(
-                    (each.step, value)
-                )
+            if len(ranks) < _MOST_RANKS:
+                ranks.add(each.rank)
+            for name, value in each.numbers.items() if each.rank in ranks and not each.returned else ():
+                names.add(name)
+                if name in curves or len(curves) < _MOST_METRICS:
+                    parts = curves.setdefault(name, collections.defaultdict(Curve))
+                    parts[each.attempt, each.rank].add((each.step, value))
         plots = (
             charts.plot(
                 name, "step", [Series(f"attempt {a}, {self._name(r)}", parts[a, r], a + r) for a, r in parts]
             )
-            for name, parts in itertools.islice(curves.items(), _MOST_METRICS)
+            for name, parts in curves.items()
         )
-        more = f"{_MOST_METRICS} of {len(curves)} metrics are shown."
+        more = f"{_MOST_METRICS} of {len(names)} metrics are shown."
         return join(
-            [charts.grid(plots), tag("p", more, class_="faint") if len(curves) > _MOST_METRICS else ""]
+            [charts.grid(plots), tag("p", more, class_="faint") if len(names) > _MOST_METRICS else ""]
         )
 
     def _usage(self) -> Markup:

@@ -12,7 +12,8 @@ from datetime import datetime
 from typing import Any
 
 from torchgang._client import catalog, pool
-from torchgang._client.console import NOTICE, Display
+from torchgang._client.console import Display
+from torchgang._client.feed import NOTICE
 from torchgang._client.follower import Follower
 from torchgang._client.job import Job
 from torchgang._client.record import Record

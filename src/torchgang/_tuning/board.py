@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from torchgang._client import console, glance
-from torchgang._client.feed import Piece
+from torchgang._client.feed import NOTICE, Piece
 from torchgang._tuning import table
 from torchgang._tuning.results import RUNNING, Trial, best_of
 from torchgang._wire.messages import STDERR
@@ -47,7 +47,7 @@ class Board:
     def relay(self, number: int, pieces: list[Piece] | None) -> None:
         """A trial's output, and None at its end."""
         for piece in pieces or ():
-            if piece.stream == console.NOTICE:
+            if piece.stream == NOTICE:
                 text = piece.data.decode(errors="replace").removeprefix("torchgang: ").rstrip()
                 if text not in self._told and not text.startswith("waiting for GPUs"):
                     self._told = {text, *self._told} if len(self._told) < 100 else {text}
@@ -61,7 +61,7 @@ class Board:
         if pieces is None:
             self._consoles.pop(number).close()
         else:
-            self._consoles[number].show([piece for piece in pieces if piece.stream != console.NOTICE])
+            self._consoles[number].show([piece for piece in pieces if piece.stream != NOTICE])
 
     def draw(self, last: bool = False) -> float:
         """Returns the seconds after which it wants to be called again."""

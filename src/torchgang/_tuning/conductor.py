@@ -11,8 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from torchgang._client import pool
-from torchgang._client.console import NOTICE
-from torchgang._client.feed import Piece
+from torchgang._client.feed import NOTICE, Piece
 from torchgang._client.job import Job
 from torchgang._client.targets import Target
 from torchgang._errors import PlacementError

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torchgang._client import planning, pool, targets, verdict
-from torchgang._client.console import NOTICE
+from torchgang._client.feed import NOTICE
 from torchgang._client.job import Job
 from torchgang._control.plan import NodePlan
 from torchgang._errors import Error

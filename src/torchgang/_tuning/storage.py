@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from torchgang._client import refuge
 from torchgang._client.record import new_id
 from torchgang._errors import UsageError, require
 from torchgang._settings import home
@@ -71,7 +72,7 @@ class Store:
         self._optuna, self._stack, self._name = load_optuna(), stack, name or "search"
         self.given: Any = os.fsdecode(storage) if isinstance(storage, os.PathLike) else storage
         if storage is None:
-            self.given = str(home() / "searches" / new_id())
+            self.given = str(_new_folder())
         if not isinstance(self.given, str | self._optuna.storages.BaseStorage) or self.given == "":
             refuse("storage", storage, "give a folder, a database's URL, or an Optuna storage")
         is_text = isinstance(self.given, str)
@@ -151,7 +152,15 @@ class Store:
         self.backend = self._optuna.storages.JournalStorage(backend)
 
     def _lock(self, folder: Path) -> None:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            if not folder.is_relative_to(home()):
+                raise
+            raise UsageError(
+                f"A search in a database keeps its trials' results in {home()}, which takes no files "
+                f"({error.strerror}). Set TORCHGANG_HOME, or give a folder as `storage`."
+            ) from None
         self._stack.callback(os.close, fd := os.open(folder, os.O_RDONLY))
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -173,6 +182,15 @@ class Store:
             reason = getattr(error, "strerror", None) or " ".join(str(error).split())[:300] or repr(error)
             reason = without_secrets(str(self.given), reason).rstrip(".")
             raise UsageError(f"storage={self.shown} cannot be used: {reason}. Give another.") from None
+
+
+def _new_folder() -> Path:
+    name = Path("searches", new_id())
+    try:
+        (home() / name).mkdir(parents=True)
+    except OSError as error:
+        return refuge.instead_of_home(error) / name
+    return home() / name
 
 
 def _drop_torn_line(journal: Path) -> None:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import collections
-import html
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from torchgang._client.glance import as_text
+from torchgang._client import glance
 from torchgang._tuning.space import label
 
 if TYPE_CHECKING:
@@ -18,7 +17,7 @@ Cells = list[list[str]]  # the first row is the head
 
 def show(value: object) -> str:
     text = f"{value:.5g}" if isinstance(value, float) else value if isinstance(value, str) else label(value)
-    return "".join(letter if letter.isprintable() else " " for letter in text)
+    return glance.printable(text)
 
 
 def assignments(trial: Trial) -> str:
@@ -60,11 +59,4 @@ def as_lines(rows: Cells) -> list[str]:
 
 
 def as_html(rows: Cells, caption: str = "", best: Trial | None = None) -> str:
-    def row(texts: list[str], tag: str) -> str:
-        style = ' style="font-weight:bold"' if best and texts[0] == str(best.number) else ""
-        inner = "".join(f'<{tag} style="text-align:left">{html.escape(text)}</{tag}>' for text in texts)
-        return f"<tr{style}>{inner}</tr>"
-
-    body = "".join(row(texts, "td") for texts in rows[1:])
-    lead = f"<p>{html.escape(caption)}</p>" if caption else ""
-    return as_text(f"{lead}<table><thead>{row(rows[0], 'th')}</thead><tbody>{body}</tbody></table>")
+    return glance.as_html(rows, caption, str(best.number) if best else None)

@@ -24,9 +24,20 @@ def visible_gpus(env: Mapping[str, str]) -> tuple[str, ...]:
 
 
 @functools.cache
-def _installed_gpus() -> tuple[str, ...]:
+def ask_driver() -> tuple[str, str]:
+    """What `nvidia-smi` lists, and why it has failed. Both are empty where it is not installed."""
     try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return ()
+        done = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60)
+    except OSError:
+        return "", ""
+    except subprocess.TimeoutExpired:
+        return "", "no answer in 60 s"
+    lines = [
+        line for line in (done.stdout + done.stderr).splitlines() if line and not line.startswith("GPU ")
+    ]
+    return done.stdout, [*lines, f"exit code {done.returncode}"][0] if done.returncode else ""
+
+
+def _installed_gpus() -> tuple[str, ...]:
+    listing = ask_driver()[0]
     return tuple(re.findall(r"UUID: (MIG-[^)]+)", listing) or re.findall(r"(?m)^GPU (\d+):", listing))

@@ -36,7 +36,7 @@ def parse(data: bytes) -> Iterator[Measure]:
             yield found._replace(step=int(found.step), values=dict(found.values), attempt=int(found.attempt))
 
 
-def read(path: os.PathLike[str]) -> list[Measure]:
+def read(path: os.PathLike[str]) -> Iterator[Measure]:
     with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-        return list(parse(file.read()))
-    return []
+        while lines := file.readlines(1 << 16):
+            yield from parse(b"".join(lines))

@@ -142,6 +142,7 @@ class View(_Encodable):
     waited: float = 0.0
     transferring: bool = False  # a checkpoint
     in_collective: bool = False  # at this moment, however briefly
+    apart: bool = False  # it has no process group
     cpu: float = 0.0  # seconds, with those of its children
     memory: int = 0  # resident, without its children's
 

@@ -4,24 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import glob
 import os
 import platform
 import socket
+import sys
 import time
 import warnings
+from pathlib import Path
 from typing import Any
 
-from torchgang._wire.devices import visible_gpus
+from torchgang._wire.devices import ask_driver, visible_gpus
 from torchgang._worker.context import context
 from torchgang._worker.group import best_backend
 
 PATIENCE = 15.0
 _CPU_BYTES, _GPU_BYTES = 8 << 20, 128 << 20
 _MEASURING_TIME = 0.5
+_NVIDIA = "0x10de"
 
 
 def examine() -> dict[str, Any]:
-    import torch
+    try:
+        import torch
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        return {
+            "host": socket.gethostname(),
+            "torch_problem": f"{sys.executable} cannot import torch: {reason}",
+        }
 
     shared = 0
     with contextlib.suppress(OSError):
@@ -33,10 +44,29 @@ def examine() -> dict[str, Any]:
         "Python": ".".join(platform.python_version_tuple()[:2]),
         "torch": str(torch.__version__),
         "shared_memory": shared,
-        "offered": len(visible_gpus(os.environ)),
+        "offered": len(visible_gpus(os.environ)) or _unlisted_gpus(),
+        "driver_problem": _driver_problem(),
         "gpus": gpus,
         "gpu_problem": problem,
     }
+
+
+def _unlisted_gpus() -> int:
+    """A container may have the devices without `nvidia-smi`."""
+    known = "CUDA_VISIBLE_DEVICES" in os.environ or any(ask_driver())
+    return 0 if known else len(glob.glob("/dev/nvidia[0-9]*"))
+
+
+def _driver_problem() -> str:
+    """Nodes without GPUs often have `nvidia-smi` too."""
+    if "CUDA_VISIBLE_DEVICES" in os.environ and not visible_gpus(os.environ):
+        return ""
+    problem = ask_driver()[1]
+    cards = Path("/sys/bus/pci/devices").glob("*/vendor")
+    no_card = "couldn't communicate" in problem and not any(
+        each.read_text().strip() == _NVIDIA for each in cards
+    )
+    return "" if no_card or problem.startswith("No devices") else problem
 
 
 def _try_gpus(torch: Any) -> tuple[list[str], str]:
@@ -57,11 +87,11 @@ def _try_gpus(torch: Any) -> tuple[list[str], str]:
     return names, ""
 
 
-def reduce() -> dict[str, Any]:
+def reduce(may_use_gpus: bool) -> dict[str, Any]:
     import torch
     import torch.distributed as dist
 
-    backend, ranks = best_backend(), context().world_size
+    backend, ranks = best_backend() if may_use_gpus else "gloo", context().world_size
     device = context().device if backend == "nccl" else "cpu"
     if backend == "nccl":
         torch.cuda.set_device(device)

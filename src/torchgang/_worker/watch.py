@@ -49,14 +49,15 @@ class Watcher:
         self._channel.send(Polled(*self._channel.key, message.round, [describe(view, lines, message.deep)]))
 
     def _look(self, view: View, lines: list[Line]) -> View:
-        """The costly part is done only once the worker has stood still from one poll to the next."""
+        """The recorder's costly entries are read only for a worker that stands still, or has subgroups."""
         status = [part for dump in _dumps(entries=False) for part in dump.get("pg_status", {}).values()]
         mark = lines, status, _counts(), checkpoints.transfers
         behind = any(part["last_enqueued_collective"] != part["last_completed_collective"] for part in status)
-        view = replace(view, in_collective=behind or bool(_call_in(lines)))
+        view = replace(view, in_collective=behind or bool(_call_in(lines)), apart=not _groups())
         if mark != self._mark:
             self._mark, self._since, self._waiting = mark, time.monotonic(), None
-            return view
+            found = _unfinished(view, lines) if behind and len(_groups()) > 1 else None
+            return replace(view, members=found.members) if found else view
         if self._waiting is None:
             self._waiting = (_unfinished(view, lines) if behind else None) or replace(
                 view, call=_call_in(lines)

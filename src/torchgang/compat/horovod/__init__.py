@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchgang._client import console, pool, targets
-from torchgang._client.feed import Piece
+from torchgang._client.feed import NOTICE, Piece
 from torchgang._errors import PlacementError, UsageError
 from torchgang._spec import JobOptions, refuse
 from torchgang._wire.devices import visible_gpus
@@ -76,7 +76,7 @@ class _DriverLog(console.Console):
         self._quiet = quiet
 
     def show(self, pieces: list[Piece]) -> float | None:
-        wanted = (each for each in pieces if not self._quiet or each.stream in (_TO_DRIVER, console.NOTICE))
+        wanted = (each for each in pieces if not self._quiet or each.stream in (_TO_DRIVER, NOTICE))
         return super().show(
             [each._replace(stream=STDOUT) if each.stream == _TO_DRIVER else each for each in wanted]
         )
