@@ -73,11 +73,13 @@ def failures(capsys, *flags):
 
 def test_the_doctor_explains_a_torch_that_is_broken_or_stuck(write, monkeypatch, capsys):
     module = write("broken/torch.py", "raise OSError('libcudnn.so.9: no such file')")
-    (text,) = failures(capsys, f"--env=PYTHONPATH={module.parent}").values()
+    monkeypatch.syspath_prepend(module.parent)
+    (text,) = failures(capsys).values()
     assert "cannot import torch: libcudnn.so.9: no such file. Install torch there" in text
     module = write("stuck/torch.py", "import time; time.sleep(600)")
     monkeypatch.setattr(doctor, "_WORK_TIME", 3)
-    text = failures(capsys, f"--env=PYTHONPATH={module.parent}")["nodes"]
+    monkeypatch.syspath_prepend(module.parent)
+    text = failures(capsys)["nodes"]
     assert "still busy after 3 s" in text and f'{module}", line 1' in text
 
 

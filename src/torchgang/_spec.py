@@ -153,6 +153,8 @@ def parse_size(name: str, value: object) -> int:
 
 
 def show_size(size: float) -> str:
+    if 0 < size < 2**20:
+        return f"{size / 2**10:.3g} KiB" if size < 1000 << 10 else "1 MiB"
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
 
 

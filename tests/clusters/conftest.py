@@ -10,7 +10,7 @@ import pytest
 
 # Short-lived JVMs spend most of their time in the optimizing compiler, the verifier and parallel collection.
 os.environ["JAVA_TOOL_OPTIONS"] = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData"
-os.environ["JAVA_TOOL_OPTIONS"] += " -XX:-BytecodeVerificationRemote"
+os.environ["JAVA_TOOL_OPTIONS"] += " -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
 
 pytest.register_assert_rewrite("frames", "work")
 

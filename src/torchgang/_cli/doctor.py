@@ -109,7 +109,8 @@ def _examine(engine: Engine, options: JobOptions) -> Iterator[Finding]:
         yield _all_reduce(engine, options, held, may_use_gpus=apart or bool(options.gpus_per_worker))
     finally:
         held.pool.hold(-1)
-        held.pool.retire().wait(30)
+        if not engine._lingers:
+            held.pool.retire().wait(30)
 
 
 def _blamed(text: str) -> str:

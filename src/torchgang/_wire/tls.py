@@ -21,6 +21,7 @@ def context(identity: str, server: bool) -> ssl.SSLContext:
     """`identity` is the certificate and then its key, as PEM."""
     made = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
     made.minimum_version = ssl.TLSVersion.TLSv1_3
+    made.set_ecdh_curve("prime256v1")  # with OpenSSL 3.0's default, a handshake can take four times as long
     made.check_hostname = False
     made.verify_mode = ssl.CERT_REQUIRED
     made.load_verify_locations(cadata=identity.partition(_CERTIFICATE_END)[0] + _CERTIFICATE_END)
