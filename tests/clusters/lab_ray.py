@@ -36,7 +36,7 @@ def wait_for(node, server):
 
 
 @contextlib.contextmanager
-def cluster(cpus=1):
+def cluster(cpus=1, **head_env):
     """Yields the nodes' servers by host. This process is connected as a driver."""
     import ray
 
@@ -45,9 +45,10 @@ def cluster(cpus=1):
         os.environ.update(quiet_env(home), HOME=home, RAY_ADDRESS=ADDRESS, RAY_TMPDIR="/tmp")
         options = [f"--node-ip-address={lab.CALLER}", "--num-cpus=0", "--include-dashboard=false"]
         options += ["--ray-client-server-port=10001", f"--temp-dir=/tmp/ray-{os.urandom(3).hex()}"]
-        servers = {
-            "head": subprocess.Popen([sys.executable, *_START, "--head", *options], stdout=log, stderr=log)
-        }
+        # gRPC's fork handlers now and then abort the child that is to serve a Ray client.
+        env = {**os.environ, "GRPC_ENABLE_FORK_SUPPORT": "0", **head_env}
+        command = [sys.executable, *_START, "--head", *options]
+        servers = {"head": subprocess.Popen(command, stdout=log, stderr=log, env=env)}
         try:
             servers.update({node: join(node, cpus) for node in nodes})
             for node in nodes:

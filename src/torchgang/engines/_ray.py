@@ -3,6 +3,7 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import importlib
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -16,6 +17,8 @@ from torchgang.engines._hosted import Call, Reservation, by_value, open_pool
 from torchgang.engines._packing import Amounts
 from torchgang.engines._remote import RemoteEngine, text_option
 
+# Ray's proxy now and then loses the server that it forks for a client.
+_LOST_SERVER = "Starting Ray client server failed|Proxy failed to Connect to backend"
 _STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 _LAUNCHED = "ray.io/node-group"  # the label of nodes that KubeRay or Ray's cluster launcher has started
 
@@ -126,16 +129,21 @@ class Ray(RemoteEngine):
 
     def _ray(self) -> Any:
         ray = require("ray", "on='ray'", "ray")
-        if not ray.is_initialized():
+        for tries_left in (1, 0):
             try:
-                ray.init(self.address, ignore_reinit_error=True)
+                if not ray.is_initialized():
+                    ray.init(self.address, ignore_reinit_error=True)
+                break
             except Exception as error:
-                raise PlacementError(f"Ray cannot be reached: {_reason(error)}.") from error
+                if not tries_left or not re.search(_LOST_SERVER, str(error)):
+                    raise PlacementError(f"Ray cannot be reached: {_reason(error)}.") from error
         return ray
 
 
 def _reason(error: Exception) -> str:
-    return " ".join(str(error).split())[:500].rstrip(".") or type(error).__name__
+    """Without the frames of a traceback that a server has sent."""
+    text = re.sub(r"(?m)^Traceback .*\n(?: .*\n)*", "", str(error))
+    return " ".join(text.split())[:500].rstrip(".") or type(error).__name__
 
 
 def _context(ray: Any) -> Any:
