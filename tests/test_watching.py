@@ -90,6 +90,15 @@ def test_the_doctor_does_not_take_a_broken_driver_for_a_machine_without_gpus(wri
     assert f"{said}. Reboot" in failures(capsys, f"--env=PATH={program.parent}")["GPUs"]
 
 
+def test_the_doctor_advises_on_a_scheduler_that_refuses_and_leaves_no_record(write, monkeypatch, capsys):
+    for name in ("sbatch", "sinfo", "squeue", "scontrol", "scancel", "srun"):
+        write(f"bin/{name}", "#!/bin/sh\necho 'no configuration' >&2; exit 1").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path('bin').absolute()}:{os.environ['PATH']}")
+    monkeypatch.setenv("TORCHGANG_HOME", os.getcwd())
+    assert "no configuration. Check the options, and that `s" in failures(capsys, "--on=slurm")["nodes"]
+    assert not list(Path().glob("jobs/*"))
+
+
 def test_the_doctor_says_when_it_has_tested_no_network(capsys):
     assert main(["doctor", "--on=local", "--nnodes=2"]) == 0
     assert re.search("warning +network +the 2 nodes are all on", capsys.readouterr().out)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import re
 import shutil
 import sys
 import time
@@ -95,6 +96,8 @@ def _examine(engine: Engine, options: JobOptions) -> Iterator[Finding]:
             nodes = _run(engine, options, held, checkup.examine)
         except Error as error:
             text = str(error).partition("\n")[0].removeprefix("the job could not start").lstrip(": ")
+            if quoted := re.match(r"([a-z]+) says: ", text):
+                text = f"{text.rstrip('.')}. Check the options, and that `{quoted[1]}` works in this shell."
             yield Finding(_blamed(text), FAILED, text)
             return
         yield Finding("capacity", OK, size)
@@ -125,25 +128,28 @@ def _run(
 ) -> list[Node]:
     manner = pool.Manner(returning=options.workers, display=_Notices(1))
     job = pool.launch(engine, options, targets.function(target, args, {}), manner, held)
+    try:
+        return _results_in_time(job, getattr(engine, "start_timeout", _START_TIMEOUT))
+    finally:
+        job.cancel()
+        shutil.rmtree(job._record.folder, ignore_errors=True)
+
+
+def _results_in_time(job: Job[Node], patience: float) -> list[Node]:
     # An engine's own limit leaves out the time in a queue. Its error says more, so it gets a head start.
-    patience = getattr(engine, "start_timeout", _START_TIMEOUT)
     deadline = time.monotonic() + patience + 10
     while job.status().state is State.PENDING and not _ends_within(job, 0.1):
         if time.monotonic() > deadline:
             reason = job.status().reason or "no reason is given"
-            job.cancel()
             raise Error(f"the nodes did not start within {patience:g} s: {reason}. Raise -o start_timeout.")
     if not _ends_within(job, _WORK_TIME):
         stack = job.stacks().strip().partition("\n\n")[0]
         place = [line.strip() for line in stack.splitlines() if line.startswith("  File")][-1:]
-        job.cancel()
         raise Error(
             f"a worker is still busy after {_WORK_TIME:g} s{''.join(f', at {line}' for line in place)}. Try "
             "`import torch` and `nvidia-smi` on the nodes: a network file system or the driver may be stuck."
         )
-    results: list[Node] = job.results()
-    shutil.rmtree(job._record.folder, ignore_errors=True)
-    return results
+    return job.results()
 
 
 def _ends_within(job: Job[Any], seconds: float) -> bool:

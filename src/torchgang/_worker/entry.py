@@ -24,6 +24,9 @@ def main(args: list[str]) -> None:
     fd = int(args[0])
     _run(channel := Channel(fd, receive_assignment(fd)))
     _keep_serving(channel)
+    # A thread of gloo's that frees a tensor while Python shuts down aborts the process.
+    if channel.assignment.program.kind == "function" and _in_a_group():
+        _leave(channel)
 
 
 def run_warm(assignment: Assignment, fd: int, env: Mapping[str, str]) -> NoReturn:
@@ -31,13 +34,21 @@ def run_warm(assignment: Assignment, fd: int, env: Mapping[str, str]) -> NoRetur
     channel = Channel(fd, assignment)
     _run(channel)
     _keep_serving(channel)
+    _leave(channel)
+
+
+def _leave(channel: Channel) -> NoReturn:
     leaving.wind_down(wait_for_threads=True)
     if channel.mine:
-        channel.send(Finished(assignment.job, assignment.attempt, assignment.worker.rank))
-        distributed = sys.modules["torch.distributed"]
-        if distributed.is_initialized():
+        channel.send(Finished(*channel.key, channel.rank))
+        if _in_a_group():
             channel.wait_for_release(_LINGER)
     os._exit(0)
+
+
+def _in_a_group() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    return bool(distributed and distributed.is_available() and distributed.is_initialized())
 
 
 def _keep_serving(channel: Channel) -> None:
