@@ -1,7 +1,10 @@
 """Nothing is left behind, however a job ends."""
 
+import contextlib
+import itertools
 import os
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -11,6 +14,7 @@ import pytest
 from support import alive, lineage, listening, rank, sleep_forever, sum_of_ranks, wait_for_files, wait_until
 
 import torchgang as tg
+from torchgang._wire.bells import Flag
 
 PROMISED = 5  # seconds
 
@@ -238,3 +242,21 @@ def test_many_runs_leave_no_descriptors_or_processes():
     for _ in range(25):
         gang.run(print)
     wait_until(lambda: all(now <= then for now, then in zip(counts(), before, strict=True)), timeout=PROMISED)
+
+
+def test_an_interrupt_after_any_native_call_of_a_wait_leaves_no_lock_held():
+    def interrupt(frame, event, argument):
+        if event == "c_return" and not next(countdown):
+            raise KeyboardInterrupt
+
+    for calls in itertools.count():
+        flag, countdown = Flag(), itertools.count(calls, -1)
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(interrupt)
+            flag.wait(0.001)
+            sys.setprofile(None)
+            break
+        (setter := threading.Thread(target=flag.set, daemon=True)).start()
+        setter.join(30)
+        assert not setter.is_alive() and flag.wait()
+    assert calls > 3

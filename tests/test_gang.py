@@ -1,3 +1,4 @@
+import atexit
 import functools
 import importlib
 import importlib.util
@@ -133,6 +134,15 @@ def test_destroying_the_group_before_the_model_does_not_deadlock(trains):
         return "done"
 
     assert [two.options(timeout=30).run(train) for _ in range(30)] == ["done"] * 30
+
+
+def test_a_fresh_worker_in_a_group_skips_the_shutdown_in_which_gloo_may_abort(capsys):
+    def train():
+        atexit.register(print, "atexit has run")
+        sys.late = type("Late", (), {"__del__": lambda self, end=os.abort: end()})()  # freed by a shutdown
+        return sum_of_ranks()
+
+    assert tg.Gang(1, warm=False).run(train) == 1 and capsys.readouterr().out == "atexit has run\n"
 
 
 def test_ddp_models_can_still_be_copied_and_saved():

@@ -21,6 +21,7 @@ from torchgang._control.recovery import RESIZE
 from torchgang._spec import State, Status, show_size
 from torchgang._tracking.logbook import Logbook
 from torchgang._wire import measures
+from torchgang._wire.bells import Bell
 from torchgang._wire.messages import (
     EXCEPTION,
     METRICS,
@@ -65,7 +66,7 @@ class Progress:
         self._stacks: tuple[int, str | None] = 0, None  # how many answers there were, and the latest
         self._pool = pool
         self._left_out = left_out
-        self._changed = threading.Condition()
+        self._lock, self._changed = threading.RLock(), Bell()
         self._feed = Feed(plan.most_log_bytes)
         self._ends = {path: _size(path) for path in (record.metrics, record.timeline)}
         self._room = {"output": plan.most_log_bytes, METRICS: plan.most_log_bytes}
@@ -85,8 +86,7 @@ class Progress:
             self._pool.cancel(self.plan.id, signal)
 
     def wait_for(self, condition: Callable[[], object], timeout: float | None = None) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self.outcome or condition(), timeout)
+        self._changed.wait_for(lambda: self.outcome or condition(), timeout)
 
     def wait_until_done(self) -> None:
         self.wait_for(lambda: False)
@@ -96,16 +96,15 @@ class Progress:
 
     def take_output(self) -> tuple[list[Piece], bool]:
         """The next output, and whether it is the last."""
-        with self._changed:
+        with self._lock:
             return self._feed.take(), self.outcome is not None and not self._feed
 
     def stacks(self) -> str | None:
-        with self._changed:
-            answers = self._stacks[0]
-            if self.outcome is None:
-                self._pool.look(self.plan.id)
-            self._changed.wait_for(lambda: self.outcome or self._stacks[0] > answers, _LONGEST_LOOK)
-            stacks = self._stacks[1] if self._stacks[0] > answers else None
+        answers = self._stacks[0]
+        if self.outcome is None:
+            self._pool.look(self.plan.id)
+        self.wait_for(lambda: self._stacks[0] > answers, _LONGEST_LOOK)
+        stacks = self._stacks[1] if self._stacks[0] > answers else None
         for root in self.outputs.roots:
             stacks = stacks and stacks.replace(root + "/", "/")
         return stacks
@@ -120,15 +119,15 @@ class Progress:
         self.record.facts["sizes"] = {**self.record.facts.get("sizes", {}), str(attempt): workers}
 
     def seen(self, stacks: str | None) -> None:
-        with self._changed:
+        with self._lock:
             self._stacks = self._stacks[0] + 1, stacks
-            self._changed.notify_all()
+        self._changed.ring()
 
     def started(self, message: Started) -> None:
-        with self._changed:
+        with self._lock:
             self.pids.update(zip(message.ranks, message.pids, strict=True))
             self._set(Status(State.RUNNING, message.attempt))
-            self._changed.notify_all()
+        self._changed.ring()
         for rank in message.ranks:
             self._log(rank).write("", b"")
 
@@ -176,12 +175,12 @@ class Progress:
         try:
             self._conclude(outcome)
         finally:
-            with self._changed:
+            with self._lock:
                 self.record.facts.update(state=outcome.state.value, attempt=outcome.attempt, reason=None)
                 self.status = self.record.status
                 self.logbook.close(outcome.state.value, self.status.reason or "")
                 self.outcome = outcome
-                self._changed.notify_all()
+            self._changed.ring()
             self._on_news()
 
     def _conclude(self, outcome: Outcome) -> None:
@@ -320,9 +319,9 @@ class Progress:
                 del self.record.in_memory[path]
 
     def _show(self, rank: int, stream: str, data: bytes) -> None:
-        with self._changed:
+        with self._lock:
             self._feed.put(Piece(self.status.attempt, rank, stream, data))
-            self._changed.notify_all()
+        self._changed.ring()
         self._on_news()
 
 

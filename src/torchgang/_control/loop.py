@@ -35,6 +35,7 @@ from torchgang._control.plan import (
 )
 from torchgang._spec import State
 from torchgang._version import __version__
+from torchgang._wire.bells import Flag
 from torchgang._wire.briefing import BEATS
 from torchgang._wire.link import Connection, Link
 from torchgang._wire.messages import (
@@ -92,7 +93,7 @@ class ControlLoop:
         self._idle_time = 0.0
         self._holds = 0
         self._retiring = False
-        self._ended = threading.Event()
+        self._ended = Flag()
         threading.Thread(target=self._run, name="torchgang", daemon=True).start()
 
     def submit(self, plan: JobPlan, cargo: Cargo, observer: Observer, idle_time: float) -> None:

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from torchgang._settings import setting
 from torchgang._spec import without_secrets
+from torchgang._wire.bells import Flag
 from torchgang._wire.measures import Measure
 
 _PATIENCE = 10.0
@@ -118,7 +119,7 @@ class _Scribe:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.waiting: collections.deque[Measure] = collections.deque(maxlen=_MOST_WAITING)
-        self.opened, self.ended, self._closing = threading.Event(), threading.Event(), threading.Event()
+        self.opened, self.ended, self._closing = Flag(), Flag(), threading.Event()
         self._outcome: tuple[str | None, str] = None, ""
         self._error: Exception | None = None
         self._patience = setting("TORCHGANG_TRACKER_TIMEOUT", _PATIENCE)

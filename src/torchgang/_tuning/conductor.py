@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
-import threading
 import time
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
@@ -18,6 +17,7 @@ from torchgang._errors import PlacementError
 from torchgang._spec import JobOptions, State
 from torchgang._tuning.board import Board
 from torchgang._tuning.lanes import Lane, Lanes
+from torchgang._wire.bells import Flag
 from torchgang._wire.messages import Program
 from torchgang.engines import Engine
 
@@ -75,7 +75,7 @@ class Conductor:
         """Nothing runs any more when it returns, or raises."""
         if not plan.remaining():
             return
-        self._news = threading.Event()
+        self._news = Flag()
         self._runs: list[_Run] = []
         self._again: collections.deque[Entry] = collections.deque()
         deadline = time.monotonic() + (self.timeout or math.inf)

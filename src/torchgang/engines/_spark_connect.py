@@ -20,6 +20,7 @@ from torchgang._control.recovery import DISRUPTIONS, Recovery
 from torchgang._control.standalone import Commission
 from torchgang._errors import PlacementError, UsageError
 from torchgang._spec import JobOptions, State
+from torchgang._wire.bells import Flag
 from torchgang._wire.frames import Decoder, pieces
 from torchgang._wire.messages import Failure, Started
 from torchgang.engines import _spark_layout as layout
@@ -203,7 +204,7 @@ class _Stages:
         self._cluster = cluster
         self._lock = threading.Lock()
         self._news: dict[str, queue.SimpleQueue[Outcome]] = {}
-        self._idle = threading.Event()
+        self._idle = Flag()
         self._idle.set()
 
     def submit(self, plan: JobPlan, cargo: Cargo, observer: Observer, idle_time: float) -> None:
