@@ -19,6 +19,7 @@ def test_the_readmes_example_runs(write, python):
     assert python(write("example.py", example)).stdout.startswith("Linear(in_features=4")
 
 
+@pytest.mark.slow
 def test_the_demo_learns(python, trains):
     accuracies = re.findall(r"test accuracy ([\d.]+)%", python(ROOT / "examples/digits.py").stdout)
     assert len(accuracies) == 2 and all(float(accuracy) > 93 for accuracy in accuracies)
@@ -48,6 +49,7 @@ def test_the_recipe_for_sharded_state_resumes_at_another_size(write, python):
     assert python("caller.py").stdout.splitlines()[-1] == "(1, [0.0, 2.0, 4.0, 6.0, 8.0, 10.0])"
 
 
+@pytest.mark.slow
 def test_the_tuning_pages_example_runs(write, python, trains):
     example = re.search(r"```python\n(.*?)```", (ROOT / "docs/tuning.md").read_text(), re.DOTALL)[1]
     assert re.search(
@@ -62,6 +64,7 @@ def test_the_search_on_digits_learns(python, trains):
     )
 
 
+@pytest.mark.slow
 def test_the_parameter_server_learns(python):
     assert python(ROOT / "examples/parameter_server.py").stdout.endswith("learned [2.0, -3.0, 0.5]\n")
 

@@ -125,6 +125,7 @@ def test_ranks_that_return_at_once_do_not_break_each_other():
         assert tg.Gang(workers=4, backend="gloo").submit(rank).results() == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_destroying_the_group_before_the_model_does_not_deadlock(trains):
     def train():
         dist.init_process_group("gloo")

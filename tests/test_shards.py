@@ -296,6 +296,7 @@ def test_other_sources(tmp_path, as_rank):
         assert (rows["id"].tolist(), rows["day"].tolist()) == ([3, 4, 5], [2, 2, 2])
 
 
+@pytest.mark.slow
 def test_shards_survive_a_restart_and_serve_a_search_and_a_detached_job():
     def total(data, fail=False):
         assert tg.context().attempt or not fail

@@ -192,6 +192,7 @@ SEARCH = """
     ("number", "storage", "sampler"),
     [(signal.SIGKILL, "folder", "tpe"), (signal.SIGINT, "sqlite:///search.db", "grid")],
 )
+@pytest.mark.slow
 def test_a_search_resumes_with_no_trial_lost_or_repeated(write, start, python, number, storage, sampler):
     write("search.py", SEARCH)
     first = start("search.py", storage, sampler)

@@ -83,6 +83,7 @@ def test_the_doctor_explains_a_torch_that_is_broken_or_stuck(write, monkeypatch,
     assert "still busy after 3 s" in text and f'{module}", line 1' in text
 
 
+@pytest.mark.slow
 def test_the_doctor_does_not_take_a_broken_driver_for_a_machine_without_gpus(write, monkeypatch, capsys):
     said = "Failed to initialize NVML: Driver/library version mismatch"
     (program := write("bin/nvidia-smi", f"#!/bin/sh\necho '{said}'; exit 18")).chmod(0o755)
@@ -99,6 +100,7 @@ def test_the_doctor_advises_on_a_scheduler_that_refuses_and_leaves_no_record(wri
     assert not list(Path().glob("jobs/*"))
 
 
+@pytest.mark.slow
 def test_the_doctor_says_when_it_has_tested_no_network(capsys):
     assert main(["doctor", "--on=local", "--nnodes=2"]) == 0
     assert re.search("warning +network +the 2 nodes are all on", capsys.readouterr().out)
