@@ -107,7 +107,8 @@ def test_workers_have_a_terminal_when_the_caller_does(write, start):
     )
     ours, theirs = os.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 33, 111, 0, 0))
-    assert start("-m", "torchgang", "run", "look.py", stdout=theirs, stderr=theirs).wait() == 0
+    plain = {"TERM": "dumb"}  # no status line, however long the start takes
+    assert start("-m", "torchgang", "run", "look.py", stdout=theirs, stderr=theirs, env=plain).wait() == 0
     os.close(theirs)
     with open(ours, "rb", 0) as terminal:
         assert terminal.read(4096).split(b"\r\n") == [
