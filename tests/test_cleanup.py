@@ -197,13 +197,11 @@ def test_a_blocked_worker_is_not_waited_for():
         import torch
 
         work = torch.distributed.irecv(torch.zeros(1), src=1 - rank())
-        Path(f"blocked-{rank()}").touch()
         work.wait()
 
     job = _submit_with_handler(Path("handled").touch, wait_for_each_other, grace=3600)
-    wait_for_files("blocked-0", "blocked-1")
+    wait_until(lambda: all("work.wait()" in stack for stack in job.stacks().split("\n\n")))
     workers = [psutil.Process(int(Path(f"ready-{rank}").read_text())) for rank in range(2)]
-    wait_until(lambda: all(worker.status() == psutil.STATUS_SLEEPING for worker in workers))
     threading.Thread(target=job.cancel).start()
     wait_until(lambda: not any(map(alive, workers)), timeout=PROMISED)
     assert not Path("handled").exists()

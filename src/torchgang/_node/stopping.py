@@ -111,4 +111,6 @@ class Stopper:
         self._killing = True
         for worker in self._alive.values():
             worker.signals_sent.add(signal.SIGKILL)
+        # A death wakes the blocked peers, whose handlers would begin a save that they cannot end.
+        tree.send(self._alive, signal.SIGSTOP)
         tree.send([*(-pid for pid in self._alive), *tree.descendants()], signal.SIGKILL)
