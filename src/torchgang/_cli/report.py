@@ -11,6 +11,7 @@ from pathlib import Path
 from torchgang._cli.parser import Parser
 from torchgang._client import catalog
 from torchgang._client.follower import Follower
+from torchgang._client.record import Record
 from torchgang._errors import Error, UsageError
 from torchgang._report import page, search
 from torchgang._report.job import JobReport
@@ -28,10 +29,8 @@ def main(words: Sequence[str]) -> int:
     if storage := _storage(flags.id):
         title = "search" if "://" in storage else Path(os.path.abspath(storage)).name.removesuffix(".db")
         body = search.body(storage, flags.name)
-    elif study := _study_of_trials(flags.id):
-        title, body = flags.id, search.body(study["storage"], study["name"])
     else:
-        title, body = _of_job(flags.id)
+        title, body = _of_records(flags.id)
     path = Path(os.path.expanduser(flags.output or f"torchgang-{title}.html"))
     try:
         path.write_text(page.document(f"torchgang: {title}", body), encoding="utf-8", errors="replace")
@@ -51,6 +50,16 @@ def _storage(wanted: str) -> str | None:
     return next((str(each) for each in own if wanted in (each.name, *os.listdir(each))), None)
 
 
+def _of_records(wanted: str) -> tuple[str, page.Markup]:
+    try:
+        record = catalog.find(wanted)
+    except UsageError:
+        if study := _study_of_trials(wanted):
+            return wanted, search.body(study["storage"], study["name"])
+        raise
+    return record.id, _of_job(record)
+
+
 def _study_of_trials(wanted: str) -> dict[str, str] | None:
     """A search with a storage of its own is known by its trials' records."""
     for record in catalog.newest_first()[0]:
@@ -61,13 +70,13 @@ def _study_of_trials(wanted: str) -> dict[str, str] | None:
     return None
 
 
-def _of_job(wanted: str) -> tuple[str, page.Markup]:
+def _of_job(record: Record) -> page.Markup:
     """A trial's page begins with its search."""
-    record, parts = catalog.find(wanted), []
+    parts = []
     try:
         Follower(record).refresh()
         if (study := record.facts.get("study")) and exists(study["storage"]):
             parts.append(search.body(study["storage"], study["name"]))
     except Error as error:
         print(f"torchgang: the page may be incomplete: {error}", file=sys.stderr)
-    return record.id, page.join([*parts, JobReport(record).body()])
+    return page.join([*parts, JobReport(record).body()])

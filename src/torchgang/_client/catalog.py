@@ -41,9 +41,8 @@ def find(wanted: object) -> Record:
     text, names = wanted.strip().split("/")[3 if wanted.count("/") > 2 and "://" in wanted else 0], _names()
     if text == "last" and (records := newest_first()[0]):
         return _unless_overtaken(records[0], records)
-    for folder in (spare / "jobs" / text for spare in refuge.taken()):
-        if (folder / "job.json").is_file():
-            return Record.open(folder)
+    if (spare := refuge.taken()) and (spare / "jobs" / text / "job.json").is_file():
+        return Record.open(spare / "jobs" / text)
     partial = [
         name for name in names if len(text) >= _SHORTEST and (name.startswith(text) or name.endswith(text))
     ]

@@ -119,14 +119,12 @@ class Progress:
         self.record.facts["sizes"] = {**self.record.facts.get("sizes", {}), str(attempt): workers}
 
     def seen(self, stacks: str | None) -> None:
-        with self._lock:
-            self._stacks = self._stacks[0] + 1, stacks
+        self._stacks = self._stacks[0] + 1, stacks
         self._changed.ring()
 
     def started(self, message: Started) -> None:
-        with self._lock:
-            self.pids.update(zip(message.ranks, message.pids, strict=True))
-            self._set(Status(State.RUNNING, message.attempt))
+        self.pids.update(zip(message.ranks, message.pids, strict=True))
+        self._set(Status(State.RUNNING, message.attempt))
         self._changed.ring()
         for rank in message.ranks:
             self._log(rank).write("", b"")

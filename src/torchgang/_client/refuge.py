@@ -10,20 +10,20 @@ from torchgang._errors import UsageError, warn
 from torchgang._settings import home
 
 _FIX = "Set TORCHGANG_HOME to a folder that you can write to."
-_folders: list[Path] = []
+_folder: Path | None = None
 
 
-def taken() -> list[Path]:
+def taken() -> Path | None:
     """This process's temporary home, if it has needed one."""
-    return _folders[-1:]
+    return _folder if _folder and _folder.is_dir() else None
 
 
 def instead_of_home(problem: OSError) -> Path:
+    global _folder
     for parent in (None, "/dev/shm"):
-        if not any(folder.is_dir() for folder in taken()):
-            with contextlib.suppress(OSError):
-                _folders.append(Path(tempfile.mkdtemp(prefix="torchgang-", dir=parent)))
-    if not any(folder.is_dir() for folder in taken()):
+        with contextlib.suppress(OSError):
+            _folder = taken() or Path(tempfile.mkdtemp(prefix="torchgang-", dir=parent))
+    if not (folder := taken()):
         raise UsageError(f"Neither {home()} ({problem.strerror}) nor a temporary folder takes files. {_FIX}")
-    warn(f"Records cannot be kept in {home()} ({problem.strerror}), so they go to {_folders[-1]}. {_FIX}")
-    return _folders[-1]
+    warn(f"Records cannot be kept in {home()} ({problem.strerror}), so they go to {folder}. {_FIX}")
+    return folder
