@@ -105,6 +105,12 @@ def test_the_queues_reason_is_shown(busy, capsys):
     assert "waiting in Slurm's queue" in capsys.readouterr().err
 
 
+def test_the_doctor_does_not_wait_out_the_queue(busy, python):
+    said = python("-m", "torchgang", "doctor", "--on=slurm", "-ostart_timeout=1", code=1).stdout
+    assert re.search(r"capacity.*did not start within 1 s: waiting in Slurm's queue", said)
+    wait_until(lambda: len(queue()) == 1)
+
+
 def test_a_killed_caller_leaves_the_queue(busy, start):
     caller = start("-m", "torchgang", "run", "--on=slurm", "--no-python", "true")
     assert b"waiting in Slurm's queue" in caller.stderr.readline()
