@@ -14,6 +14,7 @@ from torchgang._client import snapshot
 from torchgang._node import cache
 from torchgang._node.workspace import Workspace
 from torchgang._spec import JobOptions
+from torchgang._wire import manifests
 from torchgang._wire.frames import pieces
 from torchgang._wire.messages import Collect, Output, Program
 from torchgang._wire.patterns import is_asked_for
@@ -167,7 +168,9 @@ def test_too_much_is_refused_with_the_largest(monkeypatch):
 
 def arrive(taken, scratch):
     """Returns the workspace, its working folder, and how many contents it had to be sent."""
-    workspace = Workspace(str(scratch), "j", taken.code, taken.programs[0].cwd)
+    workspace = Workspace(
+        str(scratch), "j", manifests.unpack(manifests.pack(taken.code)), taken.programs[0].cwd
+    )
     wanted = workspace.wanted
     for digest in wanted:
         for piece in pieces(taken.contents, *taken.places[digest]):

@@ -18,9 +18,9 @@ from torchgang._control.plan import (
     Tick,
 )
 from torchgang._spec import JobOptions
+from torchgang._wire.manifests import Code
 from torchgang._wire.messages import (
     Beacon,
-    Code,
     Collect,
     Collected,
     Counted,

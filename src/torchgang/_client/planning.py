@@ -24,7 +24,8 @@ from torchgang._spec import JobOptions, State, show_size
 from torchgang._tracking import mlflow
 from torchgang._tracking.logbook import Logbook, Subject
 from torchgang._wire.frames import MAX_MESSAGE
-from torchgang._wire.messages import Code, Program, Terminal
+from torchgang._wire.manifests import Code, pack
+from torchgang._wire.messages import Program, Terminal
 from torchgang._wire.tables import Table
 from torchgang.engines import Engine
 
@@ -162,6 +163,7 @@ def prepare(
         torchrun=manner.torchrun,
         remote=engine._remote,
         code=code,
+        manifest=pack(code) if code else "",
         python_version="{}.{}".format(*sys.version_info) if target.has_bytecode else None,
         hang_warning=hang_warning,
         most_log_bytes=size_setting("TORCHGANG_MAX_LOGS", "16GiB"),

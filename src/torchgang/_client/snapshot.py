@@ -16,7 +16,8 @@ from torchgang._client.ignores import Rules, is_shared, repository_of, unwanted
 from torchgang._errors import UsageError
 from torchgang._settings import home, size_setting
 from torchgang._spec import JobOptions
-from torchgang._wire.messages import Code, File, Program
+from torchgang._wire.manifests import Code, File
+from torchgang._wire.messages import Program
 
 MOST_FILES = 20_000
 _MOST_BYTES = "100MB"

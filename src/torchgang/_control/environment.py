@@ -42,7 +42,7 @@ def preparation(plan: JobPlan, attempt: int, node: NodePlan, workers_on_machine:
         store_port=torchrun.master_port if torchrun else 0,
         replaceable=plan.options.disruptions_allowed > 0,
         inherit=[name for name, value in env.items() if value is None],
-        code=plan.code,
+        manifest=plan.manifest,
         window=plan.window,
     )
 

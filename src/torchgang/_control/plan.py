@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torchgang._spec import STOP_SIGNALS, JobOptions, State
-from torchgang._wire.messages import AttemptMessage, Code, Failure, Machine, Program, Terminal
+from torchgang._wire.manifests import Code
+from torchgang._wire.messages import AttemptMessage, Failure, Machine, Program, Terminal
 from torchgang._wire.records import record
 
 
@@ -92,6 +93,7 @@ class JobPlan:
     torchrun: Torchrun | None = None
     remote: bool = False
     code: Code | None = None
+    manifest: str = field(default="", repr=False)  # the same, packed
     most_unasked_bytes: int | None = None  # of new files that come back although `outputs` does not name them
     python_version: str | None = None  # what nodes must have, because the payload holds bytecode
     hang_warning: float = 60.0  # 0: never

@@ -9,7 +9,8 @@ import time
 from collections.abc import Iterable
 from typing import IO
 
-from torchgang._wire.messages import KEPT_DAYS, File
+from torchgang._wire.manifests import File
+from torchgang._wire.messages import KEPT_DAYS
 
 _MOST_BYTES = 1 << 30
 _IN_USE = 3600.0  # another agent may be about to read a content that was wanted so lately

@@ -20,6 +20,7 @@ from torchgang._version import __version__
 from torchgang._wire import devices, network
 from torchgang._wire.briefing import BEATS, LENGTH, Briefing
 from torchgang._wire.link import Connection, Pipes
+from torchgang._wire.manifests import unpack
 from torchgang._wire.messages import (
     CODE,
     AttemptMessage,
@@ -120,9 +121,11 @@ class RemoteAgent(Agent):
 
     def _localize(self, order: Prepare) -> Prepare:
         program = order.program
-        if order.code is not None:
+        if order.manifest:
             if order.job not in self._workspaces:
-                self._workspaces[order.job] = Workspace(_SCRATCH, order.job, order.code, program.cwd)
+                self._workspaces[order.job] = Workspace(
+                    _SCRATCH, order.job, unpack(order.manifest), program.cwd
+                )
             workspace = self._workspaces[order.job]
             program = workspace.translate(program)
             workspace.expect_contents()
@@ -133,7 +136,7 @@ class RemoteAgent(Agent):
         elif not os.path.isdir(program.cwd):
             raise OSError(f"{program.cwd} does not exist there. code=False needs a shared file system")
         env = {**{name: os.environ[name] for name in order.inherit}, **order.env}
-        return replace(order, program=program, env=env, inherit=[], code=None, ports=self._briefing.ports)
+        return replace(order, program=program, env=env, inherit=[], manifest="", ports=self._briefing.ports)
 
     def _survey(self, order: Survey) -> None:
         def report(problems: survey.Problems) -> None:

@@ -19,7 +19,8 @@ from dataclasses import replace
 
 from torchgang._node.cache import Cache
 from torchgang._wire.frames import MAX_BODY, Frame
-from torchgang._wire.messages import Beat, Code, Collect, Collected, Output, Program
+from torchgang._wire.manifests import Code
+from torchgang._wire.messages import Beat, Collect, Collected, Output, Program
 from torchgang._wire.patterns import is_asked_for
 
 

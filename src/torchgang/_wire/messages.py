@@ -12,7 +12,7 @@ While its workers run:
 
 Around the attempts of a job on other machines:
 
-    down  Survey           Prepare(code)      Chunk(code)* ...  Collect                   Clear
+    down  Survey           Prepare            Chunk(code)* ...  Collect                   Clear
     up           Surveyed                Want                           Output* Collected
 """
 
@@ -54,23 +54,6 @@ class Program(_Encodable):
     backend: str | None = None
     root: str = ""  # on a node, the folder that stands for the caller's "/"
     scored: bool = False  # the numbers that a function returns are reported too
-
-
-@record
-class File(_Encodable):
-    digest: str
-    size: int
-    mode: int
-    mtime_ns: int
-
-
-@record
-class Code(_Encodable):
-    """The files that travel, by their absolute paths on the caller's machine."""
-
-    files: dict[str, File]
-    folders: list[str]
-    links: dict[str, str]
 
 
 @record
@@ -210,7 +193,7 @@ class Prepare(AttemptMessage):
     store_port: int = 0
     replaceable: bool = False  # another attempt may follow the loss of this node
     inherit: list[str] = field(default_factory=list)  # the agent adds these of its own variables to `env`
-    code: Code | None = None
+    manifest: str = ""  # of the code that travels, if any does
     ports: list[int] | None = None  # the lowest and highest for the store
     window: int = 1 << 62  # the bytes of output that may be on their way before some are `Taken`
 
