@@ -25,7 +25,7 @@ test-clusters: $(VENV)/.clusters $(VENV)/minio $(VENV)/kubernetes $(VENV)/hub
 	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync $(LANES)
 
 # Two lanes of about equal length, each on a network of its own.
-SCHEDULERS := $(foreach name,slurm kubernetes docker tracking frameworks doctor,tests/clusters/test_$(name).py)
+SCHEDULERS := $(foreach name,slurm kubernetes docker tracking frameworks doctor torchx_peer hand_started,tests/clusters/test_$(name).py)
 CHOSEN := cluster$(if $(THOROUGH),, and not thorough)
 
 lane-schedulers:

@@ -44,6 +44,7 @@ def test_the_survivor_resumes_alone_and_the_job_grows_when_rank_0s_node_returns(
     assert job.status().attempt == 2
 
 
+@pytest.mark.thorough
 def test_a_delayed_replacement_gives_one_restart_and_finds_the_jobs_own_files(hosts, nodes):
     def work(train):
         with open("attempts", "a") as file:

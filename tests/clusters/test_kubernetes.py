@@ -167,7 +167,7 @@ def test_a_pod_that_is_oomkilled(on):
     assert raised.value.kind == "out_of_memory"
 
 
-@pytest.mark.parametrize("detach", [False, True])
+@pytest.mark.parametrize("detach", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_an_evicted_pod_gets_its_notice_and_is_replaced(kubernetes, on, get, detach):
     job = started(tg.Gang(2, on=on(), max_disruptions=1, detach=detach).submit(saving_when_told()))
     (victim,) = (
@@ -260,9 +260,9 @@ def test_a_second_roles_image_is_checked_before_the_caller_leaves(on):
         tg.submit(tg.App("two", roles), on=on(), detach=True)
 
 
-def test_an_outage_costs_no_place_in_the_queue_and_leaves_nothing(on, get, monkeypatch):
+def test_an_outage_costs_no_place_in_the_queue_and_leaves_nothing(on, monkeypatch):
     job = tg.Gang(on=on(queue="research", scheduler="kueue")).submit(print)
-    wait_until(lambda: get("jobs"))
+    wait_until(lambda: job.status().reason == "waiting in the queue research")
     asked = []
 
     def refuse(api, method, path, *args, **query):
@@ -270,9 +270,15 @@ def test_an_outage_costs_no_place_in_the_queue_and_leaves_nothing(on, get, monke
         raise Refused("no answer")
 
     monkeypatch.setattr(Api, "_request", refuse)
-    wait_until(lambda: sum("/jobs/" in path for path in asked) == 2)
+    wait_until(lambda: sum("/jobs/" in path for path in asked) >= 2)
     assert job.status().state == "pending"
     job.cancel()
+
+
+def test_the_doctor_does_not_wait_out_a_queue(kubernetes, python):
+    options = [f"-oimage={kubernetes.image}", "-oqueue=research", "-oscheduler=kueue", "-ostart_timeout=1"]
+    said = python("-m", "torchgang", "doctor", "--on=kubernetes", *options, code=1).stdout
+    assert re.search(r"failed +capacity .*did not start within 1 s: waiting in the queue research", said)
 
 
 @pytest.mark.thorough

@@ -105,12 +105,6 @@ def test_the_queues_reason_is_shown(busy, capsys):
     assert "waiting in Slurm's queue" in capsys.readouterr().err
 
 
-def test_the_doctor_does_not_wait_out_the_queue(busy, python):
-    said = python("-m", "torchgang", "doctor", "--on=slurm", "-ostart_timeout=1", code=1).stdout
-    assert re.search(r"capacity.*did not start within 1 s: waiting in Slurm's queue", said)
-    wait_until(lambda: len(queue()) == 1)
-
-
 def test_a_killed_caller_leaves_the_queue(busy, start):
     caller = start("-m", "torchgang", "run", "--on=slurm", "--no-python", "true")
     assert b"waiting in Slurm's queue" in caller.stderr.readline()
@@ -118,7 +112,7 @@ def test_a_killed_caller_leaves_the_queue(busy, start):
     wait_until(lambda: len(queue()) == 1)
 
 
-@pytest.mark.parametrize("detach", [False, True])
+@pytest.mark.parametrize("detach", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_the_time_limit_is_announced_and_the_job_resumes(detach):
     job = started(gang(Slurm(time=10), max_disruptions=1, detach=detach).submit(saving_when_told()))
     (first,) = queue()

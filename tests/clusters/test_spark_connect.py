@@ -77,6 +77,7 @@ def test_cancel_stops_running_workers_and_frees_the_slots(spark, nodes):
     assert spark.range(5).count() == 5
 
 
+@pytest.mark.thorough
 def test_after_a_lost_executor_the_stage_runs_again_and_resumes(nodes):
     gang = tg.Gang(2, on="spark", checkpoint_dir=lab.ROOT / "saved-over-connect", backend="gloo")
     job = gang.submit(until_disturbed(2))
