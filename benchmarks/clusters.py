@@ -5,6 +5,7 @@ docs/benchmarks.md gives the method.
 
 import contextlib
 import io
+import os
 import sys
 import time
 from pathlib import Path
@@ -69,6 +70,8 @@ def connect() -> None:
         session = SparkSession.builder.remote(url).getOrCreate()
         beside_the_distributor("Spark Connect")
         session.stop()
+    # pyspark leaves this set, and would then refuse a later section its classic session.
+    os.environ.pop("SPARK_CONNECT_MODE_ENABLED", None)
 
 
 if __name__ == "__main__":
