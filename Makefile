@@ -36,7 +36,7 @@ lane-others:
 
 # Needs micromamba.
 test-versions:
-	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync $(VERSIONS)
+	$(MAKE) --no-print-directory --jobs=3 --keep-going --output-sync $(VERSIONS)
 
 $(VERSIONS):
 	tests/versions.sh $(VENV)/versions $@
