@@ -47,7 +47,9 @@ class TestContract(EngineContract, TrainsOnShards):
 
 
 class TestConnect(ShardsFrames):
-    pass
+    @pytest.mark.thorough
+    def test_a_pipeline_fits_saves_and_predicts(self, spark, monkeypatch, capsys):
+        super().test_a_pipeline_fits_saves_and_predicts(spark, monkeypatch, capsys)
 
 
 def test_too_few_slots_are_counted():
