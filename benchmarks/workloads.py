@@ -112,7 +112,7 @@ def fail_once(path: str) -> None:
 
 
 def train_and_count_watching(seconds: float) -> float:
-    """The share of the time that goes to this rank's answers, and to its keeper, agent and caller."""
+    """The share of the time that goes to this rank's answers, and to its supervisor, agent and caller."""
     import psutil
     import torch.distributed as dist
 

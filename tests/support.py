@@ -66,9 +66,9 @@ def sum_of_ranks(offset=1):
 
 
 def lineage():
-    """The ids of a warm worker's keeper, template and agent."""
-    keeper = psutil.Process().parent()
-    return keeper.pid, keeper.ppid(), keeper.parent().ppid()
+    """The ids of a warm worker's supervisor, template and agent."""
+    supervisor = psutil.Process().parent()
+    return supervisor.pid, supervisor.ppid(), supervisor.parent().ppid()
 
 
 # In the manner of TorchX 0.1, whose package it imports.

@@ -18,16 +18,16 @@ import time
 from dataclasses import dataclass
 from typing import ClassVar
 
-from torchgang._control.loop import ControlLoop
+from torchgang._os.processes import allow_descriptors
+from torchgang._os.reactor import Reactor
+from torchgang._protocol import messages as m
+from torchgang._protocol import tls
+from torchgang._protocol.link import Link, socket_pair
+from torchgang._protocol.tls_listener import TlsListener
+from torchgang._runtime.loop import ControlLoop
 from torchgang._version import __version__
-from torchgang._wire import messages as m
-from torchgang._wire import tls
-from torchgang._wire.door import Door
-from torchgang._wire.link import Link, socket_pair
-from torchgang._wire.processes import allow_descriptors
-from torchgang._wire.reactor import Reactor
-from torchgang.engines._identity import new_identity
-from torchgang.engines._remote import RemoteEngine, requested_nodes
+from torchgang.engines._shared.identity import new_identity
+from torchgang.engines._shared.remote import RemoteEngine, requested_nodes
 
 TRACEBACK = "Traceback (most recent call last):\n" + '  File "train.py", line 9, in step\n    step()\n' * 12
 LINES = (b"x" * 99 + b"\n") * 160
@@ -51,7 +51,7 @@ class Swarm(RemoteEngine):
             fills, identity = [seat.fill for seat in seats], new_identity()
             pairs = [] if self.secure else [socket_pair() for _ in seats]
             port, fds = (
-                Door(identity, None, fills).port if self.secure else 0,
+                TlsListener(identity, None, fills).port if self.secure else 0,
                 [pair[1].fileno() for pair in pairs],
             )
             children.append(subprocess.Popen([sys.executable, __file__], stdin=subprocess.PIPE, pass_fds=fds))
@@ -128,7 +128,7 @@ class Agent:
             self.reactor.later(2, self.fail_first)
 
     def flood(self):
-        """As a keeper does, as long as the window has room."""
+        """As a supervisor does, as long as the window has room."""
         while self.key and self.room > 0:
             self.ranks.append(self.ranks.pop(0))
             self.link.send(m.Chunk(*self.key, m.STDOUT, self.ranks[0]), LINES)

@@ -9,7 +9,7 @@ import pytest
 
 import torchgang as tg
 from torchgang._cli import flags
-from torchgang._spec import OPTIONS
+from torchgang._spec.options import OPTIONS
 
 ROOT = Path(__file__).parent.parent
 

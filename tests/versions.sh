@@ -28,5 +28,5 @@ fi
 
 cp -r "$checkout"/{tests,examples,docs,README.md,CHANGELOG.md,pyproject.toml} .
 shift 2
-(($#)) || set -- tests/test_installed.py tests/test_engines.py::TestLocal tests/test_records.py
+(($#)) || set -- tests/test_installed.py tests/engines/test_engines.py::TestLocal tests/records/test_records.py
 PATH=$env/bin:$PATH "$env/bin/pytest" -q -m 'not cluster and not slow or installed' "$@"

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from dataclasses import replace
 
 from torchgang._control.controller import Controller
-from torchgang._control.plan import (
+from torchgang._control.plans import (
     Done,
     Heard,
     JobPlan,
@@ -17,9 +17,8 @@ from torchgang._control.plan import (
     Submitted,
     Tick,
 )
-from torchgang._spec import JobOptions
-from torchgang._wire.manifests import Code
-from torchgang._wire.messages import (
+from torchgang._protocol.manifests import Code
+from torchgang._protocol.messages import (
     Beacon,
     Collect,
     Collected,
@@ -29,18 +28,19 @@ from torchgang._wire.messages import (
     Failed,
     Finished,
     Machine,
-    Notice,
     Poll,
     Polled,
+    Preemption,
     Prepare,
+    Probe,
+    Probed,
     Program,
     Ready,
     Release,
     Start,
     Stop,
-    Survey,
-    Surveyed,
 )
+from torchgang._spec.options import JobOptions
 
 GPUS = ("GPU-aa", "7", "MIG-b/1", "0")
 
@@ -110,14 +110,14 @@ class World:
 
     def obey(self, node, order):
         key = (order.job, order.attempt, node)
-        if isinstance(order, Survey):
+        if isinstance(order, Probe):
             problems = {
                 beacon.token: {
                     address: "refused" * self.blocked(node, address) for address in beacon.addresses
                 }
                 for beacon in order.beacons
             }
-            self.say(key, Surveyed(*key[:2], problems))
+            self.say(key, Probed(*key[:2], problems))
         elif isinstance(order, Poll):
             self.say(key, Polled(*key[:2], order.round, []))
         elif isinstance(order, CountStops):
@@ -172,7 +172,7 @@ class World:
         self.links[node, incarnation].append(NodeDown(node, incarnation, "gone"))
 
     def preempt(self, key):
-        self.say(key, Notice(*key[:2], "SIGTERM"))
+        self.say(key, Preemption(*key[:2], "SIGTERM"))
 
     def pass_time(self, seconds):
         """Messages arrive and stop orders are obeyed, but no worker ends by itself."""

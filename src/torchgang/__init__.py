@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from ._errors import Error, JobCancelled, JobFailed, PlacementError, UsageError
+from ._spec.errors import Error, JobCancelled, JobFailed, PlacementError, UsageError
 from ._version import __version__
 
 __all__ = [
@@ -42,11 +42,10 @@ __all__ = [
 if _TYPE_CHECKING:
     from . import engines
     from ._client.app import App, Role, dry_run, submit
-    from ._client.catalog import attach
     from ._client.gang import Gang
-    from ._client.job import Job
+    from ._client.job import Job, attach
     from ._data.shard import Shard, shard
-    from ._spec import State, Status, module
+    from ._spec.options import State, Status, module
     from ._tuning.results import Study, Trial
     from ._tuning.space import loguniform, randint, uniform
     from ._worker.checkpoints import load_checkpoint, save_checkpoint
@@ -60,15 +59,15 @@ else:
         **dict.fromkeys(("Study", "Trial"), "._tuning.results"),
         **dict.fromkeys(("loguniform", "randint", "uniform"), "._tuning.space"),
         **dict.fromkeys(("Shard", "shard"), "._data.shard"),
-        "attach": "._client.catalog",
+        "attach": "._client.job",
         "Context": "._worker.context",
         "Gang": "._client.gang",
         "Job": "._client.job",
-        "State": "._spec",
-        "Status": "._spec",
+        "State": "._spec.options",
+        "Status": "._spec.options",
         "context": "._worker.context",
         "load_checkpoint": "._worker.checkpoints",
-        "module": "._spec",
+        "module": "._spec.options",
         "report": "._worker.metrics",
         "save_checkpoint": "._worker.checkpoints",
         "should_stop": "._worker.stops",

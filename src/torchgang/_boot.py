@@ -9,18 +9,18 @@ import os
 import sys
 
 _ROLES = {
-    "agent": "torchgang._node.agent",
-    "remote-agent": "torchgang._node.remote",
-    "controller": "torchgang._control.standalone",
-    "porter": "torchgang._node.porter",
-    "head": "torchgang._client.head",
-    "pod-head": "torchgang._client.mirror",
-    "kubernetes-janitor": "torchgang.engines._kubernetes_api",
-    "template": "torchgang._node.template",
-    "keeper": "torchgang._node.keeper",
-    "store": "torchgang._node.store",
+    "agent": "torchgang._node.agent.local",
+    "remote-agent": "torchgang._node.agent.remote",
+    "controller": "torchgang._runtime.standalone",
+    "porter": "torchgang._node.agent.listener",
+    "head": "torchgang._client.detached.head",
+    "pod-head": "torchgang._client.detached.mirror",
+    "kubernetes-janitor": "torchgang.engines._kubernetes.api",
+    "template": "torchgang._node.forkserver.server",
+    "supervisor": "torchgang._node.supervisor.main",
+    "store": "torchgang._node.supervisor.store",
     "worker": "torchgang._worker.entry",
-    "guest": "torchgang._worker.guest",
+    "guest": "torchgang._worker.elastic.guest",
 }
 
 

@@ -97,7 +97,7 @@ class TestVolume:
 
     def test_records_go_to_a_disk_and_the_user_is_told(self, volume, monkeypatch):
         monkeypatch.setenv("TORCHGANG_HOME", str(volume / "home"))
-        monkeypatch.setattr("torchgang._client.refuge._folder", None)
+        monkeypatch.setattr("torchgang._records.spare_home._folder", None)
         with pytest.warns(RuntimeWarning, match="cannot be appended to.*Set TORCHGANG_HOME"):
             job = tg.Gang(1).submit(lambda: (print("first", flush=True), print("second"), bytes(3 << 20))[2])
             study = tg.Gang(1).tune(lambda x: x, {"x": [1, 2]}, minimize=True, sampler="grid", parallel=1)

@@ -1,4 +1,4 @@
-"""`torchgang.compat.pyspark` with a session. tests/test_pyspark.py has what needs none."""
+"""`torchgang.compat.pyspark` with a session. tests/compat/test_pyspark.py has what needs none."""
 
 import json
 import os

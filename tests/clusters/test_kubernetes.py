@@ -14,7 +14,7 @@ from work import TrainsOnShards, hog, load_large_batches, saving_when_told, star
 
 import torchgang as tg
 from torchgang.engines import Kubernetes
-from torchgang.engines._kubernetes_api import Api, Refused
+from torchgang.engines._kubernetes.api import Api, Refused
 from torchgang.testing import EngineContract
 
 pytestmark = pytest.mark.cluster

@@ -9,7 +9,7 @@ from support import lineage
 
 import torchgang as tg
 import torchgang.compat.multiprocessing as mp
-from torchgang._wire.devices import cuda_has_started
+from torchgang._os.devices import cuda_has_started
 
 
 def copy_through_the_gpu():

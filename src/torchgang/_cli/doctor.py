@@ -16,14 +16,15 @@ from typing import Any, NamedTuple
 from torchgang._cli import engine as engines
 from torchgang._cli import run
 from torchgang._cli.options import configure, job_options
-from torchgang._client import planning, pool, targets
+from torchgang._client import launcher, planning
 from torchgang._client.config import engine_fields
-from torchgang._client.console import Console
-from torchgang._client.feed import NOTICE, Piece
-from torchgang._client.glance import printable
+from torchgang._client.display.console import Console
+from torchgang._client.display.status_line import printable
 from torchgang._client.job import Job
-from torchgang._errors import Error, PlacementError
-from torchgang._spec import JobOptions, State, show_size
+from torchgang._client.targets import resolve
+from torchgang._records.feed import NOTICE, Piece
+from torchgang._spec.errors import Error, PlacementError
+from torchgang._spec.options import JobOptions, State, show_size
 from torchgang._worker import checkup
 from torchgang.engines import Engine
 
@@ -63,8 +64,8 @@ def _request(flags: argparse.Namespace) -> tuple[Engine, JobOptions]:
     tables = {name: {**own, **settings.engines.get(name, {})}}
     engine = engines.build(name, flags.option, replace(settings, engines=tables))
     if "nnodes" not in flags.given and "workers" not in settings.options:
-        named = engine._own_node_count(detach=False)
-        flags.nnodes = str(named if hasattr(engine, "hosts") or not engine._remote else max(2, named))
+        named = engine.default_node_count(detach=False)
+        flags.nnodes = str(named if hasattr(engine, "hosts") or not engine.remote else max(2, named))
         if flags.nnodes == "1" and "nproc_per_node" not in flags.given and not flags.gpus_per_worker:
             flags.nproc_per_node = "2"
     options = job_options(flags, settings, run.workers_per_node(flags, engine))
@@ -89,7 +90,7 @@ def _examine(engine: Engine, options: JobOptions) -> Iterator[Finding]:
         yield Finding("capacity", FAILED, str(error))
         return
     size = f"{_counted(options.workers, 'worker')} on {_counted(len(places), 'node')}"
-    held = pool.Held(pool.borrow(engine), places)
+    held = launcher.Held(launcher.borrow(engine), places)
     held.pool.hold(+1)
     try:
         try:
@@ -112,7 +113,7 @@ def _examine(engine: Engine, options: JobOptions) -> Iterator[Finding]:
         yield from _exercise(engine, options, held)
     finally:
         held.pool.hold(-1)
-        if not engine._lingers:
+        if not engine.shares_pool:
             held.pool.retire().wait(30)
 
 
@@ -123,9 +124,9 @@ def _blamed(text: str) -> str:
     return "capacity" if any(sign in text for sign in lacks) else "nodes"
 
 
-def _run(engine: Engine, options: JobOptions, held: pool.Held, target: Callable[[], Node]) -> list[Node]:
-    manner = pool.Manner(returning=options.workers, display=_Notices(1))
-    job = pool.launch(engine, options, targets.function(target, (), {}), manner, held)
+def _run(engine: Engine, options: JobOptions, held: launcher.Held, target: Callable[[], Node]) -> list[Node]:
+    manner = launcher.Manner(returning=options.workers, display=_Notices(1))
+    job = launcher.launch(engine, options, resolve.function(target, (), {}), manner, held)
     try:
         return _results_in_time(job, getattr(engine, "start_timeout", _START_TIMEOUT))
     finally:
@@ -216,7 +217,7 @@ def _gpus(nodes: Sequence[Node]) -> Finding:
     return Finding("GPUs", OK, f"{len(most)} x {most[0]} on each node" if most else "none, so jobs use CPUs")
 
 
-def _exercise(engine: Engine, options: JobOptions, held: pool.Held) -> Iterator[Finding]:
+def _exercise(engine: Engine, options: JobOptions, held: launcher.Held) -> Iterator[Finding]:
     try:
         results = _run(engine, options, held, checkup.exercise)
     except Error as error:

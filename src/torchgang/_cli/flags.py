@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
-from torchgang._errors import UsageError
-from torchgang._spec import STOP_SIGNALS, suggest
+from torchgang._spec.errors import UsageError
+from torchgang._spec.options import STOP_SIGNALS, suggest
 
 _ABOUT_RUN = (
     "Run a script as a gang of processes. Options may be spelled with - or _, and torchrun's may be set as "

@@ -11,16 +11,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchgang._cli.parser import Parser
-from torchgang._client import catalog
-from torchgang._client.console import Console, Display
-from torchgang._client.feed import NOTICE, Piece
-from torchgang._client.follower import Follower
-from torchgang._client.glance import clock, printable
-from torchgang._client.job import Job
-from torchgang._client.record import Record
-from torchgang._client.tails import Tails
-from torchgang._errors import Error
-from torchgang._spec import State
+from torchgang._client.attached_job import AttachedJob
+from torchgang._client.display.console import Console, Display
+from torchgang._client.display.status_line import clock, printable
+from torchgang._client.job import Job, attach
+from torchgang._records import lookup
+from torchgang._records.feed import NOTICE, Piece
+from torchgang._records.record import Record
+from torchgang._records.tails import Tails
+from torchgang._spec.errors import Error
+from torchgang._spec.options import State
 from torchgang._torchx import replicas
 
 _HANDLE_WITH_REPLICAS = r"[^/]+://[^/]*/[^/]+/([^/]+)(?:/([\d,]*))?"  # TorchX's HANDLE/ROLE/0,1
@@ -46,11 +46,11 @@ def main(verb: str, words: Sequence[str]) -> int:
 
 def _list(flags: argparse.Namespace) -> int:
     """List the jobs, newest first."""
-    records, problems = catalog.newest_first()
+    records, problems = lookup.newest_first()
     ended = [record for record in records if record.ended]
     hidden = {record.id for record in ended[flags.limit :]} if flags.limit > 0 else set()
     jobs = []
-    for follower in (Follower(record) for record in records if record.id not in hidden):
+    for follower in (AttachedJob(record) for record in records if record.id not in hidden):
         try:
             jobs.append(_describe(follower.record, follower.status.reason))
         except Exception as error:  # one damaged record must not hide the others
@@ -77,7 +77,7 @@ def _list(flags: argparse.Namespace) -> int:
 
 def _status(flags: argparse.Namespace) -> int:
     """Show a job's state, and why it waits or has failed."""
-    follower = Follower(catalog.find(flags.id))
+    follower = AttachedJob(lookup.find(flags.id))
     job = _describe(follower.record, follower.status.reason)
     if flags.json:
         print(json.dumps(job, indent=2))
@@ -94,7 +94,7 @@ def _status(flags: argparse.Namespace) -> int:
 
 def _logs(flags: argparse.Namespace) -> int:
     """Print a job's output from its start. With -f, exit with 1 if the job has not succeeded."""
-    follower = Follower(catalog.find(flags.id))
+    follower = AttachedJob(lookup.find(flags.id))
     record = follower.record
     ranks = Job[None](follower)._select(flags.rank, flags.attempt, flags.role)[1]
     chosen = flags.rank is not None or flags.role is not None
@@ -120,7 +120,7 @@ def _logs(flags: argparse.Namespace) -> int:
 
 def _stacks(flags: argparse.Namespace) -> int:
     """Show where every rank of a running job is."""
-    job = catalog.attach(flags.id)
+    job = attach(flags.id)
     stacks = job.stacks()
     print(json.dumps({"id": job.id, "stacks": stacks}, indent=2) if flags.json else stacks.rstrip("\n"))
     return 0
@@ -128,7 +128,7 @@ def _stacks(flags: argparse.Namespace) -> int:
 
 def _cancel(flags: argparse.Namespace) -> int:
     """Stop a job, and return when it has ended."""
-    follower = Follower(catalog.find(flags.id))
+    follower = AttachedJob(lookup.find(flags.id))
     had_ended = follower.ended
     Job[None](follower).cancel()
     job = _describe(follower.record, follower.status.reason)

@@ -11,12 +11,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from string import Template
 
-from torchgang._client.console import Console
-from torchgang._client.feed import NOTICE, TRACEBACK, Piece
-from torchgang._client.files import NO_APPENDING, can_append
-from torchgang._errors import UsageError
-from torchgang._spec import check_path, refuse
-from torchgang._wire.messages import METRICS, STDERR, STDOUT
+from torchgang._client.display.console import Console
+from torchgang._os.files import NO_APPENDING, can_append
+from torchgang._protocol.messages import METRICS, STDERR, STDOUT
+from torchgang._records.feed import NOTICE, TRACEBACK, Piece
+from torchgang._spec.errors import UsageError
+from torchgang._spec.options import check_path, refuse
 
 PREFIX_VARIABLE = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"
 _BITS = {STDOUT: 1, STDERR: 2}

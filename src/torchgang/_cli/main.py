@@ -10,7 +10,7 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 
-from torchgang._errors import Error, UsageError
+from torchgang._spec.errors import Error, UsageError
 from torchgang._version import __version__
 
 _TORCHX = (

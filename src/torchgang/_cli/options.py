@@ -9,10 +9,10 @@ from typing import Any
 
 from torchgang._cli.flags import node_range
 from torchgang._client import config
-from torchgang._errors import UsageError
-from torchgang._spec import JobOptions
+from torchgang._spec.errors import UsageError
+from torchgang._spec.options import JobOptions
 from torchgang.engines import Engine
-from torchgang.engines._names import plain_name
+from torchgang.engines._registry import plain_name
 
 _ONE_BY_DEFAULT = "1:1"
 _SAME_NAME = (
@@ -61,8 +61,8 @@ def configure(flags: argparse.Namespace) -> config.Config:
 
 def count_nodes(flags: argparse.Namespace, engine: Engine) -> None:
     """Without --nnodes, a command means all the hosts or the whole allocation that the engine was given."""
-    if engine._remote and flags.nnodes == _ONE_BY_DEFAULT and "nnodes" not in flags.given:
-        flags.nnodes = str(engine._own_node_count(getattr(flags, "detach", False)))
+    if engine.remote and flags.nnodes == _ONE_BY_DEFAULT and "nnodes" not in flags.given:
+        flags.nnodes = str(engine.default_node_count(getattr(flags, "detach", False)))
 
 
 def job_options(flags: argparse.Namespace, settings: config.Config, per_node: int) -> JobOptions:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import NoReturn
 
-from torchgang._errors import UsageError
+from torchgang._spec.errors import UsageError
 
 
 class Parser(argparse.ArgumentParser):

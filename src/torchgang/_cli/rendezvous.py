@@ -10,8 +10,8 @@ import uuid
 from dataclasses import dataclass
 
 from torchgang._cli.flags import node_range
-from torchgang._errors import UsageError
-from torchgang._wire.network import own_addresses
+from torchgang._os.network import own_addresses
+from torchgang._spec.errors import UsageError
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchgang._cli.parser import Parser
-from torchgang._client import catalog
-from torchgang._client.follower import Follower
-from torchgang._client.record import Record
-from torchgang._errors import Error, UsageError
+from torchgang._client.attached_job import AttachedJob
+from torchgang._records import lookup
+from torchgang._records.record import Record
 from torchgang._report import page, search
 from torchgang._report.job import JobReport
-from torchgang._settings import home
-from torchgang._spec import check_path
+from torchgang._spec.errors import Error, UsageError
+from torchgang._spec.options import check_path
+from torchgang._spec.settings import home
 from torchgang._tuning.storage import exists
 
 
@@ -53,7 +53,7 @@ def _storage(wanted: str) -> str | None:
 
 def _of_records(wanted: str) -> tuple[str, page.Markup]:
     try:
-        record = catalog.find(wanted)
+        record = lookup.find(wanted)
     except UsageError:
         if study := _study_of_trials(wanted):
             return wanted, search.body(study["storage"], study["name"])
@@ -63,7 +63,7 @@ def _of_records(wanted: str) -> tuple[str, page.Markup]:
 
 def _study_of_trials(wanted: str) -> dict[str, str] | None:
     """A search with a storage of its own is known by its trials' records."""
-    for record in catalog.newest_first()[0]:
+    for record in lookup.newest_first()[0]:
         if record.facts.get("search") == wanted:
             if (study := record.facts.get("study")) and exists(study["storage"]):
                 return dict(study)
@@ -75,7 +75,7 @@ def _of_job(record: Record) -> page.Markup:
     """A trial's page begins with its search."""
     parts = []
     try:
-        Follower(record).refresh()
+        AttachedJob(record).refresh()
         if (study := record.facts.get("study")) and exists(study["storage"]):
             parts.append(search.body(study["storage"], study["name"]))
     except Error as error:

@@ -13,23 +13,25 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from torchgang._checkpoint.store import Policy
 from torchgang._cli import engine as engines
 from torchgang._cli import rendezvous
 from torchgang._cli.flags import node_range, torchrun_values
 from torchgang._cli.logfiles import PREFIX_VARIABLE, LogFiles
 from torchgang._cli.options import configure, count_nodes, job_options, variables
-from torchgang._client import config, pool, targets, verdict
-from torchgang._client.explain import explain
+from torchgang._client import config, launcher
 from torchgang._client.job import Job
-from torchgang._client.record import new_id
-from torchgang._control import blame
-from torchgang._control.checkpoints import Policy
-from torchgang._control.plan import Report, Torchrun
-from torchgang._errors import JobFailed, UsageError
-from torchgang._settings import home, setting
-from torchgang._spec import JobOptions
-from torchgang._wire.messages import Failure, Program, Terminal
-from torchgang._wire.processes import cpu_count
+from torchgang._client.targets import resolve
+from torchgang._control import root_cause
+from torchgang._control.plans import Report, Torchrun
+from torchgang._os.processes import cpu_count
+from torchgang._protocol.messages import Failure, Program, Terminal
+from torchgang._records import results
+from torchgang._records.explain import explain
+from torchgang._records.record import new_id
+from torchgang._spec.errors import JobFailed, UsageError
+from torchgang._spec.options import JobOptions
+from torchgang._spec.settings import home, setting
 from torchgang.engines import Engine
 from torchgang.engines._local import Local
 
@@ -55,7 +57,7 @@ def run(flags: argparse.Namespace) -> int:
     settings = configure(flags)
     engine = engines.build(flags.on or "local", flags.option, settings)
     count_nodes(flags, engine)
-    target = target_of(flags, engine._remote)
+    target = target_of(flags, engine.remote)
     place = rendezvous.meeting(flags)
     if flags.shutdown_timeout is None:
         flags.shutdown_timeout = int(setting("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30))
@@ -77,7 +79,7 @@ def run(flags: argparse.Namespace) -> int:
     return _run_under_torchs_agent(flags, target, place)
 
 
-def target_of(flags: argparse.Namespace, remote: bool) -> targets.Target:
+def target_of(flags: argparse.Namespace, remote: bool) -> resolve.Target:
     if flags.module and flags.no_python and not flags.run_path:
         raise UsageError("--module needs Python, so it does not go with --no-python. Leave out one of them.")
     kinds = {
@@ -95,13 +97,13 @@ def target_of(flags: argparse.Namespace, remote: bool) -> targets.Target:
             "--warm forks Python workers, so it does not go with --no-python. Leave out one of them."
         )
     python = None if not python or shutil.which(python) == sys.executable else python
-    cwd = targets.working_folder()
+    cwd = resolve.working_folder()
     # What `python` itself would put on the path here, since a node has its own PYTHONPATH.
     path = (
         [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), *sys.path[1:]] if remote else []
     )
     program = Program(kind, flags.script, cwd, list(map(os.path.abspath, path)), python=python)
-    return targets.command(program, flags.args, os.environ, remote)
+    return resolve.command(program, flags.args, os.environ, remote)
 
 
 def _needs_torchs_agent(flags: argparse.Namespace, place: rendezvous.Meeting) -> str | None:
@@ -123,20 +125,20 @@ def _run_own(
     flags: argparse.Namespace,
     settings: config.Config,
     engine: Engine,
-    target: targets.Target,
+    target: resolve.Target,
     place: rendezvous.Meeting,
 ) -> int:
     nodes, per_node = node_range(flags.nnodes)[1], workers_per_node(flags, engine)
     options = job_options(flags, settings, per_node)
     if flags.dry_run:
-        print(pool.render(engine, options), end="")
+        print(launcher.render(engine, options), end="")
         return 0
     if options.detach and (flags.log_dir or flags.redirects != "0" or flags.tee != "0"):
         raise UsageError(
             "A detached job keeps its logs in its record. Leave out --log-dir, --redirects and --tee."
         )
     flags.log_dir = os.devnull if options.detach else flags.log_dir
-    visible = None if engine._remote else os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = None if engine.remote else os.environ.get("CUDA_VISIBLE_DEVICES")
     if flags.virtual_local_rank and visible is not None and len(visible.split(",")) < options.workers:
         raise UsageError(
             f"--virtual-local-rank needs {options.workers} GPUs, but CUDA_VISIBLE_DEVICES={visible!r} "
@@ -145,17 +147,19 @@ def _run_own(
     files = LogFiles(flags, place.run_id, nodes, per_node)
     # With c10d the endpoint is only where agents meet. Workers get a free port.
     host, port = (place.host, place.port) if place.backend == "static" else (flags.local_addr, 0)
-    host = None if engine._remote else host  # the nodes find their own addresses
+    host = None if engine.remote else host  # the nodes find their own addresses
     torchrun = Torchrun(
         place.run_id, flags.role, host, port, files.folders, flags.virtual_local_rank, flags.signals_to_handle
     )
-    manner = pool.Manner(torchrun=torchrun, display=files, terminal=Terminal() if files.redirecting else None)
+    manner = launcher.Manner(
+        torchrun=torchrun, display=files, terminal=Terminal() if files.redirecting else None
+    )
     if options.detach:
-        print(pool.launch(engine, options, target, manner).id)
+        print(launcher.launch(engine, options, target, manner).id)
         return 0
 
     def start() -> Job[Any]:
-        job = pool.launch(engine, options, target, manner)
+        job = launcher.launch(engine, options, target, manner)
         files.hosts = job._progress.hosts
         return job
 
@@ -166,28 +170,30 @@ def _run_own(
 
 
 def _run_under_torchs_agent(
-    flags: argparse.Namespace, target: targets.Target, place: rendezvous.Meeting
+    flags: argparse.Namespace, target: resolve.Target, place: rendezvous.Meeting
 ) -> int:
-    from torchgang._control.relay import Relay
-    from torchgang._worker import elastic
+    from torchgang._checkpoint.relay import CheckpointRelay
+    from torchgang._worker.elastic import agent as elastic
 
     job_id = new_id()
     kept = JobOptions().updated({name: getattr(flags, name) for name in _CHECKPOINT_OPTIONS})
     location = kept.checkpoint_dir or str(home() / "jobs" / job_id / "checkpoints")
     policy = Policy(location, target.fingerprint, kept.keep_checkpoints, kept.force_resume)
-    relay = Relay(policy, claims=bool(kept.checkpoint_dir))
+    relay = CheckpointRelay(policy, claims=bool(kept.checkpoint_dir))
     notice = rendezvous.waiting_notice(flags, place)
     call = (torchrun_values(flags), target.program.kind, target.program.name, list(target.args), notice)
-    agent = targets.function(elastic.run_agent, (*call, relay), {})
+    agent = resolve.function(elastic.run_agent, (*call, relay), {})
     agent = replace(agent, program=replace(agent.program, name=target.program.name))
     env = variables(flags)
     if template := flags.log_line_prefix_template or os.environ.get(PREFIX_VARIABLE):
         # Before 2.14, torch's agent knows neither the flag nor this macro.
         env[PREFIX_VARIABLE] = template.replace("${hostname}", socket.gethostname())
     options = JobOptions(grace_period=flags.shutdown_timeout + _AGENT_EXIT_TIME, warm=False, env=env)
-    manner = pool.Manner(returning=1, ranked=False, job_id=job_id)
+    manner = launcher.Manner(returning=1, ranked=False, job_id=job_id)
     try:
-        code, job = supervise(flags.signals_to_handle, lambda: pool.launch(Local(), options, agent, manner))
+        code, job = supervise(
+            flags.signals_to_handle, lambda: launcher.launch(Local(), options, agent, manner)
+        )
     except JobFailed as error:
         if error.rank is None:
             raise
@@ -195,7 +201,9 @@ def _run_under_torchs_agent(
         raise JobFailed(text, kind=error.kind, host=error.host, job_id=error.job_id) from None
     failures: list[Failure] = [] if code else job._take_result()
     if failures:
-        reports = [Report(failure, socket.gethostname()) for failure in sorted(failures, key=blame.weight)]
+        reports = [
+            Report(failure, socket.gethostname()) for failure in sorted(failures, key=root_cause.weight)
+        ]
         log = job._record.log(0, 0)
         elsewhere = " Look at the other nodes' output." if reports[0].failure.echo else ""
         raise JobFailed(f"{explain(reports, None, log)}{elsewhere}\n\nLog: {log}")
@@ -226,14 +234,14 @@ def supervise(signals: str, start: Callable[[], Job[Any]]) -> tuple[int, Job[Any
     if received:
         print(f"torchgang: stopped by {received[0].name}", file=sys.stderr)
         return 128 + received[0], job
-    verdict.raise_unless_succeeded(job._record, load_cause=False)
+    results.raise_unless_succeeded(job._record, load_cause=False)
     return 0, job
 
 
 def workers_per_node(flags: argparse.Namespace, engine: Engine) -> int:
     if (choice := flags.nproc_per_node).strip().isdecimal():
         return int(choice)
-    if engine._remote:
+    if engine.remote:
         raise UsageError(
             f"--nproc-per-node={choice} would count this machine's devices, not those of --on {flags.on}. "
             "Give a number."

@@ -16,8 +16,8 @@ from typing import Any
 from torchgang._cli import engine as engines
 from torchgang._cli import run
 from torchgang._cli.options import configure, count_nodes, job_options
-from torchgang._errors import UsageError
-from torchgang._spec import STOP_SIGNALS
+from torchgang._spec.errors import UsageError
+from torchgang._spec.options import STOP_SIGNALS
 from torchgang._tuning import search, space
 
 _RANGES: dict[str, Any] = {
@@ -54,7 +54,7 @@ def main(flags: argparse.Namespace) -> int:
     given = {name: getattr(flags, name) for name in (*names, "storage", "name", "show")}
     local_rank = flags.pass_local_rank and f"--{flags.pass_local_rank}"
     request = search.Request(
-        run.target_of(flags, engine._remote), parse_space(flags.param), local_rank_flag=local_rank, **given
+        run.target_of(flags, engine.remote), parse_space(flags.param), local_rank_flag=local_rank, **given
     )
     try:
         with _signals_interrupt():

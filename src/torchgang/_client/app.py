@@ -8,11 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from torchgang._client import config, pool, targets
+from torchgang._client import config, launcher
 from torchgang._client.gang import Argument, JobWideOptions, Script
 from torchgang._client.job import Job
-from torchgang._errors import UsageError
-from torchgang._spec import JobOptions, refuse, switch
+from torchgang._client.targets import resolve
+from torchgang._spec.errors import UsageError
+from torchgang._spec.options import JobOptions, refuse, switch
 from torchgang.engines import Engine
 
 if TYPE_CHECKING:
@@ -106,7 +107,7 @@ def submit(
 ) -> Job[Any]:
     """Start an app and return at once. The options are those of `Gang` that hold for a whole job."""
     engine, settled, target = _resolve(app, on, profile, options)
-    return pool.launch(engine, settled, target, pool.Manner(returning=settled.workers))
+    return launcher.launch(engine, settled, target, launcher.Manner(returning=settled.workers))
 
 
 def dry_run(
@@ -122,12 +123,12 @@ def dry_run(
     for part in target.parts:
         if part.target.payload:
             part.target.payload.close()
-    return pool.render(engine, settled, target)
+    return launcher.render(engine, settled, target)
 
 
 def _resolve(
     app: App, on: object, profile: str | None, given: Mapping[str, Any]
-) -> tuple[Engine, JobOptions, targets.Target]:
+) -> tuple[Engine, JobOptions, resolve.Target]:
     if not isinstance(app, App):
         raise UsageError(
             f"This takes a tg.App, not a {type(app).__name__}. For one target, use tg.Gang(...).submit."
@@ -144,9 +145,9 @@ def _resolve(
     with contextlib.ExitStack() as refused:
         for role in app.roles:
             own = role._options(options)
-            target = targets.resolve(role.target, role.args, role.kwargs or {}, own, engine._remote, peers)
+            target = resolve.resolve(role.target, role.args, role.kwargs or {}, own, engine.remote, peers)
             if target.payload:
                 refused.callback(target.payload.close)
-            parts.append(targets.Part(role.name, target, own, role.daemon, role.image))
+            parts.append(resolve.Part(role.name, target, own, role.daemon, role.image))
         refused.pop_all()
-    return engine, options, targets.app(app.name, parts)
+    return engine, options, resolve.app(app.name, parts)

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torchgang._errors import UsageError
-from torchgang._settings import decode_typed
-from torchgang._spec import OPTIONS, JobOptions, suggest
+from torchgang._spec.errors import UsageError
+from torchgang._spec.options import OPTIONS, JobOptions, suggest
+from torchgang._spec.settings import decode_typed
 from torchgang.engines import Engine
-from torchgang.engines._names import ENGINES, engine_type, plain_name
+from torchgang.engines._registry import ENGINES, engine_type, plain_name
 
 _PATHS = ("checkpoint_dir", "code", "hostfile", "config", "kubeconfig")  # start at their file's folder
 _Table = dict[str, Any]

@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, ParamSpec, TypedDict, TypeVar, overload
 
-from torchgang._client import config, planning, pool, targets
+from torchgang._client import config, launcher, planning
 from torchgang._client.job import Job
-from torchgang._errors import UsageError
-from torchgang._spec import OPTIONS, Device, Module, State
+from torchgang._client.targets import resolve
+from torchgang._spec.errors import UsageError
+from torchgang._spec.options import OPTIONS, Device, Module, State
 from torchgang.engines import Engine
 
 if TYPE_CHECKING:
@@ -77,14 +78,14 @@ class _Blocks:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.depth = 0
-        self.held: pool.Held | None = None
+        self.held: launcher.Held | None = None
         self.jobs: list[Job[Any]] = []
 
     @contextlib.contextmanager
-    def held_pool(self, engine: Engine) -> Iterator[pool.Held | None]:
+    def held_pool(self, engine: Engine) -> Iterator[launcher.Held | None]:
         """The blocks' own pool, if they have one. No block ends while it is in use."""
         with self.lock:
-            if self.held is not None and not engine._lingers:
+            if self.held is not None and not engine.shares_pool:
                 yield self.held
                 return
         yield None
@@ -246,7 +247,7 @@ class Gang:
 
     def dry_run(self) -> str:
         """The batch script, manifest or commands that a job would be started with, without secrets."""
-        return pool.render(self._engine, self._options)
+        return launcher.render(self._engine, self._options)
 
     def __enter__(self) -> Gang:
         """Hold the machines, and their warm templates, however long they are idle."""
@@ -254,7 +255,7 @@ class Gang:
         blocks = self._blocks
         with blocks.lock:
             if not blocks.depth:
-                blocks.held = pool.Held(pool.borrow(self._engine), nodes)
+                blocks.held = launcher.Held(launcher.borrow(self._engine), nodes)
                 blocks.held.pool.hold(+1)
             blocks.depth += 1
         return self
@@ -271,7 +272,7 @@ class Gang:
             held, jobs, blocks.jobs, blocks.held = blocks.held.pool, blocks.jobs, [], None
         # The pool itself stays until the jobs on it are done.
         held.hold(-1)
-        freed = None if self._engine._lingers else held.retire()
+        freed = None if self._engine.shares_pool else held.retire()
         try:
             for job in jobs if error is None else ():
                 job.wait()
@@ -286,9 +287,9 @@ class Gang:
     def _launch(
         self, target: object, args: tuple[Any, ...], kwargs: dict[str, Any], returning: int
     ) -> Job[Any]:
-        resolved = targets.resolve(target, args, kwargs, self._options, self._engine._remote)
+        resolved = resolve.resolve(target, args, kwargs, self._options, self._engine.remote)
         with self._blocks.held_pool(self._engine) as held:
-            return pool.launch(self._engine, self._options, resolved, pool.Manner(returning), held)
+            return launcher.launch(self._engine, self._options, resolved, launcher.Manner(returning), held)
 
 
 def _is_unfinished(job: Job[Any]) -> bool:

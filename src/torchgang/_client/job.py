@@ -7,18 +7,19 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
-from torchgang._client import glance, retention, verdict
-from torchgang._client.console import Console, Display
-from torchgang._client.progress import Progress
-from torchgang._errors import Error, UsageError
-from torchgang._spec import Device, Status, device_name, suggest
-from torchgang._wire import measures
-from torchgang._wire.messages import INTERRUPT
+from torchgang._client.display import status_line
+from torchgang._client.display.console import Console, Display
+from torchgang._client.owned_job import OwnedJob
+from torchgang._protocol import measures
+from torchgang._protocol.messages import INTERRUPT
+from torchgang._records import results, retention
+from torchgang._spec.errors import Error, UsageError
+from torchgang._spec.options import Device, Status, device_name, suggest
 
 if TYPE_CHECKING:
-    from torchgang._client.follower import Follower
+    from torchgang._client.attached_job import AttachedJob
 
 R_co = TypeVar("R_co", covariant=True)
 
@@ -30,7 +31,7 @@ class Job(Generic[R_co]):
 
     def __init__(
         self,
-        source: Progress | Follower,
+        source: OwnedJob | AttachedJob,
         display: Display | None = None,
         machines_freed: threading.Event | None = None,
     ) -> None:
@@ -45,7 +46,7 @@ class Job(Generic[R_co]):
         return f"<Job {self.id}: {self._record.facts['target']['name']}, {self._record.status.state}>"
 
     def _repr_html_(self) -> str:
-        return glance.table(self._record, self.status())
+        return status_line.table(self._record, self.status())
 
     @property
     def id(self) -> str:
@@ -61,11 +62,11 @@ class Job(Generic[R_co]):
         the job, and a second one cuts its grace period short. It leaves a detached job, and one
         from `attach`, running.
         """
-        live = glance.Live(self._record, self.status, self._display.status)
+        live = status_line.Live(self._record, self.status, self._display.status)
         try:
             ended = self._follow(None if timeout is None else time.monotonic() + timeout, live)
         except BaseException as error:
-            if isinstance(self._source, Progress):
+            if isinstance(self._source, OwnedJob):
                 self._abort(INTERRUPT if isinstance(error, KeyboardInterrupt) else "SIGTERM")
             raise
         finally:
@@ -109,7 +110,7 @@ class Job(Generic[R_co]):
 
     def metrics(self) -> list[dict[str, float]]:
         """What `tg.report` has been given so far, in order, each with its `step`."""
-        if not isinstance(self._source, Progress):
+        if not isinstance(self._source, OwnedJob):
             self._source.refresh()
         found = measures.read(self._record.metrics)
         return [{"step": each.step, **each.values} for each in found if not each.returned]
@@ -132,9 +133,9 @@ class Job(Generic[R_co]):
         )
 
     @property
-    def _progress(self) -> Progress:
+    def _progress(self) -> OwnedJob:
         """For a job that this process runs."""
-        assert isinstance(self._source, Progress)
+        assert isinstance(self._source, OwnedJob)
         return self._source
 
     def _ranks(self, role: str | None, attempt: int | None = None) -> range:
@@ -168,10 +169,10 @@ class Job(Generic[R_co]):
         """So that the caller's next line finds the machines free, and the job's runs whole."""
         if self._machines_freed:
             self._machines_freed.wait()
-        if isinstance(self._source, Progress):
-            self._source.logbook.wait()
+        if isinstance(self._source, OwnedJob):
+            self._source.trackers.wait()
 
-    def _follow(self, deadline: float | None, live: glance.Live | None = None) -> bool:
+    def _follow(self, deadline: float | None, live: status_line.Live | None = None) -> bool:
         while True:
             with self._showing:
                 pieces, last = self._source.take_output()
@@ -201,10 +202,10 @@ class Job(Generic[R_co]):
             raise
 
     def _value(self, rank: int, device: str | None) -> R_co:
-        verdict.raise_unless_succeeded(self._record)
+        results.raise_unless_succeeded(self._record)
         key = rank, device or self._record.facts["options"].get("map_location")
         if key not in self._values:
-            self._values[key] = cast("R_co", verdict.value(self._record, *key))
+            self._values[key] = cast("R_co", results.value(self._record, *key))
         return self._values[key]
 
     def _take_result(self) -> R_co:
@@ -213,3 +214,14 @@ class Job(Generic[R_co]):
         with contextlib.suppress(OSError):
             self._record.result(0).unlink()
         return value
+
+
+def attach(job_id: str, /) -> Job[Any]:
+    """The job with this id, whichever process has started it, and also after it has ended.
+
+    "last" is the newest job. The first or last characters of an id will do if only one has them.
+    """
+    from torchgang._client.attached_job import AttachedJob
+    from torchgang._records import lookup
+
+    return Job(AttachedJob(lookup.find(job_id)))

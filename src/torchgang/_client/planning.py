@@ -1,4 +1,4 @@
-"""From a target and its options to a plan, a cargo and a record."""
+"""From a target and its options to a plan, a inputs and a record."""
 
 from __future__ import annotations
 
@@ -12,26 +12,26 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import IO, TYPE_CHECKING
 
-from torchgang._client import console
-from torchgang._client.record import Record
-from torchgang._client.targets import Part, Target
-from torchgang._control.checkpoints import Checkpoints, Policy
-from torchgang._control.placing import Cargo
-from torchgang._control.plan import JobPlan, NodePlan, RolePlan, Torchrun
-from torchgang._errors import UsageError
-from torchgang._settings import setting, size_setting
-from torchgang._spec import JobOptions, State, show_size
+from torchgang._checkpoint.store import Checkpoints, Policy
+from torchgang._client.display import console
+from torchgang._client.targets.resolve import Part, Target
+from torchgang._control.plans import JobPlan, NodePlan, RolePlan, Torchrun
+from torchgang._protocol.frames import MAX_MESSAGE
+from torchgang._protocol.manifests import Code, pack
+from torchgang._protocol.messages import Program, Terminal
+from torchgang._records.record import Record
+from torchgang._runtime.placement import JobInputs
+from torchgang._serialize.tables import Table
+from torchgang._spec.errors import UsageError
+from torchgang._spec.options import JobOptions, State, show_size
+from torchgang._spec.settings import setting, size_setting
 from torchgang._tracking import mlflow
-from torchgang._tracking.logbook import Logbook, Subject
-from torchgang._wire import inherited
-from torchgang._wire.frames import MAX_MESSAGE
-from torchgang._wire.manifests import Code, pack
-from torchgang._wire.messages import Program, Terminal
-from torchgang._wire.tables import Table
+from torchgang._tracking.trackers import Subject, Trackers
+from torchgang._worker import inherited
 from torchgang.engines import Engine
 
 if TYPE_CHECKING:
-    from torchgang._client.snapshot import Snapshot
+    from torchgang._client.code.snapshot import Snapshot
 
 # Remote workers get their node's environment, and of the caller's only these and MLflow's.
 _TRAVELLING_VARIABLES = (
@@ -74,35 +74,35 @@ class Manner:
 @dataclass(frozen=True)
 class Prepared:
     plan: JobPlan
-    cargo: Cargo
+    inputs: JobInputs
     record: Record
     left_out: dict[str, str]  # the files that do not travel, and why
     announcement: str | None
-    logbook: Logbook
+    trackers: Trackers
 
 
 def find_nodes(engine: Engine, options: JobOptions, parts: Sequence[Part] = ()) -> tuple[NodePlan, ...]:
     env = {**os.environ, **options.env}
-    if options.detach and not engine._detaches:
+    if options.detach and not engine.detaches:
         raise UsageError(f"A job on {engine!r} ends with its session, so it cannot be detached.")
-    if parts and not engine._runs_apps:
+    if parts and not engine.runs_apps:
         raise UsageError(f"{engine!r} cannot run an app with roles. Use another engine, or a Gang.")
 
     def with_image(node: NodePlan) -> NodePlan:
-        if node.request.image is None:  # the engine has no containers
+        if node.resources.image is None:  # the engine has no containers
             return node
-        if not (image := (parts and parts[node.role].image) or node.request.image):
+        if not (image := (parts and parts[node.role].image) or node.resources.image):
             name = type(engine).__name__
             raise UsageError(
                 f"{name} needs an image with Python and torch, such as pytorch/pytorch: {name}(image=...), "
                 "or -o image=... on the command line."
             )
-        return replace(node, request=replace(node.request, image=image))
+        return replace(node, resources=replace(node.resources, image=image))
 
     if parts:
-        return tuple(map(with_image, engine._app_nodes([part.options for part in parts], env)))
+        return tuple(map(with_image, engine.plan_app([part.options for part in parts], env)))
     return tuple(
-        map(with_image, (engine._elastic_nodes if options.fewest_workers else engine._nodes)(options, env))
+        map(with_image, (engine.plan_elastic if options.fewest_workers else engine.plan)(options, env))
     )
 
 
@@ -119,22 +119,22 @@ def prepare(
     policy = Policy(
         options.checkpoint_dir or "", target.fingerprint, options.keep_checkpoints, options.force_resume
     )
-    cargo = Cargo(Checkpoints(policy), [part.target.payload for part in parts])
-    refused.callback(cargo.close)
+    inputs = JobInputs(Checkpoints(policy), [part.target.payload for part in parts])
+    refused.callback(inputs.close)
     hang_warning, announcement = setting("TORCHGANG_HANG_WARNING", JobPlan.hang_warning), None
     if (
         options.checkpoint_dir
-        and engine._controller_is_here()
-        and not (options.detach and engine._sends_head)
+        and engine.runs_controller_here()
+        and not (options.detach and engine.submits_head)
     ):
-        announcement = cargo.checkpoints.claim()
-        refused.callback(cargo.checkpoints.release)
+        announcement = inputs.checkpoints.claim()
+        refused.callback(inputs.checkpoints.release)
     programs, code, left_out = [part.target.program for part in parts], None, dict[str, str]()
-    if engine._remote:
-        programs, code, left_out = _pack(programs, options, manner, cargo)
-    programs = [inherited.capture(program, engine._remote) for program in programs]
+    if engine.remote:
+        programs, code, left_out = _pack(programs, options, manner, inputs)
+    programs = [inherited.capture(program, engine.remote) for program in programs]
     nodes = _within(manner.nodes or find_nodes(engine, options, target.parts), held)
-    nodes = _load_shards(engine, options, parts, nodes, cargo)
+    nodes = _load_shards(engine, options, parts, nodes, inputs)
     options = replace(options, workers=sum(node.workers for node in nodes))
     roles = [_role(part, program) for part, program in zip(parts, programs, strict=True)]
     program = target.program if target.parts else programs[0]
@@ -148,54 +148,54 @@ def prepare(
     if facts := {**manner.facts, **({"roles": described} if target.parts else {})}:
         record.update(**facts)
     if not options.checkpoint_dir:
-        cargo.checkpoints = Checkpoints(replace(policy, location=str(record.checkpoints)))
-    logbook = Logbook.begin(options.log_to or (), Subject(program.name, record.id, target.params))
-    refused.callback(logbook.close, State.FAILED.value, "the job could not start")
+        inputs.checkpoints = Checkpoints(replace(policy, location=str(record.checkpoints)))
+    trackers = Trackers.begin(options.log_to or (), Subject(program.name, record.id, target.params))
+    refused.callback(trackers.close, State.FAILED.value, "the job could not start")
     own_variables = [name for part in parts for name in part.options.env]
-    tracking = {**mlflow.callers_settings(own_variables), **target.variables, **logbook.variables}
-    cargo.renew_login = mlflow.login_renewer(tracking)
+    tracking = {**mlflow.callers_settings(own_variables), **target.variables, **trackers.variables}
+    inputs.renew_login = mlflow.login_renewer(tracking)
     plan = JobPlan(
         id=record.id,
         options=options,
         nodes=nodes,
         program=program,
         args=target.args,
-        inherited={**_inherited(engine._remote), **tracking},
+        inherited={**_inherited(engine.remote), **tracking},
         terminal=Terminal() if options.detach else manner.terminal or console.terminal(),
         warm=roles[0].warm,
         returning=manner.returning if any(each.kind == "function" for each in programs) else 0,
         ranked=manner.ranked,
         caller_stops=manner.caller_stops,
         torchrun=manner.torchrun,
-        remote=engine._remote,
+        remote=engine.remote,
         code=code,
         manifest=pack(code) if code else "",
         python_version="{}.{}".format(*sys.version_info) if target.has_bytecode else None,
         hang_warning=hang_warning,
         most_log_bytes=size_setting("TORCHGANG_MAX_LOGS", "16GiB"),
-        rejoin_timeout=engine._rejoin_timeout(),
+        rejoin_timeout=engine.rejoin_timeout(),
         node_rank_variable=manner.node_rank_variable,
         local_rank_flag=manner.local_rank_flag,
         first_host_variable=manner.first_host_variable,
         roles=tuple(roles) if target.parts else (),
     )
-    return Prepared(plan, cargo, record, left_out, announcement, logbook)
+    return Prepared(plan, inputs, record, left_out, announcement, trackers)
 
 
 def _load_shards(
-    engine: Engine, options: JobOptions, parts: Sequence[Part], nodes: tuple[NodePlan, ...], cargo: Cargo
+    engine: Engine, options: JobOptions, parts: Sequence[Part], nodes: tuple[NodePlan, ...], inputs: JobInputs
 ) -> tuple[NodePlan, ...]:
     for role, part in enumerate(parts):
         if part.target.frames:
-            nodes, feed = engine._feed(nodes, options, part.target.frames, role)
-            cargo.feeds.update((node.name, feed) for node in nodes if node.role == role)
+            nodes, feed = engine.plan_frames(nodes, options, part.target.frames, role)
+            inputs.feeds.update((node.name, feed) for node in nodes if node.role == role)
         for file, layout in (source.whole() for source in part.target.tables):
-            cargo.tables = [*cargo.tables, Table(role, layout, _own_copy(file))]
+            inputs.tables = [*inputs.tables, Table(role, layout, _own_copy(file))]
     return nodes
 
 
 def _own_copy(file: IO[bytes]) -> IO[bytes]:
-    """For the cargo to close."""
+    """For the inputs to close."""
     return open(os.dup(file.fileno()), "rb")
 
 
@@ -238,24 +238,24 @@ def _role(part: Part, program: Program) -> RolePlan:
 
 def _within(nodes: Sequence[NodePlan], held: Sequence[NodePlan]) -> tuple[NodePlan, ...]:
     """A block's nodes serve every job that fits into them. One that needs more gets others."""
-    requests = {node.name: node.request for node in held}
+    requests = {node.name: node.resources for node in held}
 
     def fit(node: NodePlan) -> NodePlan:
-        request = requests.get(node.name, held[0].request if not node.request.devices else node.request)
-        if request.covers(node.request):
-            return replace(node, request=request)
+        request = requests.get(node.name, held[0].resources if not node.resources.devices else node.resources)
+        if request.covers(node.resources):
+            return replace(node, resources=request)
         return replace(
-            node, name=f"{node.name}-{hashlib.sha256(repr(node.request).encode()).hexdigest()[:4]}"
+            node, name=f"{node.name}-{hashlib.sha256(repr(node.resources).encode()).hexdigest()[:4]}"
         )
 
     return tuple(map(fit, nodes) if held else nodes)
 
 
 def _pack(
-    programs: list[Program], options: JobOptions, manner: Manner, cargo: Cargo
+    programs: list[Program], options: JobOptions, manner: Manner, inputs: JobInputs
 ) -> tuple[list[Program], Code | None, dict[str, str]]:
     """The programs as a node runs them, the files that travel, and why others do not."""
-    from torchgang._client import credentials, ownpath, snapshot
+    from torchgang._client.code import credentials, ownpath, snapshot
 
     if options.code is False:
         return (
@@ -265,9 +265,9 @@ def _pack(
         )
     taken = manner.snapshot or snapshot.take(programs, options, manner.more_files, manner.lenient)
     credentials.tell_of(taken.withheld)
-    cargo.contents, cargo.places = taken.contents, taken.places
+    inputs.contents, inputs.places = taken.contents, taken.places
     if manner.snapshot:
-        cargo.contents = _own_copy(taken.contents)
+        inputs.contents = _own_copy(taken.contents)
     return taken.programs, taken.code, taken.left_out
 
 

@@ -1,1 +1,1 @@
-"""Decides: ranks, devices, restarts and the root cause. Only `loop` does I/O."""
+"""Decides ranks, devices, restarts and the root cause. Nothing here does I/O or reads a clock."""

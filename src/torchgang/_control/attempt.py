@@ -12,11 +12,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from torchgang._control import blame, hangs
+from torchgang._control import hangs, root_cause
+from torchgang._control.drain import Drain, unequal_use
 from torchgang._control.environment import preparation, worker_plans
-from torchgang._control.farewell import Farewell, unequal_use
-from torchgang._control.plan import Began, Effect, JobPlan, Report, Seen, Send, Tell
-from torchgang._wire.messages import (
+from torchgang._control.plans import Began, Effect, JobPlan, Report, Seen, Send, Tell
+from torchgang._protocol.messages import (
     AttemptMessage,
     Counted,
     CountStops,
@@ -24,8 +24,8 @@ from torchgang._wire.messages import (
     Failed,
     Failure,
     Finished,
-    Notice,
     Polled,
+    Preemption,
     Ready,
     Release,
     Save,
@@ -80,7 +80,7 @@ class Attempt:
         self._reports: list[Report] = []
         self._culprit_deadline: float | None = None
         self._watch: hangs.Watch | None = None
-        self._farewell: Farewell | None = None
+        self._farewell: Drain | None = None
         self._stop_calls: dict[int, int] = {}
         self._undisturbed: set[int] = set()
 
@@ -107,7 +107,7 @@ class Attempt:
         # After a notice, only each rank's own word shows that it came to its true end.
         finished = not self._reports and self._undisturbed | self._daemons == self._all_ranks
         cause = self._farewell.cause if self._farewell and not finished else None
-        return blame.order(self._reports, cause, self._finished_first)
+        return root_cause.order(self._reports, cause, self._finished_first)
 
     def node_up(self, node: str, host: str) -> list[Effect]:
         if not self.needs(node):
@@ -155,7 +155,7 @@ class Attempt:
             return self._hear_poll(node, None, now)
         elif isinstance(message, Polled):
             return self._hear_poll(node, message, now)
-        elif isinstance(message, Notice):
+        elif isinstance(message, Preemption):
             return self.wind_up(Report(Failure("preempted", message.signal), self._hosts[node]), now)
         elif isinstance(message, Counted):
             self._stop_calls[message.rank] = message.calls
@@ -186,7 +186,7 @@ class Attempt:
             self.plan.caller_stops and failure.rank is not None
         ):
             return self._stop_if_settled()  # the others may still be saving
-        if blame.conclusive([failure]) or failure.late:
+        if root_cause.conclusive([failure]) or failure.late:
             return self.stop()
         if self._culprit_deadline is None:
             self._culprit_deadline = now + CULPRIT_WAIT
@@ -200,7 +200,7 @@ class Attempt:
         if not self._needed or (self._finished and cause.failure.kind != "preempted"):
             return []  # and a job that is nearly done has no use for more nodes
         grace = self.plan.options.grace_period
-        self._farewell = Farewell(cause, None if self.stopping or self.started_at is None else now + grace)
+        self._farewell = Drain(cause, None if self.stopping or self.started_at is None else now + grace)
         if self._farewell.deadline is None:
             return self.stop()
         why = cause.failure.summary

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from torchgang._control.assembly import Assembly
 from torchgang._control.attempt import Attempt
 from torchgang._control.gpus import Ledger, gpu_shares
-from torchgang._control.job import Job, Node
-from torchgang._control.plan import (
+from torchgang._control.job import JobState, Node
+from torchgang._control.plans import (
     CancelRequested,
     Done,
     Effect,
@@ -23,6 +22,7 @@ from torchgang._control.plan import (
     Submitted,
     Waiting,
 )
+from torchgang._control.rendezvous import Rendezvous
 
 _FIRST_RETRY, _SLOWEST_RETRY = 1.0, 30.0
 
@@ -31,7 +31,7 @@ class Controller:
     def __init__(self) -> None:
         self._nodes: dict[str, Node] = {}
         self._incarnations = 0
-        self._jobs: dict[str, Job] = {}
+        self._jobs: dict[str, JobState] = {}
         self._ledger = Ledger()
         self._retries: dict[str, float] = {}  # when to try a node again that could not be had
         self._misses: Counter[str] = Counter()
@@ -46,7 +46,7 @@ class Controller:
 
     def _apply(self, event: Event, now: float) -> list[Effect]:
         if isinstance(event, Submitted):
-            new = self._jobs[event.plan.id] = Job(event.plan, self._nodes, now)
+            new = self._jobs[event.plan.id] = JobState(event.plan, self._nodes, now)
             return new.gather(now) + self._place_for(new)
         if isinstance(event, CancelRequested | StacksRequested):
             if (job := self._jobs.get(event.job)) is None:
@@ -74,7 +74,7 @@ class Controller:
             del self._misses[name]
             return [effect for job in jobs for effect in job.node_up(name, now)]
         if isinstance(event, NodePending):
-            stages = [job.stage for job in jobs if isinstance(job.stage, Assembly)]
+            stages = [job.stage for job in jobs if isinstance(job.stage, Rendezvous)]
             return [effect for stage in stages for effect in stage.node_pending(name, event.reason)]
         del self._nodes[name]
         effects = [effect for job in jobs for effect in job.node_down(event, now)]
@@ -115,7 +115,7 @@ class Controller:
             blocked = job.queued = True
         return effects
 
-    def _place_for(self, job: Job) -> list[Effect]:
+    def _place_for(self, job: JobState) -> list[Effect]:
         names = [
             node.name for node in job.plan.nodes if node.name not in self._nodes and job.needs(node.name)
         ]

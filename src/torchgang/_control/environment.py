@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from string import Template
 
 from torchgang._control.gpus import device_index
-from torchgang._control.plan import JobPlan, NodePlan
-from torchgang._spec import RANK_VARIABLES
-from torchgang._wire.devices import is_mig
-from torchgang._wire.messages import Prepare, WorkerPlan
+from torchgang._control.plans import JobPlan, NodePlan
+from torchgang._os.devices import is_mig
+from torchgang._protocol.messages import Prepare, WorkerPlan
+from torchgang._spec.options import RANK_VARIABLES
 
 # Left by an outer launcher, these would tell a framework another rank than ours.
 _FOREIGN_RANK_VARIABLES = (

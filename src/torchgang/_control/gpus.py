@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from torchgang._control.plan import JobPlan, NodePlan
-from torchgang._spec import JobOptions
-from torchgang._wire.devices import is_mig
+from torchgang._control.plans import JobPlan, NodePlan
+from torchgang._os.devices import is_mig
+from torchgang._spec.options import JobOptions
 
 _Claim = tuple[tuple[str, str], Fraction]  # a device, and the share of it
 
@@ -66,7 +66,7 @@ def unusable_gpus(options: JobOptions, workers: int, gpus: Sequence[str], other_
 def _devices(node: NodePlan) -> dict[str, tuple[str, str]]:
     """For each of a node's ids, what tells that GPU from those of other nodes."""
     # Where a scheduler shows a node only what it has granted, its word counts.
-    granted = len(node.gpus) <= node.request.gpus
+    granted = len(node.gpus) <= node.resources.gpus
     owner = node.name if granted else node.machine
     return {gpu: (owner, uuid) for gpu, uuid in zip(node.gpus, node.gpu_uuids or node.gpus, strict=True)}
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from torchgang._control.plan import JobPlan
-from torchgang._wire.messages import Failure, Poll, Polled, View
+from torchgang._control.plans import JobPlan
+from torchgang._protocol.messages import Failure, Poll, Polled, View
 
 _ROUND_TIME = 4.0  # after which a poll is judged without the nodes that have not answered
 _MOST_PARTS = 5

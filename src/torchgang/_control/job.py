@@ -11,10 +11,9 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from torchgang._control.assembly import Assembly
 from torchgang._control.attempt import REPLACEMENTS, Attempt
-from torchgang._control.harvest import Harvest
-from torchgang._control.plan import (
+from torchgang._control.collection import OutputCollection
+from torchgang._control.plans import (
     Effect,
     Heard,
     JobPlan,
@@ -26,9 +25,10 @@ from torchgang._control.plan import (
     Seen,
     Tell,
 )
-from torchgang._control.recovery import RESIZE, Recovery
-from torchgang._spec import State
-from torchgang._wire.messages import Collected, Failure, Machine, Surveyed
+from torchgang._control.rendezvous import Rendezvous
+from torchgang._control.restarts import RESIZE, RestartPolicy
+from torchgang._protocol.messages import Collected, Failure, Machine, Probed
+from torchgang._spec.options import State
 
 
 @dataclass
@@ -38,11 +38,11 @@ class Node:
     machine: Machine | None = None
 
 
-class Job:
+class JobState:
     def __init__(self, plan: JobPlan, nodes: Mapping[str, Node], now: float) -> None:
         """`nodes` is the pool's own, and is only read here."""
         self.plan = plan
-        self.stage: Assembly | Attempt | Harvest | None = None  # None while a local job waits
+        self.stage: Rendezvous | Attempt | OutputCollection | None = None  # None while a local job waits
         self.outcome: Outcome | None = None
         self.queued = False
         self._nodes = nodes
@@ -52,7 +52,7 @@ class Job:
         self._number = plan.first_attempt
         self._latest: Attempt | None = None
         self._failed: Outcome | None = None  # the latest attempt that has run
-        self._recovery = Recovery(plan.options, plan.earlier_endings)
+        self._recovery = RestartPolicy(plan.options, plan.earlier_endings)
         self._surveys = itertools.count()
         self._false_starts = 0
         self._cancelled = self._killed = self._timed_out = False
@@ -63,12 +63,12 @@ class Job:
 
     def needs(self, node: str) -> bool:
         """Whether it waits for an agent there."""
-        return isinstance(self.stage, Assembly | Attempt) and self.stage.needs(node)
+        return isinstance(self.stage, Rendezvous | Attempt) and self.stage.needs(node)
 
     def could_use(self, node: str) -> bool:
         """Whether a node that has failed is worth another try."""
-        waits = isinstance(self.stage, Assembly) and self._failed is not None
-        grows = isinstance(self.stage, Assembly | Attempt) and self.plan.options.fewest_workers is not None
+        waits = isinstance(self.stage, Rendezvous) and self._failed is not None
+        grows = isinstance(self.stage, Rendezvous | Attempt) and self.plan.options.fewest_workers is not None
         return self.plan.remote and node in self._names and (waits or grows)
 
     def ready_nodes(self) -> tuple[NodePlan, ...] | None:
@@ -76,7 +76,11 @@ class Job:
         if self._not_before is not None or self.outcome:
             return None
         return (
-            self.stage.nodes if isinstance(self.stage, Assembly) else None if self.stage else self.plan.nodes
+            self.stage.nodes
+            if isinstance(self.stage, Rendezvous)
+            else None
+            if self.stage
+            else self.plan.nodes
         )
 
     def gather(self, now: float) -> list[Effect]:
@@ -84,7 +88,7 @@ class Job:
         if not self.plan.remote:
             return []
         earlier = {node.name for node in self._latest.plan.nodes} if self._latest and self._failed else None
-        return self._enter(Assembly(self.plan, earlier, self._surveys, now), now)
+        return self._enter(Rendezvous(self.plan, earlier, self._surveys, now), now)
 
     def begin(self, nodes: tuple[NodePlan, ...], gpus: Sequence[Sequence[str]], now: float) -> list[Effect]:
         options = replace(self.plan.options, workers=sum(node.workers for node in nodes))
@@ -98,7 +102,7 @@ class Job:
 
     def node_up(self, name: str, now: float) -> list[Effect]:
         node, stage = self._nodes[name], self.stage
-        if node.host is not None and node.machine and isinstance(stage, Assembly):
+        if node.host is not None and node.machine and isinstance(stage, Rendezvous):
             return stage.node_up(name, node.host, node.machine, now)
         if node.host is None or not isinstance(stage, Attempt):
             return []
@@ -115,9 +119,9 @@ class Job:
 
     def heard(self, event: Heard, now: float) -> list[Effect]:
         stage, message = self.stage, event.message
-        if isinstance(message, Surveyed):
-            return stage.heard(event.node, message, now) if isinstance(stage, Assembly) else []
-        if isinstance(stage, Harvest) and isinstance(message, Collected):
+        if isinstance(message, Probed):
+            return stage.heard(event.node, message, now) if isinstance(stage, Rendezvous) else []
+        if isinstance(stage, OutputCollection) and isinstance(message, Collected):
             stage.collected(event.node)
         elif isinstance(stage, Attempt) and stage.number == message.attempt:
             return stage.heard(event.node, message, now)
@@ -133,7 +137,7 @@ class Job:
         # What a cancelled job has saved is worth a wait. That of any other is what is being interrupted.
         patient = self._cancelled and not self._killed
         self._cancelled, self._deadline = True, None
-        if isinstance(self.stage, Harvest):
+        if isinstance(self.stage, OutputCollection):
             return [] if patient else self.stage.hurry()
         return self.stage.stop(signal) if isinstance(self.stage, Attempt) else []
 
@@ -144,7 +148,7 @@ class Job:
         if self._deadline is not None and now >= self._deadline:
             self._timed_out, self._deadline = True, None
             effects += self.stage.stop() if isinstance(self.stage, Attempt) else []
-        return effects + (self.stage.tick(now) if isinstance(self.stage, Assembly | Attempt) else [])
+        return effects + (self.stage.tick(now) if isinstance(self.stage, Rendezvous | Attempt) else [])
 
     def advance(self, now: float) -> list[Effect]:
         """Leave a stage that is over. It sets `outcome` when the job is."""
@@ -152,11 +156,11 @@ class Job:
         stage = self.stage
         if isinstance(stage, Attempt):
             effects = self._after_attempt(stage, now) if stage.over else []
-        elif not isinstance(stage, Harvest) and (self._cancelled or self._timed_out):
+        elif not isinstance(stage, OutputCollection) and (self._cancelled or self._timed_out):
             effects = self._end(())
-        elif isinstance(stage, Assembly) and stage.refusal:
+        elif isinstance(stage, Rendezvous) and stage.refusal:
             effects = self._end(self._with_history(stage.refusal))
-        if isinstance(self.stage, Harvest) and self.stage.over:
+        if isinstance(self.stage, OutputCollection) and self.stage.over:
             self.outcome = self.stage.outcome
         return effects
 
@@ -200,7 +204,7 @@ class Job:
             self.outcome = outcome
             return []
         there = ((place.name, self._nodes.get(place.name)) for place in self._latest.plan.nodes)
-        self.stage = Harvest(
+        self.stage = OutputCollection(
             self._latest.plan, outcome, {name: node.host for name, node in there if node and node.host}
         )
         return self.stage.begin() + (self.stage.hurry() if self._killed else [])
@@ -208,7 +212,7 @@ class Job:
     def _pause_until(self, time: float) -> None:
         self._not_before = max(time, self._not_before or time)
 
-    def _enter(self, stage: Assembly | Attempt, now: float) -> list[Effect]:
+    def _enter(self, stage: Rendezvous | Attempt, now: float) -> list[Effect]:
         self.stage = stage
         present = [
             node.name for node in self.plan.nodes if node.name in self._nodes and stage.needs(node.name)

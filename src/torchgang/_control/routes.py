@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from torchgang._wire.messages import Beacon
+from torchgang._protocol.messages import Beacon
 
 # Up to this many machines try every pair. More try a sample, so that the cost stays linear.
 _MESH = 16
@@ -18,7 +18,7 @@ class Unreachable(Exception):
 
 
 @dataclass(frozen=True)
-class Site:
+class Endpoint:
     host: str
     beacon: Beacon
 
@@ -28,7 +28,7 @@ def peers(index: int, count: int) -> list[int]:
     return sorted({0, *((index + step) % count for step in range(1, min(count, _MESH)))} - {index})
 
 
-def choose(sites: Sequence[Site], findings: Sequence[Mapping[str, Mapping[str, str]]]) -> list[str]:
+def choose(sites: Sequence[Endpoint], findings: Sequence[Mapping[str, Mapping[str, str]]]) -> list[str]:
     """`findings` holds, for each site, the problems that it had with each address of its peers."""
     usable = [list(site.beacon.addresses) for site in sites]
     for index, found in enumerate(findings):
@@ -47,7 +47,7 @@ def choose(sites: Sequence[Site], findings: Sequence[Mapping[str, Mapping[str, s
     raise Unreachable(f"some nodes have only IPv4 and others only IPv6 ({mixed}). Use one kind", (0, odd))
 
 
-def _explain(source: Site, target: Site, problems: Mapping[str, str]) -> str:
+def _explain(source: Endpoint, target: Endpoint, problems: Mapping[str, str]) -> str:
     pair = f"{source.host} cannot reach {target.host}"
     if not problems:
         return f"{pair}, which has no network address but loopback"

@@ -15,9 +15,9 @@ import pyarrow.parquet
 from torchgang._data import columns, folder_keys, listing
 from torchgang._data.sources import Source, checked, chosen, numbered, readable
 from torchgang._data.spool import Piece
-from torchgang._errors import UsageError
-from torchgang._spec import check_path, without_secrets
-from torchgang._wire.tables import Deal
+from torchgang._serialize.tables import Deal
+from torchgang._spec.errors import UsageError
+from torchgang._spec.options import check_path, without_secrets
 
 _ROWS_AT_ONCE = 4096
 _SMALL_BYTES = 1 << 30  # every rank can afford to read all of it

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchgang._data import epochs, gathering, loaders
-from torchgang._errors import UsageError
+from torchgang._spec.errors import UsageError
 from torchgang._worker.imports import when_imported
 
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Generic, NoReturn, TypeVar
 
 from torchgang._data.refusals import Guarded, Unreadable
-from torchgang._errors import UsageError
+from torchgang._spec.errors import UsageError
 from torchgang._worker.imports import when_imported
 
 _DEEPEST = 5

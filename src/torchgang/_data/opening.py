@@ -18,9 +18,9 @@ from torchgang._data.part import Part
 from torchgang._data.shard import Shard
 from torchgang._data.sources import Source
 from torchgang._data.spool import Piece, spool
-from torchgang._errors import UsageError
-from torchgang._wire import tables
-from torchgang._wire.tables import Deal, Layout, Stream
+from torchgang._serialize import tables
+from torchgang._serialize.tables import Deal, Layout, Stream
+from torchgang._spec.errors import UsageError
 from torchgang._worker import channel
 from torchgang._worker.context import context
 

@@ -11,7 +11,7 @@ import numpy
 import pyarrow
 
 from torchgang._data import columns, refusals
-from torchgang._wire.tables import Stream, joined
+from torchgang._serialize.tables import Stream, joined
 
 _SHUFFLED_BYTES, _ORDERED_BYTES = 16 << 20, 2 << 20  # in a window
 _RUNS = 512  # of rows in a shuffled window

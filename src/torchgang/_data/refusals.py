@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from torchgang._errors import UsageError
+from torchgang._spec.errors import UsageError
 
 
 def refuse(name: object, problem: str, kind: type[UsageError] = UsageError) -> NoReturn:

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from torchgang._data import hugging_face, lightning, loaders, steps
 from torchgang._data.epochs import Epochs
 from torchgang._data.refusals import Guarded, Unreadable
-from torchgang._errors import Error, UsageError, require
-from torchgang._spec import refuse, whole
+from torchgang._spec.errors import Error, UsageError, require
+from torchgang._spec.options import refuse, whole
 
 if TYPE_CHECKING:
     from torchgang._data.frames import Frame

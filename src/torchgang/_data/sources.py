@@ -12,9 +12,9 @@ import pyarrow
 
 from torchgang._data import columns, refusals
 from torchgang._data.spool import Piece, digest, spool
-from torchgang._errors import UsageError
-from torchgang._spec import suggest
-from torchgang._wire.tables import Deal, Layout
+from torchgang._serialize.tables import Deal, Layout
+from torchgang._spec.errors import UsageError
+from torchgang._spec.options import suggest
 
 _ROWS_AT_ONCE = 4096
 

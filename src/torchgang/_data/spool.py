@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from typing import IO, Any
 
 from torchgang._data import columns, refusals
-from torchgang._errors import UsageError
-from torchgang._wire.tables import Deal, Layout, Stream, joined
+from torchgang._serialize.tables import Deal, Layout, Stream, joined
+from torchgang._spec.errors import UsageError
 
 _BATCH_BYTES = 1 << 20
 

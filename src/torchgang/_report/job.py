@@ -10,14 +10,14 @@ import re
 import time
 from pathlib import Path
 
-from torchgang._client import glance
-from torchgang._client.explain import recount
-from torchgang._client.record import Record
+from torchgang._client.display import status_line
+from torchgang._protocol import measures
+from torchgang._records.explain import recount
+from torchgang._records.record import Record
 from torchgang._report import charts, history
 from torchgang._report.charts import Bar, Series
 from torchgang._report.curve import Curve
 from torchgang._report.page import Markup, join, section, table, tag
-from torchgang._wire import measures
 
 _MOST_RANKS, _MOST_METRICS = 16, 24
 _LOG_BYTES = 64 << 10
@@ -46,7 +46,7 @@ class JobReport:
 
     def body(self) -> Markup:
         record, status = self._record, self._record.status
-        facts = glance.facts(record, status)
+        facts = status_line.facts(record, status)
         began = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(self._start))
         about = f"Job {record.id}, submitted {began}. Workers: {facts['workers']}. Time: {facts['time']}."
         return join(

@@ -6,10 +6,10 @@ import contextlib
 import itertools
 from typing import Any
 
-from torchgang._errors import UsageError
 from torchgang._report import charts
 from torchgang._report.charts import Series
 from torchgang._report.page import Markup, join, section, table, tag
+from torchgang._spec.errors import UsageError
 from torchgang._tuning import table as cells
 from torchgang._tuning.results import PRUNED, SUCCEEDED, Trial, best_of
 from torchgang._tuning.storage import KEY, Store

@@ -12,10 +12,10 @@ from dataclasses import replace
 
 from torchgang._cli.parser import Parser
 from torchgang._cli.run import supervise
-from torchgang._client import verdict
 from torchgang._client.job import Job
-from torchgang._errors import UsageError
-from torchgang._spec import STOP_SIGNALS, suggest
+from torchgang._records import results
+from torchgang._spec.errors import UsageError
+from torchgang._spec.options import STOP_SIGNALS, suggest
 from torchgang._torchx import config, schedulers
 from torchgang._torchx.components import BUILT_IN
 from torchgang._torchx.runner import AppDryRunInfo, Runner, get_runner
@@ -78,7 +78,7 @@ def _start(runner: Runner, prepared: AppDryRunInfo, flags: argparse.Namespace) -
             job.wait()
         if flags.log or flags.tee_logs or flags.wait:
             job._source.wait_until_done()
-            verdict.raise_unless_succeeded(job._record, load_cause=False)
+            results.raise_unless_succeeded(job._record, load_cause=False)
     return 0
 
 

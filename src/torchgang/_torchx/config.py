@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from torchgang._client.config import read_text
-from torchgang._errors import UsageError
+from torchgang._spec.errors import UsageError
 
 Sections = dict[str, dict[str, str | None]]
 

@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchgang._errors import UsageError
+from torchgang._spec.errors import UsageError
 from torchgang._torchx import resources
 from torchgang._torchx.specs import IMAGE, AppDef, Role, macros, parse_mounts
 

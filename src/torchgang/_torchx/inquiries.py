@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from torchgang._cli.parser import Parser
 from torchgang._client.config import engine_fields
-from torchgang._errors import Error, UsageError
+from torchgang._spec.errors import Error, UsageError
 from torchgang._torchx import components, config, schedulers
 from torchgang._torchx.runner import get_runner
 

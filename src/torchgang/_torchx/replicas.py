@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torchgang._client.console import Console
-from torchgang._errors import UsageError
-from torchgang._spec import suggest
+from torchgang._client.display.console import Console
+from torchgang._spec.errors import UsageError
+from torchgang._spec.options import suggest
 
 
 def layout(facts: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,15 +11,16 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
-from torchgang._client import catalog, pool
-from torchgang._client.console import Display
-from torchgang._client.feed import NOTICE
-from torchgang._client.follower import Follower
-from torchgang._client.job import Job
-from torchgang._client.record import Record
-from torchgang._client.tails import Tails
-from torchgang._errors import UsageError, warn
-from torchgang._spec import State, Status
+from torchgang._client import launcher
+from torchgang._client.attached_job import AttachedJob
+from torchgang._client.display.console import Display
+from torchgang._client.job import Job, attach
+from torchgang._records import lookup
+from torchgang._records.feed import NOTICE
+from torchgang._records.record import Record
+from torchgang._records.tails import Tails
+from torchgang._spec.errors import UsageError, warn
+from torchgang._spec.options import State, Status
 from torchgang._torchx import components, replicas, schedulers, translation
 from torchgang._torchx.specs import AppDef, Role, macros
 from torchgang._torchx.status import (
@@ -52,7 +53,7 @@ class AppDryRunInfo:
     @property
     def request(self) -> str:
         job = self._job()
-        return pool.render(job.engine, job.options, job.target)
+        return launcher.render(job.engine, job.options, job.target)
 
     def __repr__(self) -> str:
         return self.request
@@ -180,7 +181,7 @@ class Runner:
         """Those of replica `k`, with their line ends."""
         if since or until or streams not in (None, "combined"):
             warn("A log has both streams and no times, so all of it is returned.")
-        follower = Follower(Record.open(self._job(app_handle)._record.folder))
+        follower = AttachedJob(Record.open(self._job(app_handle)._record.folder))
         follower.tails = Tails(replicas.ranks(follower.record.facts, role_name, [k]))
         return filter(re.compile(regex or "").search, _lines(follower, should_tail))
 
@@ -190,11 +191,11 @@ class Runner:
         return [
             ListAppResponse(
                 record.id,
-                _state(Follower(record).status),
+                _state(AttachedJob(record).status),
                 self._handle(scheduler, record.id),
                 record.facts["torchx"]["name"],
             )
-            for record in catalog.newest_first()[0]
+            for record in lookup.newest_first()[0]
             if "torchx" in record.facts and record.facts["engine"] == engine
         ]
 
@@ -213,7 +214,7 @@ class Runner:
     def _start(self, prepared: AppDryRunInfo, shown: bool = False) -> Job[None]:
         job = prepared._job()
         display: Display | None = replicas.console(job.manner.facts) if shown else None
-        started = pool.launch(job.engine, job.options, job.target, replace(job.manner, display=display))
+        started = launcher.launch(job.engine, job.options, job.target, replace(job.manner, display=display))
         self._jobs[started.id], self._started[started.id] = started, prepared
         return started
 
@@ -223,7 +224,7 @@ class Runner:
     def _job(self, handle: AppHandle) -> Job[None]:
         if (job_id := parse_app_handle(handle).app_id) not in self._jobs:
             try:
-                self._jobs[job_id] = catalog.attach(job_id)
+                self._jobs[job_id] = attach(job_id)
             except UsageError as error:
                 raise UnknownAppException(str(error)) from None
         return self._jobs[job_id]
@@ -265,7 +266,7 @@ def _status(job: Job[None]) -> AppStatus:
     return status
 
 
-def _lines(follower: Follower, to_the_end: bool) -> Iterator[str]:
+def _lines(follower: AttachedJob, to_the_end: bool) -> Iterator[str]:
     follower.refresh()
     while True:
         pieces, last = follower.take_output() if to_the_end else follower.tails.read(follower.record, True)

@@ -13,8 +13,8 @@ from typing import Any
 
 from torchgang._cli import engine as engines
 from torchgang._client import config
-from torchgang._errors import UsageError, warn
-from torchgang._spec import suggest
+from torchgang._spec.errors import UsageError, warn
+from torchgang._spec.options import suggest
 from torchgang._torchx.config import items
 from torchgang._torchx.resources import INSTANCE_TYPE
 from torchgang._torchx.specs import Role
@@ -98,7 +98,7 @@ def _docker(engine: Any, cfg: _Cfg, roles: Sequence[Role]) -> Scheduler:
 
 
 def _kubernetes(engine: Any, cfg: _Cfg, roles: Sequence[Role]) -> Scheduler:
-    from torchgang.engines._kubernetes_objects import patched
+    from torchgang.engines._kubernetes.objects import patched
 
     asked = roles[0].resource
     machines = [

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
-from torchgang._errors import Error, UsageError
+from torchgang._spec.errors import Error, UsageError
 
 NONE = "<NONE>"
 AppHandle = str

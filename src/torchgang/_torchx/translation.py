@@ -18,16 +18,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torchgang._cli import flags as torchrun
-from torchgang._client import targets
 from torchgang._client.planning import Manner
-from torchgang._client.record import new_id
-from torchgang._control.plan import Torchrun, Variant
-from torchgang._errors import UsageError, warn
-from torchgang._spec import RANK_VARIABLES, JobOptions
+from torchgang._client.targets import resolve
+from torchgang._control.plans import Torchrun, Variant
+from torchgang._protocol.messages import Program
+from torchgang._records.record import new_id
+from torchgang._spec.errors import UsageError, warn
+from torchgang._spec.options import RANK_VARIABLES, JobOptions
 from torchgang._torchx.dist import for_bash
 from torchgang._torchx.schedulers import Scheduler
 from torchgang._torchx.specs import MISSING, AppDef, Role, macros
-from torchgang._wire.messages import Program
 from torchgang.engines import Engine
 
 _FIRST_HOST = "TORCHX_RANK0_HOST"
@@ -45,7 +45,7 @@ _FLAGS_OF_A_GANG = {
 class Translation:
     engine: Engine
     options: JobOptions
-    target: targets.Target
+    target: resolve.Target
     manner: Manner
 
 
@@ -67,8 +67,8 @@ def translate(
     app: AppDef, scheduler: Scheduler, env: Mapping[str, str], workspace: str | None, detach: bool
 ) -> Translation:
     """`env` goes to every role. An empty `workspace` sends nothing but the script."""
-    remote = scheduler.engine._remote
-    cwd = _folder(workspace) if workspace and remote else targets.working_folder()
+    remote = scheduler.engine.remote
+    cwd = _folder(workspace) if workspace and remote else resolve.working_folder()
     code: Any = False if scheduler.in_place else () if workspace == "" else None
     common = JobOptions(max_restarts=min(role.max_retries for role in app.roles), code=code, detach=detach)
     if not all(role.image or getattr(scheduler.engine, "image", True) for role in app.roles):
@@ -92,7 +92,7 @@ class _Translator:
         if len(app.roles) == 1 and (flags := self._as_gang(app.roles[0])):
             return self._gang(app, flags, manner)
         options = replace(self.common, workers=sum(role.num_replicas for role in app.roles))
-        target = targets.app(app.name, [self._part(role) for role in app.roles])
+        target = resolve.app(app.name, [self._part(role) for role in app.roles])
         manner = replace(manner, ranked=False, facts=_facts(app, 1))
         return Translation(self.scheduler.engine, options, target, manner)
 
@@ -131,7 +131,7 @@ class _Translator:
         sized = first.nproc_per_node.isdecimal() and torchrun.node_range(first.nnodes)[1] == role.num_replicas
         return first if alike and plain and sized and first.rdzv_backend in ("static", "c10d") else None
 
-    def _part(self, role: Role) -> targets.Part:
+    def _part(self, role: Role) -> resolve.Part:
         replicas = [self._replica(role, number) for number in range(role.num_replicas)]
         if any(_FIRST_HOST in word for word in replicas[0].args) and role.entrypoint == "bash":
             replicas = [self._replica(role, number, as_written=True) for number in range(role.num_replicas)]
@@ -140,7 +140,7 @@ class _Translator:
         target = self._target(kind, replicas[0].args[taken - 1], checked.env)
         options = self.common.updated({**self._resources(role, 1), "workers": role.num_replicas})
         variants = tuple(replace(replica, args=replica.args[taken:]) for replica in replicas)
-        return targets.Part(role.name, target, options, image=role.image or None, variants=variants)
+        return resolve.Part(role.name, target, options, image=role.image or None, variants=variants)
 
     def _replica(self, role: Role, number: int, as_written: bool = False) -> Variant:
         """Its whole command, and its variables."""
@@ -150,25 +150,25 @@ class _Translator:
         env = {name: fill(str(value)) for name, value in {**role.env, **self.env}.items()}
         return Variant((program, *map(fill, args)), {**self.scheduler.env, **env})
 
-    def _target(self, kind: str, name: str, env: Mapping[str, str]) -> targets.Target:
-        remote, path = self.scheduler.engine._remote, os.path.join(self.cwd, name)
+    def _target(self, kind: str, name: str, env: Mapping[str, str]) -> resolve.Target:
+        remote, path = self.scheduler.engine.remote, os.path.join(self.cwd, name)
         if kind == "executable" and "/" not in name and remote and os.path.isfile(path):
             name = f"./{name}"
         elif kind == "executable" and not remote:
             name = sys.executable if name in _PYTHONS else shutil.which(name, path=env.get("PATH")) or name
         program = Program(kind, name, self.cwd, [])
         if remote and (os.path.isabs(name) or os.path.exists(path)):  # the image may have it
-            return targets.Target(program)
-        return targets.command(program, (), {**os.environ, **env}, remote)
+            return resolve.Target(program)
+        return resolve.command(program, (), {**os.environ, **env}, remote)
 
     def _resources(self, role: Role, size: int) -> dict[str, Any]:
         """For each of a replica's workers."""
         asked, wanted = role.resource, dict[str, Any](workers_per_node=size)
         if asked.gpu > 0 and self.scheduler.assigns_gpus:
             wanted["gpus_per_worker"] = asked.gpu // size or 1 / math.ceil(size / asked.gpu)
-        if asked.cpu > 0 and self.scheduler.engine._remote:
+        if asked.cpu > 0 and self.scheduler.engine.remote:
             wanted["cpus_per_worker"] = (asked.cpu - self.scheduler.spare_cpus) / size
-        if asked.memMB > 0 and self.scheduler.engine._remote:
+        if asked.memMB > 0 and self.scheduler.engine.remote:
             wanted["memory_per_worker"] = (asked.memMB << 20) // size
         return wanted
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 
-from torchgang._errors import UsageError
+from torchgang._spec.errors import UsageError
 from torchgang._torchx.resources import resource
 from torchgang._torchx.specs import IMAGE, AppDef, Role, parse_mounts
 

@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from torchgang._errors import require
-from torchgang._tracking.logbook import Subject, tracker_timeout
-from torchgang._worker.runs import LENT_RUN
+from torchgang._spec.errors import require
+from torchgang._tracking.trackers import Subject, tracker_timeout
+from torchgang._worker.patches.mlflow_runs import LENT_RUN
 
 if TYPE_CHECKING:
-    from torchgang._wire.measures import Measure
+    from torchgang._protocol.measures import Measure
 
 PREFIXES = ("MLFLOW_", "DATABRICKS_")  # of the variables that say where runs go
 _DATABRICKS = [f"DATABRICKS_{name}" for name in ("HOST", "TOKEN", "CLIENT_ID", "CLIENT_SECRET", "INSECURE")]

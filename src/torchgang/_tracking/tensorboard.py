@@ -12,9 +12,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchgang._errors import require
-from torchgang._tracking.logbook import Subject
-from torchgang._wire.measures import Measure
+from torchgang._protocol.measures import Measure
+from torchgang._spec.errors import require
+from torchgang._tracking.trackers import Subject
 
 
 @dataclass

@@ -18,8 +18,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from torchgang._client import ownpath
-from torchgang._wire.messages import Program
+from torchgang._client.code import ownpath
+from torchgang._protocol.messages import Program
 
 _SETTINGS = (".yaml", ".yml", ".toml", ".json", ".gin", ".ini", ".cfg")
 _LARGEST = 4 << 20

@@ -1,7 +1,7 @@
 """A working folder for each trial on the caller's own machine, so that none sees another's files.
 
 As on a node, the project lies at its whole path below a root, and `..` means what it did. Code and small
-files are copies from the start of the search. The rest are links, which `_worker/links.py` replaces before
+files are copies from the start of the search. The rest are links, which `_worker/targets/links.py` replaces before
 a write.
 """
 
@@ -17,9 +17,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from torchgang._client import ownpath
-from torchgang._client.ignores import repository_of, unwanted
-from torchgang._wire.messages import Program
+from torchgang._client.code import ownpath
+from torchgang._client.code.ignores import repository_of, unwanted
+from torchgang._protocol.messages import Program
 
 _MOST_SEARCHED = 20_000  # entries that are looked at for code
 _MOST_IN_ONE = 1000  # a folder with more is data, unless it is a package

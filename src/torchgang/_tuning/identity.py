@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from torchgang._control.checkpoints import differences
+from torchgang._checkpoint.store import differences
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torchgang._client import fingerprint, targets
-from torchgang._control.checkpoints import WHOLE
-from torchgang._errors import UsageError
-from torchgang._spec import JobOptions, refuse, suggest
+from torchgang._checkpoint.store import WHOLE
+from torchgang._client.targets import fingerprint, resolve
+from torchgang._spec.errors import UsageError
+from torchgang._spec.options import JobOptions, refuse, suggest
 from torchgang._tracking import parameters
 from torchgang._tuning import edits
 from torchgang._tuning.space import Choices, Space
@@ -33,12 +33,12 @@ class Objective:
         self._target, self._fixed, self._backend = target, fixed, options.backend
         self._space = space
         self.params = parameters.of_call(fixed)
-        self._command: targets.Target | None = None
+        self._command: resolve.Target | None = None
         if callable(target):
             if args:
                 raise UsageError("args= is for a script. A function's other arguments go in fixed={...}.")
-            self.program = replace(targets.function_program(target, options.backend), scored=True)
-            targets.name_arguments(target, self.program.name, (), {**fixed, **space.example()})
+            self.program = replace(resolve.function_program(target, options.backend), scored=True)
+            resolve.name_arguments(target, self.program.name, (), {**fixed, **space.example()})
             self.fingerprint = fingerprint.of_call(self.program, {self.program.name: target, **fixed})
             self.code = edits.of_function(self.program, [target, *fixed.values(), *space.choices()])
             for name, each in space.dimensions.items():
@@ -50,20 +50,20 @@ class Objective:
             refuse("args", args, "give a list of words, such as ['--lr', '{lr}']")
         self._command = (
             target
-            if isinstance(target, targets.Target)
-            else targets.resolve(target, args, {}, options, remote)
+            if isinstance(target, resolve.Target)
+            else resolve.resolve(target, args, {}, options, remote)
         )
         self.program = self._command.program
         self._check_placeholders(space)
         self.fingerprint = fingerprint.of_command(self.program, self._filled(fixed))
         self.code = edits.of_command(self.program, self._filled(fixed))
 
-    def target(self, params: Mapping[str, Any]) -> targets.Target:
+    def target(self, params: Mapping[str, Any]) -> resolve.Target:
         if self._command:
             args = self._filled({**self._fixed, **params})
-            return targets.Target(self.program, args, fingerprint=fingerprint.of_command(self.program, args))
+            return resolve.Target(self.program, args, fingerprint=fingerprint.of_command(self.program, args))
         assert callable(self._target)
-        made = targets.function(self._target, (), {**self._fixed, **params}, self._backend, seeds=True)
+        made = resolve.function(self._target, (), {**self._fixed, **params}, self._backend, seeds=True)
         return replace(made, program=self.program)
 
     def _filled(self, values: Mapping[str, Any]) -> tuple[str, ...]:

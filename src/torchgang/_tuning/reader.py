@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from torchgang._client.feed import Piece
+from torchgang._protocol import measures
+from torchgang._protocol.measures import Measure
+from torchgang._protocol.messages import METRICS, STDERR, STDOUT
+from torchgang._records.feed import Piece
 from torchgang._tuning.printed import Lines, Printed
-from torchgang._wire import measures
-from torchgang._wire.measures import Measure
-from torchgang._wire.messages import METRICS, STDERR, STDOUT
 
 _LONGEST_LINE = 64 << 10
 _MOST_REMEMBERED = 100_000

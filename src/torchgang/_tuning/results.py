@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torchgang._errors import Error, UsageError
-from torchgang._spec import Device, device_name
+from torchgang._spec.errors import Error, UsageError
+from torchgang._spec.options import Device, device_name
 from torchgang._tuning import table
 
 RUNNING, SUCCEEDED, PRUNED, FAILED, UNFINISHED = "running", "succeeded", "pruned", "failed", "unfinished"
@@ -55,7 +55,7 @@ class Trial:
             raise Error(f"Trial {self.number} has no result: it is {self.state}.")
         if self._result is None:
             return None
-        from torchgang._wire import values
+        from torchgang._serialize import values
 
         try:
             return values.load_result(self._result, device)
@@ -68,18 +68,18 @@ class Trial:
         """The files that it has written in its working folder."""
         if self._files and os.path.isdir(self._files):
             return sorted(path for path in Path(self._files).rglob("*") if not path.is_dir())
-        from torchgang._client import catalog
+        from torchgang._records import lookup
 
         try:
-            record = catalog.find(self.job_id)
+            record = lookup.find(self.job_id)
         except UsageError:
             return []  # a record with outputs is never tidied away
         return [record.folder / path for path in record.facts.get("outputs", ())]
 
     def checkpoint(self) -> Any:
         """What it has saved last, on the CPU, or None. After `per_rank=True`, a list of each rank's."""
-        from torchgang._control.checkpoints import Checkpoints, Policy
-        from torchgang._wire import tensors
+        from torchgang._checkpoint.store import Checkpoints, Policy
+        from torchgang._serialize import tensors
 
         policy = Policy(self.checkpoint_dir or "", {}, keep=1, force=True)
         found = Checkpoints(policy).newest(lambda text: None) if self.checkpoint_dir else None

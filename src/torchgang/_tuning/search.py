@@ -12,26 +12,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
-from torchgang._client import pool
+from torchgang._client import launcher
 from torchgang._client.job import Job
-from torchgang._client.record import Record
-from torchgang._errors import Error, JobFailed, UsageError, warn
-from torchgang._settings import home
-from torchgang._spec import JobOptions, positive, refuse, whole
+from torchgang._protocol.measures import Measure
+from torchgang._records.record import Record
+from torchgang._spec.errors import Error, JobFailed, UsageError, warn
+from torchgang._spec.options import JobOptions, positive, refuse, whole
+from torchgang._spec.settings import home
 from torchgang._tracking import parameters
-from torchgang._tracking.logbook import Logbook, Subject
+from torchgang._tracking.trackers import Subject, Trackers
 from torchgang._tuning import samplers
-from torchgang._tuning.board import Board
-from torchgang._tuning.conductor import Conductor
 from torchgang._tuning.folders import Project
 from torchgang._tuning.identity import Identity
+from torchgang._tuning.live_table import TrialTable
 from torchgang._tuning.objective import Objective
 from torchgang._tuning.printed import Printed
 from torchgang._tuning.results import FAILED, PRUNED, RUNNING, SUCCEEDED, Study, Trial, best_of
+from torchgang._tuning.runner import TrialRunner
 from torchgang._tuning.space import Space
 from torchgang._tuning.storage import Store, load_optuna, quiet
 from torchgang._tuning.trial import FILES, Goal, LiveTrial, stored_trial
-from torchgang._wire.measures import Measure
 from torchgang.engines import Engine
 
 GIVE_UP_AFTER = 5
@@ -92,12 +92,12 @@ class Request:
         return Goal(metric, self.maximize is not None, printed)
 
 
-def run(engine: Engine, options: JobOptions, held: pool.Held | None, request: Request) -> Study:
+def run(engine: Engine, options: JobOptions, held: launcher.Held | None, request: Request) -> Study:
     if options.detach or options.fewest_workers:
         what = "detach=True" if options.detach else "a range of workers, as its trials must be alike"
         raise UsageError(f"A search does not go with {what}. Leave that out.")
     space, goal = Space(request.space), request.goal()
-    objective = Objective(request.target, space, request.fixed or {}, request.args, options, engine._remote)
+    objective = Objective(request.target, space, request.fixed or {}, request.args, options, engine.remote)
     sampling, pruner = (
         samplers.Sampling(request.sampler, space, request.seed),
         samplers.pruner(request.pruner),
@@ -120,22 +120,22 @@ def run(engine: Engine, options: JobOptions, held: pool.Held | None, request: Re
         sampling.set_aside.update(store.set_aside)
         others = sum(map(_is_beside_the_grid, store.trials(study)))
         total = min(request.trials or math.inf, sampling.size + others)
-        board = Board(request.show, goal.label, goal.maximize, None if total == math.inf else int(total))
+        board = TrialTable(request.show, goal.label, goal.maximize, None if total == math.inf else int(total))
         # A controller in the cluster cannot reach the search's folder.
-        keeps_checkpoints = bool(options.checkpoint_dir) or engine._controller_is_here()
+        keeps_checkpoints = bool(options.checkpoint_dir) or engine.runs_controller_here()
         subject = Subject(f"search of {objective.program.name}", store.id, objective.params)
-        logbook = Logbook.begin(options.log_to or (), subject, board.tell)
+        trackers = Trackers.begin(options.log_to or (), subject, board.tell)
         options = replace(options, log_to=None)  # only the search knows how a trial has gone
         plan = _Plan(
-            study, store, space, objective, sampling, goal, board, total, options, keeps_checkpoints, logbook
+            study, store, space, objective, sampling, goal, board, total, options, keeps_checkpoints, trackers
         )
-        stack.push(plan.close_logbook)
-        if not engine._remote and plan.remaining():
+        stack.push(plan.close_trackers)
+        if not engine.remote and plan.remaining():
             never = [store.folder, home(), options.checkpoint_dir or home()]
             plan.project = Project(objective.program, never, options.outputs or ())
         facts = {"search": store.id, "study": store.whereabouts()}
-        manner = pool.Manner(1, local_rank_flag=request.local_rank_flag, facts=facts)
-        conductor = Conductor(
+        manner = launcher.Manner(1, local_rank_flag=request.local_rank_flag, facts=facts)
+        conductor = TrialRunner(
             engine,
             options,
             held,
@@ -172,11 +172,11 @@ class _Plan:
     objective: Objective
     sampling: samplers.Sampling
     goal: Goal
-    board: Board
+    board: TrialTable
     total: float
     options: JobOptions
     keeps_checkpoints: bool
-    logbook: Logbook
+    trackers: Trackers
     project: Project | None = None  # on other machines, each job has a folder of its own anyway
 
     def __post_init__(self) -> None:
@@ -223,13 +223,13 @@ class _Plan:
         if earlier:
             live.recall(earlier)
         params = {**self.objective.params, **parameters.of_call(blank.params)}
-        live.logbook = self.logbook.child(Subject(f"trial-{trial.number}", self.store.id, params))
+        live.trackers = self.trackers.child(Subject(f"trial-{trial.number}", self.store.id, params))
         self.rebuild(live)
         return live
 
     def rebuild(self, entry: LiveTrial) -> None:
         target = self.objective.target(entry.view.params)
-        program, variables = target.program, {**target.variables, **entry.logbook.variables}
+        program, variables = target.program, {**target.variables, **entry.trackers.variables}
         if self.project:
             root = self.store.trial_folder(entry.number) / FILES
             try:
@@ -279,12 +279,14 @@ class _Plan:
             if len(self.failures) == GIVE_UP_AFTER:
                 self.give_up()
 
-    def close_logbook(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def close_trackers(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if (best := best_of(self.trials(), self.goal.maximize)) is not None:
-            self.logbook.log([Measure(0, {f"best_{self.goal.label}": best.value, "best_trial": best.number})])
+            self.trackers.log(
+                [Measure(0, {f"best_{self.goal.label}": best.value, "best_trial": best.number})]
+            )
         state = SUCCEEDED if error is None else FAILED if isinstance(error, Exception) else "cancelled"
-        self.logbook.close(state, str(error or "").partition("\n")[0])
-        self.logbook.wait()
+        self.trackers.close(state, str(error or "").partition("\n")[0])
+        self.trackers.wait()
 
     def exhausted(self) -> None:
         self.total = self._begun

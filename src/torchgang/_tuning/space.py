@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchgang._errors import UsageError
+from torchgang._spec.errors import UsageError
 
 _LARGEST_GRID = 1_000_000
 

@@ -15,13 +15,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from torchgang._client import refuge
-from torchgang._client.files import NO_APPENDING, can_append
-from torchgang._client.record import new_id
-from torchgang._control.lease import Entry, Lease
-from torchgang._errors import Error, UsageError, require
-from torchgang._settings import home
-from torchgang._spec import check_path, refuse, suggest, without_secrets
+from torchgang._os.files import NO_APPENDING, can_append
+from torchgang._os.lease import Entry, Lease
+from torchgang._records import spare_home
+from torchgang._records.record import new_id
+from torchgang._spec.errors import Error, UsageError, require
+from torchgang._spec.options import check_path, refuse, suggest, without_secrets
+from torchgang._spec.settings import home
 from torchgang._tuning.identity import Identity
 
 FORMAT = 2
@@ -294,9 +294,9 @@ def _folder_of(storage: str) -> Path | None:
 def _new_folder() -> Path:
     name = Path("searches", new_id())
     try:
-        (refuge.checked_home() / name).mkdir(parents=True)
+        (spare_home.checked_home() / name).mkdir(parents=True)
     except OSError as error:
-        return refuge.instead_of_home(error) / name
+        return spare_home.instead_of_home(error) / name
     return home() / name
 
 

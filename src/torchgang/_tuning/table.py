@@ -6,7 +6,7 @@ import collections
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from torchgang._client import glance
+from torchgang._client.display import status_line
 from torchgang._tuning.space import label
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ Cells = list[list[str]]  # the first row is the head
 
 def show(value: object) -> str:
     text = f"{value:.5g}" if isinstance(value, float) else value if isinstance(value, str) else label(value)
-    return glance.printable(text)
+    return status_line.printable(text)
 
 
 def assignments(trial: Trial) -> str:
@@ -59,4 +59,4 @@ def as_lines(rows: Cells) -> list[str]:
 
 
 def as_html(rows: Cells, caption: str = "", best: Trial | None = None) -> str:
-    return glance.as_html(rows, caption, str(best.number) if best else None)
+    return status_line.as_html(rows, caption, str(best.number) if best else None)

@@ -13,22 +13,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
-from torchgang._client import catalog, verdict
-from torchgang._client.feed import Piece
 from torchgang._client.job import Job
-from torchgang._client.record import Record
-from torchgang._client.targets import Target
-from torchgang._control.recovery import DISRUPTIONS
-from torchgang._errors import Error, JobCancelled, JobFailed
-from torchgang._spec import State
-from torchgang._tracking.logbook import Logbook
+from torchgang._client.targets.resolve import Target
+from torchgang._control.restarts import DISRUPTIONS
+from torchgang._protocol import measures
+from torchgang._protocol.measures import Measure
+from torchgang._protocol.messages import METRICS, STDOUT
+from torchgang._records import lookup, results
+from torchgang._records.feed import Piece
+from torchgang._records.record import Record
+from torchgang._spec.errors import Error, JobCancelled, JobFailed
+from torchgang._spec.options import State
+from torchgang._tracking.trackers import Trackers
 from torchgang._tuning.printed import Printed
 from torchgang._tuning.reader import Reader
 from torchgang._tuning.results import FAILED, PRUNED, SUCCEEDED, UNFINISHED, Trial
 from torchgang._tuning.storage import KEY, load_optuna
-from torchgang._wire import measures
-from torchgang._wire.measures import Measure
-from torchgang._wire.messages import METRICS, STDOUT
 
 _RESULT, FILES = "result.value", "files"
 _STATES = {SUCCEEDED: "COMPLETE", PRUNED: "PRUNED", FAILED: "FAIL"}
@@ -74,7 +74,7 @@ class Owner(Protocol):
 
 class LiveTrial:
     target: Target
-    logbook: Logbook
+    trackers: Trackers
 
     def __init__(self, trial: Any, view: Trial, goal: Goal, folder: Path, owner: Owner) -> None:
         self.view, self.number, self.checkpoint_dir = view, view.number, view.checkpoint_dir
@@ -85,7 +85,7 @@ class LiveTrial:
         self._pruned = False
         self._kills = 0
         self._start = time.monotonic()
-        self.logbook = Logbook()
+        self.trackers = Trackers()
 
     def recall(self, frozen: Any) -> None:
         """Catch up with what the trial did under an earlier caller. Its records know more than Optuna."""
@@ -94,7 +94,7 @@ class LiveTrial:
         self._jobs = list(frozen.user_attrs.get(KEY, {}).get("jobs", ()))
         self._pruned = bool(told) and self._trial.should_prune()
         try:
-            records = [catalog.find(job) for job in self._jobs]
+            records = [lookup.find(job) for job in self._jobs]
         except Error:
             records = []
         for record in records:
@@ -125,16 +125,16 @@ class LiveTrial:
         if not stopped:
             self._take(self._reader.finish(), judge=False)
         if (stopped or job.status().state is State.SUCCEEDED) and (problem := self._reader.problem()):
-            self.logbook.close(FAILED, problem.partition("\n")[0])
+            self.trackers.close(FAILED, problem.partition("\n")[0])
             self._show(state=UNFINISHED, value=None)
             self._owner.misread(f"In the output of trial {self.number}, {problem}")
         if not stopped:
             try:
-                verdict.raise_unless_succeeded(job._record)
+                results.raise_unless_succeeded(job._record)
                 self._check_value(job)
                 self._keep_result(job)
             except JobCancelled:
-                self.logbook.close(UNFINISHED)
+                self.trackers.close(UNFINISHED)
                 self._show(state=UNFINISHED)
                 return False
             except JobFailed as failed:
@@ -149,7 +149,7 @@ class LiveTrial:
         if stopped:
             shutil.rmtree(job._record.results, ignore_errors=True)
         self._tell_optuna()
-        self.logbook.close(state, (self.view.cause or "").partition("\n")[0])
+        self.trackers.close(state, (self.view.cause or "").partition("\n")[0])
         self._owner.changed(self.view, error)
         return False
 
@@ -165,7 +165,7 @@ class LiveTrial:
         for index, measure in enumerate(batch):
             value = self._goal.among(measure.values)
             named = {name or self._goal.label: each for name, each in measure.values.items()}
-            self.logbook.log([measure._replace(values=named)])
+            self.trackers.log([measure._replace(values=named)])
             self.view = replace(self.view, metrics={**self.view.metrics, **named})
             if value is None:
                 continue
@@ -212,7 +212,7 @@ class LiveTrial:
         source, path = job._record.result(0), self._folder / _RESULT
         if job._record.facts["unsaved"]:
             job._record.in_memory.clear()  # the search could not keep it
-            verdict.value(job._record, 0)
+            results.value(job._record, 0)
         if source.exists():
             try:
                 self._folder.mkdir(parents=True, exist_ok=True)

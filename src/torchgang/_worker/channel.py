@@ -1,4 +1,4 @@
-"""A worker's blocking link to its keeper."""
+"""A worker's blocking link to its supervisor."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from torchgang._wire.frames import MAX_BODY, Decoder, frame
-from torchgang._wire.messages import Assignment, Chunk, Message, Release
+from torchgang._protocol.frames import MAX_BODY, Decoder, frame
+from torchgang._protocol.messages import Assignment, Chunk, Message, Release
 
 # Ignored by default, and of no use to training code.
 PULSE = signal.SIGURG
@@ -65,7 +65,7 @@ class Channel:
         return self._sender == threading.get_ident()
 
     def listen(self, handlers: Sequence[Callable[[Message | None], object]]) -> None:
-        """Each handler gets every message, and then None if the keeper has gone."""
+        """Each handler gets every message, and then None if the supervisor has gone."""
         global _current
         _current = self
         # Not `threading`, so that code which joins all threads, or counts them, does not meet this one.

@@ -12,15 +12,15 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from torchgang._errors import Error, UsageError
-from torchgang._spec import Device, device_name
-from torchgang._wire import tensors
-from torchgang._wire.messages import CHECKPOINT, Load, Loaded, Message, Save, Saved
+from torchgang._protocol.messages import CHECKPOINT, Load, Loaded, Message, Save, Saved
+from torchgang._serialize import tensors
+from torchgang._spec.errors import Error, UsageError
+from torchgang._spec.options import Device, device_name
 from torchgang._worker import carried, gpu
 from torchgang._worker.channel import Channel, current
 
 if TYPE_CHECKING:
-    from torchgang._worker.guest_link import GuestLink
+    from torchgang._worker.elastic.guest_link import GuestLink
 
 # For the watcher.
 busy = waiting_for_peers = False

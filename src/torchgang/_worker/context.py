@@ -6,7 +6,7 @@ import json
 import os
 from dataclasses import dataclass
 
-from torchgang._errors import UsageError, warn
+from torchgang._spec.errors import UsageError, warn
 
 
 @dataclass(frozen=True)

@@ -9,22 +9,11 @@ import sys
 from collections.abc import Mapping
 from typing import NoReturn
 
-from torchgang._wire.messages import EXCEPTION, Assignment, Failed, Finished, UsesCuda
-from torchgang._worker import (
-    checkpoints,
-    failures,
-    gpu,
-    group,
-    imports,
-    leaving,
-    links,
-    patches,
-    scripts,
-    stops,
-    warm,
-    watch,
-)
+from torchgang._protocol.messages import EXCEPTION, Assignment, Failed, Finished, UsesCuda
+from torchgang._worker import checkpoints, failures, gpu, group, imports, leaving, stops, watch
 from torchgang._worker.channel import Channel, receive_assignment
+from torchgang._worker.patches import pytorch
+from torchgang._worker.targets import links, scripts, warm
 
 # A rank that leaves at once closes sockets that its peers may still be setting up or reading.
 # A fresh interpreter hides that behind its slow shutdown. The wait is bounded, so that a peer
@@ -73,12 +62,12 @@ def _keep_serving(channel: Channel) -> None:
 
 
 def _set_up_torch(channel: Channel) -> None:
-    def tell_keeper() -> None:
+    def tell_supervisor() -> None:
         if channel.mine:
             channel.send(UsesCuda(*channel.key))
 
     group.set_defaults(channel.assignment.worker.group_timeout)
-    gpu.when_started(tell_keeper)
+    gpu.when_started(tell_supervisor)
 
 
 def _run_target(channel: Channel) -> None:
@@ -87,7 +76,7 @@ def _run_target(channel: Channel) -> None:
         links.guard(program)
     if program.kind == "function":
         imports.use_path([*program.sys_path, *sys.path])
-        from torchgang._worker import functions  # needs cloudpickle, which the path may supply
+        from torchgang._worker.targets import functions  # needs cloudpickle, which the path may supply
 
         functions.run(channel)
         return
@@ -105,7 +94,7 @@ def _run(channel: Channel) -> None:
     leaving.mark_start()
     faulthandler.enable(file=2)
     channel.listen([stops.hear, checkpoints.hear, watch.Watcher(channel).hear])
-    patches.install(store_port=os.environ.get("MASTER_PORT") if "RANK" in assignment.worker.env else None)
+    pytorch.install(store_port=os.environ.get("MASTER_PORT") if "RANK" in assignment.worker.env else None)
     imports.when_imported("torch", lambda: _set_up_torch(channel))
     try:
         try:

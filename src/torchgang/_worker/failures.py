@@ -12,10 +12,11 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from torchgang._spec import show_size
-from torchgang._wire.messages import Failure
-from torchgang._wire.processes import BOOT
-from torchgang._worker import frameworks, leaving
+from torchgang._os.processes import BOOT
+from torchgang._protocol.messages import Failure
+from torchgang._spec.options import show_size
+from torchgang._worker import leaving
+from torchgang._worker.patches import frameworks
 
 _OWN_CODE = (os.path.join(os.path.dirname(BOOT), "_"), "<frozen runpy>")
 _LONGEST_TRACEBACK = 1 << 20
@@ -107,7 +108,7 @@ def send_exception(error: BaseException, write: Callable[[memoryview], object]) 
     if isinstance(error, SystemExit):
         return
     with contextlib.suppress(Exception):
-        from torchgang._wire import values
+        from torchgang._serialize import values
 
         # Better the right type, with a text in the place of what cannot travel, than nothing.
         pickler = values.Pickler(write)

@@ -7,7 +7,7 @@ import socket
 import sys
 from collections.abc import Callable
 
-from torchgang._wire.devices import visible_gpus
+from torchgang._os.devices import visible_gpus
 from torchgang._worker.channel import current
 from torchgang._worker.context import context
 

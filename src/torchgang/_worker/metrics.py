@@ -10,10 +10,10 @@ import time
 from collections.abc import Mapping
 from typing import Any, SupportsFloat
 
-from torchgang._errors import UsageError
-from torchgang._wire.frames import MAX_BODY
-from torchgang._wire.measures import Measure
-from torchgang._wire.messages import METRICS, Chunk
+from torchgang._protocol.frames import MAX_BODY
+from torchgang._protocol.measures import Measure
+from torchgang._protocol.messages import METRICS, Chunk
+from torchgang._spec.errors import UsageError
 from torchgang._worker import carried
 from torchgang._worker.channel import current
 

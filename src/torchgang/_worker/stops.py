@@ -12,7 +12,7 @@ import os
 import signal
 import threading
 
-from torchgang._wire.messages import Counted, CountStops, Message, Notice, Stop, StopAt
+from torchgang._protocol.messages import Counted, CountStops, Message, Preemption, Stop, StopAt
 from torchgang._worker.channel import current
 
 NOTICES = (signal.SIGTERM, signal.SIGUSR1)
@@ -92,4 +92,4 @@ def _release_notices() -> None:
 def _pass_on(number: int, frame: object) -> None:
     if channel := current():
         with contextlib.suppress(OSError):
-            channel.send(Notice(*channel.key, signal.Signals(number).name))
+            channel.send(Preemption(*channel.key, signal.Signals(number).name))

@@ -15,11 +15,11 @@ from collections.abc import Callable
 from typing import Any
 
 from torchgang._client.job import Job
-from torchgang._control import blame
+from torchgang._control import root_cause
 from torchgang._control.attempt import CULPRIT_WAIT
-from torchgang._errors import JobFailed
-from torchgang._wire.messages import INTERRUPT, Failure
-from torchgang._wire.processes import signal_name
+from torchgang._os.processes import signal_name
+from torchgang._protocol.messages import INTERRUPT, Failure
+from torchgang._spec.errors import JobFailed
 
 _REDRAW = 0.3  # the console holds some output back for a moment
 _logger = logging.getLogger("torch.multiprocessing.spawn")
@@ -102,7 +102,7 @@ class ProcessContext:
     def _stop_survivors(self, grace_period: float | None) -> None:
         _wait(self._job, lambda: False, grace_period or 0)
         # So far only victims may have spoken.
-        _wait(self._job, lambda: blame.conclusive(self._failures()), CULPRIT_WAIT)
+        _wait(self._job, lambda: root_cause.conclusive(self._failures()), CULPRIT_WAIT)
         for process in filter(Process.is_alive, self.processes):
             _logger.warning("Terminating process %s via signal SIGTERM", process.pid)
         self._progress.cancel()

@@ -18,20 +18,20 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from torchgang._client import payload, targets
-from torchgang._errors import UsageError
-from torchgang._wire import values
-from torchgang._worker import functions
+from torchgang._client.targets import payload, resolve
+from torchgang._serialize import values
+from torchgang._spec.errors import UsageError
+from torchgang._worker.targets import functions
 
 _REDUCERS = ChainMap(vars(ForkingPickler)["_extra_reducers"], payload.CallPickler.dispatch_table)
 
 
 def spawn_target(
     fn: Callable[..., object], args: Sequence[Any], nprocs: int, start_method: str
-) -> targets.Target:
-    program = targets.function_program(fn)
+) -> resolve.Target:
+    program = resolve.function_program(fn)
     try:
-        names = targets.name_arguments(fn, program.name, (0, *args), {})
+        names = resolve.name_arguments(fn, program.name, (0, *args), {})
     except UsageError:
         names = {program.name: fn, "args": args}  # as with torch's, the children raise the TypeError
     script = _guarded_script() if start_method != "fork" and payload.is_in_main(fn) else None

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from torchgang._cli import flags, run
 from torchgang._cli.main import with_exit_code
-from torchgang._errors import UsageError
+from torchgang._spec.errors import UsageError
 
 __all__ = ["main"]
 

@@ -16,9 +16,9 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torchgang._client import pool
-from torchgang._errors import UsageError
-from torchgang._spec import JobOptions
+from torchgang._client import launcher
+from torchgang._spec.errors import UsageError
+from torchgang._spec.options import JobOptions
 from torchgang.compat._children import ProcessContext
 from torchgang.compat._sharing import spawn_target
 from torchgang.engines._local import Local
@@ -48,8 +48,10 @@ def start_processes(
     if isinstance(nprocs, bool) or not hasattr(nprocs, "__index__") or nprocs < 1:
         raise UsageError(f"nprocs={nprocs!r}: give a whole number, 1 or more.")
     target = spawn_target(fn, tuple(args), nprocs, start_method)
-    manner = pool.Manner(ranked=False, caller_stops=not join)
-    context = ProcessContext(pool.launch(Local(), JobOptions(workers=nprocs), target, manner), daemon or join)
+    manner = launcher.Manner(ranked=False, caller_stops=not join)
+    context = ProcessContext(
+        launcher.launch(Local(), JobOptions(workers=nprocs), target, manner), daemon or join
+    )
     if not join:
         return context
     context.join()

@@ -12,16 +12,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torchgang._client import console, pool, targets
+from torchgang._client import launcher
+from torchgang._client.display import console
+from torchgang._client.targets import resolve
 from torchgang._data.shard import shard
-from torchgang._errors import JobFailed, PlacementError, UsageError
-from torchgang._spec import JobOptions
-from torchgang._wire.devices import visible_gpus
-from torchgang._wire.messages import Program
+from torchgang._os.devices import visible_gpus
+from torchgang._protocol.messages import Program
+from torchgang._spec.errors import JobFailed, PlacementError, UsageError
+from torchgang._spec.options import JobOptions
 from torchgang.engines import Local, Spark
-from torchgang.engines._spark import active_session, is_connect
-from torchgang.engines._spark_access import access_advice, hides_settings, read_setting
-from torchgang.engines._spark_feed import count_partitions
+from torchgang.engines._spark.access import access_advice, hides_settings, read_setting
+from torchgang.engines._spark.engine import active_session, is_connect
+from torchgang.engines._spark.feed import count_partitions
 
 __all__ = ["DeepspeedTorchDistributor", "TorchDistributor"]
 
@@ -73,7 +75,7 @@ class TorchDistributor:
             raise UsageError("_train_on_dataframe takes a function, and then a Spark DataFrame.")
         frame.keeps_partitions = count_partitions(spark_dataframe) == self.num_tasks
         given = rows, spark_dataframe.schema.json(), args, kwargs
-        return self._launch(targets.wrapped(_run_on_partition, train_function, given))
+        return self._launch(resolve.wrapped(_run_on_partition, train_function, given))
 
     def _setting(self, name: str, default: str) -> str:
         if self.spark is None:
@@ -138,16 +140,16 @@ class TorchDistributor:
     ) -> Any:
         return self._launch(self._target(train_object, args, kwargs, more_args), more_files)
 
-    def _launch(self, target: targets.Target, more_files: tuple[str, ...] = ()) -> Any:
+    def _launch(self, target: resolve.Target, more_files: tuple[str, ...] = ()) -> Any:
         # As in pyspark, both streams of the workers go to standard output.
-        manner = pool.Manner(returning=1, terminal=replace(console.terminal(), merged=True))
+        manner = launcher.Manner(returning=1, terminal=replace(console.terminal(), merged=True))
         if self.local_mode:
             self._say_if_executors_idle()
-            job = pool.launch(Local(), self._local_options(), target, manner)
+            job = launcher.launch(Local(), self._local_options(), target, manner)
         else:
             self._check_encryption()
             manner = replace(manner, node_rank_variable="NODE_RANK", more_files=more_files, lenient=True)
-            job = pool.launch(Spark(self.spark), self._cluster_options(), target, manner)
+            job = launcher.launch(Spark(self.spark), self._cluster_options(), target, manner)
         try:
             return job._take_result()
         except JobFailed as error:
@@ -160,9 +162,9 @@ class TorchDistributor:
 
     def _target(
         self, train_object: object, args: Sequence[Any], kwargs: Mapping[str, Any], more_args: Sequence[str]
-    ) -> targets.Target:
+    ) -> resolve.Target:
         if callable(train_object):
-            target = targets.function(train_object, args, kwargs)
+            target = resolve.function(train_object, args, kwargs)
             return replace(
                 target, program=replace(target.program, argv=[*target.program.argv[:1], *more_args])
             )
@@ -174,9 +176,9 @@ class TorchDistributor:
             and not kwargs
         ):
             # It may exist on the executors alone.
-            program = Program("script", train_object, targets.working_folder(), targets.own_path())
-            return targets.Target(program, words)
-        return targets.resolve(train_object, words, kwargs, JobOptions(), remote=not self.local_mode)
+            program = Program("script", train_object, resolve.working_folder(), resolve.own_path())
+            return resolve.Target(program, words)
+        return resolve.resolve(train_object, words, kwargs, JobOptions(), remote=not self.local_mode)
 
     def _local_options(self) -> JobOptions:
         options = JobOptions(workers=self.num_processes)

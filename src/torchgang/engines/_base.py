@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from torchgang._control.placing import Pool
-from torchgang._control.plan import NodePlan
-from torchgang._errors import PlacementError, UsageError
-from torchgang._spec import JobOptions
+from torchgang._control.plans import NodePlan
+from torchgang._runtime.placement import Pool
+from torchgang._spec.errors import PlacementError, UsageError
+from torchgang._spec.options import JobOptions
 
 if TYPE_CHECKING:
     from torchgang._data.frames import Frame
-    from torchgang.engines._detached import Departure, Outpost
+    from torchgang.engines._shared.detached import Departure, SchedulerJob
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,49 +43,49 @@ class Engine(abc.ABC):
 
     # True: equal engines share one pool, which stays for a while after each job. False: others
     # may be waiting for the machines, so a pool lasts for one job or one `with` block.
-    _lingers: ClassVar[bool] = True
-    _remote: ClassVar[bool] = True
-    _detaches: ClassVar[bool] = True
-    _runs_apps: ClassVar[bool] = True
-    # True: a detached job's head runs in the cluster, and the engine has `_depart` and `_outpost`.
-    _sends_head: ClassVar[bool] = False
+    shares_pool: ClassVar[bool] = True
+    remote: ClassVar[bool] = True
+    detaches: ClassVar[bool] = True
+    runs_apps: ClassVar[bool] = True
+    # True: a detached job's head runs in the cluster, and the engine has `submit_head` and `scheduler_job`.
+    submits_head: ClassVar[bool] = False
 
     @property
     def capabilities(self) -> Capabilities:
-        return Capabilities(remote=self._remote, detaches=self._detaches, runs_apps=self._runs_apps)
+        return Capabilities(remote=self.remote, detaches=self.detaches, runs_apps=self.runs_apps)
 
-    def _controller_is_here(self) -> bool:
+    def runs_controller_here(self) -> bool:
         return True
 
-    def _rejoin_timeout(self) -> float:
+    def rejoin_timeout(self) -> float:
         return 0.0
 
-    def _own_node_count(self, detach: bool) -> int:
+    def default_node_count(self, detach: bool) -> int:
         """The nodes that a command line means when it gives no --nnodes."""
         return 1
 
-    def _elastic_nodes(self, options: JobOptions, env: Mapping[str, str]) -> tuple[NodePlan, ...]:
+    def plan_elastic(self, options: JobOptions, env: Mapping[str, str]) -> tuple[NodePlan, ...]:
         """The most nodes that an elastic job could ever use."""
         for workers in range(options.workers, options.fewest_workers or 0, -1):
             with contextlib.suppress(PlacementError):
                 if workers == options.workers or workers % (options.workers_per_node or 1) == 0:
-                    return self._nodes(replace(options, workers=workers), env)
-        return self._nodes(replace(options, workers=options.fewest_workers or 1), env)
+                    return self.plan(replace(options, workers=workers), env)
+        return self.plan(replace(options, workers=options.fewest_workers or 1), env)
 
-    def _app_nodes(self, roles: Sequence[JobOptions], env: Mapping[str, str]) -> tuple[NodePlan, ...]:
+    def plan_app(self, roles: Sequence[JobOptions], env: Mapping[str, str]) -> tuple[NodePlan, ...]:
         """No node serves two roles."""
         numbers = itertools.count()
         return tuple(
             replace(node, role=role, name=f"{node.name.rpartition('-')[0]}-{next(numbers)}")
             for role, options in enumerate(roles)
-            for node in self._nodes(options, env)
+            for node in self.plan(options, env)
         )
 
-    def _lanes(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[tuple[NodePlan, ...]]:
+    def plan_parallel(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[tuple[NodePlan, ...]]:
         """The nodes of each of the jobs that can run side by side. It has no end if a scheduler decides."""
-        return itertools.repeat(self._nodes(options, env))
+        return itertools.repeat(self.plan(options, env))
 
-    def _feed(
+    def plan_frames(
         self, nodes: Sequence[NodePlan], options: JobOptions, frames: Sequence[Frame], role: int
     ) -> tuple[tuple[NodePlan, ...], object]:
         """The nodes of a job that shards Spark DataFrames, and what their seats get to bring those."""
@@ -94,22 +94,22 @@ class Engine(abc.ABC):
             "Pass on='spark', or write the DataFrame to Parquet and shard that."
         )
 
-    def _render(self, nodes: Sequence[NodePlan], options: JobOptions, job: str) -> str:
+    def describe(self, nodes: Sequence[NodePlan], options: JobOptions, job: str) -> str:
         """What would be sent, less its secrets."""
         return "".join(f"{node.name}: {node.workers} worker{'s' * (node.workers > 1)}\n" for node in nodes)
 
-    def _depart(self, departure: Departure) -> dict[str, Any]:
-        """Start a head in the cluster. Returns what `_outpost` needs, as JSON, with a text under `kept`."""
+    def submit_head(self, departure: Departure) -> dict[str, Any]:
+        """Start a head there. Returns what `scheduler_job` needs as JSON, and a text under `kept`."""
         raise NotImplementedError
 
     @classmethod
-    def _outpost(cls, place: Mapping[str, Any]) -> Outpost:
+    def scheduler_job(cls, place: Mapping[str, Any]) -> SchedulerJob:
         raise NotImplementedError
 
     @abc.abstractmethod
-    def _nodes(self, options: JobOptions, env: Mapping[str, str]) -> tuple[NodePlan, ...]:
+    def plan(self, options: JobOptions, env: Mapping[str, str]) -> tuple[NodePlan, ...]:
         """Where a job would run. Raises `PlacementError` if it never can."""
 
     @abc.abstractmethod
-    def _open(self) -> Pool:
+    def open(self) -> Pool:
         """A pool with no agents yet."""

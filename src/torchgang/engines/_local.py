@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from torchgang._control.gpus import Ledger, gpus_needed, unusable_gpus
-from torchgang._control.loop import ControlLoop
-from torchgang._control.placing import Pool, Release, Seat
-from torchgang._control.plan import NodePlan
-from torchgang._errors import PlacementError, warn
-from torchgang._node import tree
-from torchgang._spec import JobOptions
-from torchgang._wire.devices import ask_driver, memory_size, other_gpus, visible_gpus
-from torchgang._wire.link import socket_pair
-from torchgang._wire.processes import command, cpu_count, describe_exit
+from torchgang._control.plans import NodePlan
+from torchgang._os import process_tree
+from torchgang._os.devices import ask_driver, memory_size, other_gpus, visible_gpus
+from torchgang._os.processes import command, cpu_count, describe_exit
+from torchgang._protocol.link import socket_pair
+from torchgang._runtime.loop import ControlLoop
+from torchgang._runtime.placement import NodeRequest, Pool, Release
+from torchgang._spec.errors import PlacementError, warn
+from torchgang._spec.options import JobOptions
 from torchgang.engines._base import Engine
 
 
@@ -25,9 +25,9 @@ from torchgang.engines._base import Engine
 class Local(Engine):
     """This machine. Each node of a job is an agent of its own, which rehearses a multi-node job."""
 
-    _remote: ClassVar[bool] = False
+    remote: ClassVar[bool] = False
 
-    def _nodes(self, options: JobOptions, env: Mapping[str, str]) -> tuple[NodePlan, ...]:
+    def plan(self, options: JobOptions, env: Mapping[str, str]) -> tuple[NodePlan, ...]:
         _check_cpus(options)
         _check_memory(options)
         gpus = _checked_gpus(options, env)
@@ -37,8 +37,8 @@ class Local(Engine):
             for index, size in enumerate(options.node_sizes())
         )
 
-    def _app_nodes(self, roles: Sequence[JobOptions], env: Mapping[str, str]) -> tuple[NodePlan, ...]:
-        nodes = super()._app_nodes(roles, env)
+    def plan_app(self, roles: Sequence[JobOptions], env: Mapping[str, str]) -> tuple[NodePlan, ...]:
+        nodes = super().plan_app(roles, env)
         shares = [roles[node.role].gpus_per_worker or 0 for node in nodes]
         if Ledger().acquire("", nodes, shares) is None:
             need = sum(gpus_needed(node.workers, share) for node, share in zip(nodes, shares, strict=True))
@@ -48,17 +48,17 @@ class Local(Engine):
             )
         return nodes
 
-    def _lanes(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[tuple[NodePlan, ...]]:
-        from torchgang.engines._packing import side_by_side
+    def plan_parallel(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[tuple[NodePlan, ...]]:
+        from torchgang.engines._shared.packing import side_by_side
 
         count = side_by_side(options, options.workers, cpu_count(), len(visible_gpus(env)), memory_size())
-        return itertools.repeat(self._nodes(options, env), count)
+        return itertools.repeat(self.plan(options, env), count)
 
-    def _open(self) -> Pool:
+    def open(self) -> Pool:
         return ControlLoop(lambda seats: [_start_agent(seat) for seat in seats])
 
 
-def _start_agent(seat: Seat) -> Release:
+def _start_agent(seat: NodeRequest) -> Release:
     errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed by release)
     ours, theirs = socket_pair()
     with theirs:
@@ -78,8 +78,8 @@ def _start_agent(seat: Seat) -> Release:
                 ending = describe_exit(process.wait(timeout=1))
             except subprocess.TimeoutExpired:
                 ending = "was told to stop"  # and is giving its workers their grace period
-                if tree.is_stopped(process.pid):
-                    process.kill()  # its keepers then stop their workers
+                if process_tree.is_stopped(process.pid):
+                    process.kill()  # its supervisors then stop their workers
                     ending = "was stopped, as by SIGSTOP, and did not answer"
             errors.seek(0)
             last_words = errors.read().decode(errors="replace").strip().splitlines()[-1:]

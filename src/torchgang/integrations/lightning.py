@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torchgang._errors import Error, require
+from torchgang._spec.errors import Error, require
 from torchgang._worker import channel, checkpoints, metrics, stops
 from torchgang.integrations import _lightning_epochs as epochs
 

@@ -13,11 +13,11 @@ import cloudpickle
 import pytest
 
 from torchgang._client.app import App, Role, submit
-from torchgang._client.catalog import attach
 from torchgang._client.gang import Gang
-from torchgang._errors import JobCancelled, JobFailed, PlacementError
-from torchgang._settings import home
-from torchgang._spec import State
+from torchgang._client.job import attach
+from torchgang._spec.errors import JobCancelled, JobFailed, PlacementError
+from torchgang._spec.options import State
+from torchgang._spec.settings import home
 from torchgang.engines import Engine
 from torchgang.testing import _drills
 

@@ -110,5 +110,5 @@ def _marked(mark: str, pids: list[str]) -> list[str]:
 
 def ancestry() -> tuple[int, int]:
     """This worker, and the template that it comes from."""
-    keeper = Path(f"/proc/{os.getppid()}/stat").read_text()
-    return os.getpid(), int(keeper.rpartition(")")[2].split()[1])
+    supervisor = Path(f"/proc/{os.getppid()}/stat").read_text()
+    return os.getpid(), int(supervisor.rpartition(")")[2].split()[1])

@@ -24,7 +24,7 @@ from torchgang._client.capture.source import (
     path_of,
     variables_in,
 )
-from torchgang._wire.recipes import Recipe, remember
+from torchgang._serialize.recipes import Recipe, remember
 
 
 def compiled(source: Source, node: ast.stmt, code: UserCode) -> types.CodeType:

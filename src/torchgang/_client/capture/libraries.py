@@ -25,7 +25,7 @@ from torchgang._client.capture.source import (
     path_of,
     words_in,
 )
-from torchgang._spec import RANK_VARIABLES
+from torchgang._spec.options import RANK_VARIABLES
 
 _SETS_UP = re.compile(
     r"_?register\w*|set([_A-Z]\w*|err)|use(_\w+)?|(en|dis)able\w*|add_safe_globals|custom_op"

@@ -17,7 +17,7 @@ from torchgang._client.capture.source import (
     calls_in,
     home_of,
 )
-from torchgang._worker.restore import TORCH_SETTINGS, Handler, Logger, is_unconfigured
+from torchgang._worker.targets.restore import TORCH_SETTINGS, Handler, Logger, is_unconfigured
 
 _SEEDS_ALL = {"seed_everything", "set_seed", "set_random_seed", "seed_all", "set_determinism"}
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 
 from torchgang._client.capture import definitions, libraries, settings, variables
 from torchgang._client.capture.source import Statement, UserCode, globals_in, home_of
-from torchgang._wire import values
-from torchgang._worker.restore import Repeated, Setup
+from torchgang._serialize import values
+from torchgang._worker.targets.restore import Repeated, Setup
 
 _IMPORTS_BY_NAME = {"import_module", "__import__"}
 # Scripts often import these and never use them. They register nothing, and would cost each run seconds.

@@ -33,7 +33,7 @@ from torchgang._client.capture.source import (
     namespace_of,
     path_of,
 )
-from torchgang._worker.restore import Key
+from torchgang._worker.targets.restore import Key
 
 _ATOMS = (type(None), int, float, complex, range, enum.Enum, os.PathLike, type, types.BuiltinFunctionType)
 _MOST_PARTS, _MOST_BYTES = 20_000, 1 << 20

@@ -9,18 +9,20 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torchgang._client import console, pool, targets
-from torchgang._client.feed import NOTICE, Piece
-from torchgang._errors import PlacementError, UsageError
-from torchgang._spec import JobOptions, refuse, whole
-from torchgang._wire.devices import visible_gpus
-from torchgang._wire.messages import STDOUT
+from torchgang._client import launcher
+from torchgang._client.display import console
+from torchgang._client.targets import resolve
+from torchgang._os.devices import visible_gpus
+from torchgang._protocol.messages import STDOUT
+from torchgang._records.feed import NOTICE, Piece
+from torchgang._spec.errors import PlacementError, UsageError
+from torchgang._spec.options import JobOptions, refuse, whole
 from torchgang._worker import channel
-from torchgang._worker.horovod import stand_in
+from torchgang._worker.patches.horovod import stand_in
 from torchgang.compat.horovod._hosts import engine_for
 from torchgang.engines import Engine, Local, Spark
-from torchgang.engines._spark import active_session
-from torchgang.engines._spark_access import read_setting
+from torchgang.engines._spark.access import read_setting
+from torchgang.engines._spark.engine import active_session
 
 __all__ = ["HorovodRunner", "log_to_driver", "run"]
 
@@ -64,8 +66,10 @@ def run(
         python=executable,
     )
     target = _target(func, args, kwargs or {})
-    options = JobOptions(workers) if engine._remote else _local_options(workers)
-    return pool.launch(engine, options, target, pool.Manner(returning=workers, lenient=True)).results()
+    options = JobOptions(workers) if engine.remote else _local_options(workers)
+    return launcher.launch(
+        engine, options, target, launcher.Manner(returning=workers, lenient=True)
+    ).results()
 
 
 class HorovodRunner:
@@ -87,8 +91,8 @@ class HorovodRunner:
         """Returns rank 0's value."""
         target, (engine, options) = _target(main, (), kwargs), self._placement()
         quiet = self.num_processor > 0 and self.driver_log_verbosity != "all"
-        manner = pool.Manner(returning=1, lenient=True, display=_DriverLog(options.workers, quiet))
-        return pool.launch(engine, options, target, manner)._take_result()
+        manner = launcher.Manner(returning=1, lenient=True, display=_DriverLog(options.workers, quiet))
+        return launcher.launch(engine, options, target, manner)._take_result()
 
     def _placement(self) -> tuple[Engine, JobOptions]:
         workers = abs(self.num_processor)
@@ -102,11 +106,11 @@ class HorovodRunner:
         return Spark(session), JobOptions(workers, gpus_per_worker=1 if has_gpus else None)
 
 
-def _target(main: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> targets.Target:
+def _target(main: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> resolve.Target:
     if not callable(main):
         raise UsageError(f"Horovod runs a function, and was given a {type(main).__name__}.")
-    targets.name_arguments(main, targets.function_program(main).name, args, kwargs)
-    return targets.wrapped(_run, main, [args, kwargs])
+    resolve.name_arguments(main, resolve.function_program(main).name, args, kwargs)
+    return resolve.wrapped(_run, main, [args, kwargs])
 
 
 def _local_options(workers: int) -> JobOptions:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torchgang._errors import Error, UsageError
+from torchgang._spec.errors import Error, UsageError
 
 
 class HorovodInternalError(Error, RuntimeError):

@@ -9,7 +9,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from torchgang._errors import UsageError
+from torchgang._spec.errors import UsageError
 from torchgang.compat.horovod._agreement import HorovodInternalError, agree, joined, small_talk_device, traits
 
 Average, Sum, Min, Max, Product = "Average", "Sum", "Min", "Max", "Product"

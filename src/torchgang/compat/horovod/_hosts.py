@@ -6,8 +6,9 @@ import socket
 from dataclasses import replace
 from typing import Any
 
-from torchgang._errors import UsageError
-from torchgang.engines import SSH, Engine, Local, _hosts
+from torchgang._spec.errors import UsageError
+from torchgang.engines import SSH, Engine, Local
+from torchgang.engines._ssh import hosts as _hosts
 
 
 def engine_for(

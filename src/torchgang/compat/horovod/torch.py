@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torchgang._errors import UsageError
+from torchgang._spec.errors import UsageError
 from torchgang._worker.context import Context, context
 from torchgang._worker.group import join_group
 from torchgang.compat.horovod._agreement import HorovodInternalError, joined

@@ -6,7 +6,7 @@ from torchgang.compat import ray_tune as tune
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from torchgang._errors import UsageError as _UsageError
+from torchgang._spec.errors import UsageError as _UsageError
 
 from . import schedulers
 from ._spaces import (

@@ -13,15 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from torchgang._client import config as configs
-from torchgang._client import pool, targets
-from torchgang._client.files import NO_APPENDING, can_append
-from torchgang._errors import Error, JobFailed, PlacementError, UsageError
-from torchgang._spec import JobOptions, check_path, positive, refuse, whole
+from torchgang._client import launcher
+from torchgang._client.targets import resolve
+from torchgang._os.files import NO_APPENDING, can_append
+from torchgang._protocol.messages import Program
+from torchgang._spec.errors import Error, JobFailed, PlacementError, UsageError
+from torchgang._spec.options import JobOptions, check_path, positive, refuse, whole
 from torchgang._tuning import results
-from torchgang._tuning.board import Board
-from torchgang._tuning.conductor import Conductor
+from torchgang._tuning.live_table import TrialTable
+from torchgang._tuning.runner import TrialRunner
 from torchgang._tuning.search import GIVE_UP_AFTER
-from torchgang._wire.messages import Program
 from torchgang.compat.ray_tune import _trainable
 from torchgang.compat.ray_tune._analysis import ExperimentAnalysis, Trial, number_in
 from torchgang.compat.ray_tune._running import Rules, Running
@@ -110,7 +111,7 @@ def run(
     if isinstance(time_budget_s, datetime.timedelta):
         time_budget_s = time_budget_s.total_seconds()
     restored = _trainable.read_checkpoint(restore) if restore else None
-    program, variants = targets.function_program(function), Variants(config or {})
+    program, variants = resolve.function_program(function), Variants(config or {})
     total = math.inf if num_samples == -1 else whole("num_samples", num_samples) * variants.size
     folder = Path(
         local_dir or "~/ray_results", name or f"{program.name}_{time.strftime('%Y-%m-%d_%H-%M-%S')}"
@@ -119,9 +120,9 @@ def run(
     if not can_append(folder.expanduser()):
         refuse("local_dir", local_dir, f"{NO_APPENDING}. Give a folder on a disk, and copy it afterwards")
     shown = None if total == math.inf else int(total)
-    board = Board("output" if verbose else "nothing", metric or "value", mode == "max", shown)
+    board = TrialTable("output" if verbose else "nothing", metric or "value", mode == "max", shown)
     experiment = _Experiment(
-        function, program, group, variants, total, folder.expanduser().absolute(), board, engine._remote
+        function, program, group, variants, total, folder.expanduser().absolute(), board, engine.remote
     )
     experiment.restore = restored
     experiment.gives_up = raise_on_failed_trial
@@ -129,8 +130,8 @@ def run(
     experiment.follow(scheduler, metric, mode, keep_checkpoints_num, checkpoint_score_attr)
     parallel = whole("max_concurrent_trials", max_concurrent_trials) if max_concurrent_trials else None
     timeout = time_budget_s and positive("time_budget_s", time_budget_s)
-    conductor = Conductor(
-        engine, options, None, program, board, parallel, timeout, pool.Manner(), str(experiment.folder)
+    conductor = TrialRunner(
+        engine, options, None, program, board, parallel, timeout, launcher.Manner(), str(experiment.folder)
     )
     try:
         conductor.run(experiment)
@@ -175,7 +176,7 @@ class _Experiment:
     variants: Variants
     total: float
     folder: Path
-    board: Board
+    board: TrialTable
     remote: bool
     restore: _trainable.Files | None = None
     fail_fast: bool = False
@@ -217,7 +218,7 @@ class _Experiment:
         session = _trainable.Session(
             trial.trial_id, repr(trial), folder, self.group, self.restore, self._limits
         )
-        entry.target = targets.wrapped(_trainable.work, self.function, (trial.config, session))
+        entry.target = resolve.wrapped(_trainable.work, self.function, (trial.config, session))
 
     def _judge(self, running: Running, result: dict[str, Any]) -> str | None:
         scheduler, trial = self._scheduler, running.trial.trial_id

@@ -11,14 +11,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from torchgang._client import verdict
-from torchgang._client.feed import Piece
 from torchgang._client.job import Job
-from torchgang._client.targets import Target
-from torchgang._errors import JobCancelled, JobFailed
+from torchgang._client.targets.resolve import Target
+from torchgang._protocol import measures
+from torchgang._protocol.messages import METRICS
+from torchgang._records import results as verdict
+from torchgang._records.feed import Piece
+from torchgang._serialize import tensors
+from torchgang._spec.errors import JobCancelled, JobFailed
 from torchgang._tuning import results
-from torchgang._wire import measures, tensors
-from torchgang._wire.messages import METRICS
 from torchgang.compat.ray_tune._analysis import Checkpoint, Trial, number_in
 from torchgang.compat.ray_tune._trainable import CHECKPOINT, unpack
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchgang._errors import UsageError
+from torchgang._spec.errors import UsageError
 
 Path = tuple[Any, ...]
 

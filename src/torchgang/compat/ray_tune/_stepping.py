@@ -11,9 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torchgang._client import pool, targets, verdict
+from torchgang._client import launcher
 from torchgang._client.job import Job
-from torchgang._errors import Error
+from torchgang._client.targets import resolve
+from torchgang._records import results
+from torchgang._spec.errors import Error
 from torchgang.compat.ray_tune import _trainable
 from torchgang.compat.ray_tune._analysis import Trial
 from torchgang.compat.ray_tune._running import Rules, Running
@@ -28,7 +30,7 @@ class Stepper:
     """Runs on this machine, where each worker can wait at its report for a byte from a named pipe."""
 
     def __init__(self, trainable: type[_trainable.Trainable], config: Mapping[str, Any]) -> None:
-        name, trial_id = targets.function_program(trainable._function).name.strip("<>"), os.urandom(4).hex()
+        name, trial_id = resolve.function_program(trainable._function).name.strip("<>"), os.urandom(4).hex()
         folder = Path("~/ray_results", f"{name}_{trial_id}").expanduser().absolute()
         self.trial = Trial(trial_id, name, dict(config), {}, str(folder))
         self._trainable = trainable
@@ -53,7 +55,7 @@ class Stepper:
                 self._running.hear(pieces)
                 if last:
                     self.stop()
-                    verdict.raise_unless_succeeded(job._record)
+                    results.raise_unless_succeeded(job._record)
                     return {**self.trial.last_result, "done": True}
         except BaseException:
             self.stop()
@@ -95,9 +97,9 @@ class Stepper:
         session = _trainable.Session(
             trial.trial_id, repr(trial), trial.logdir, trainable._group, self._restore, gates=folder
         )
-        target = targets.wrapped(_trainable.work, trainable._function, (trial.config, session))
+        target = resolve.wrapped(_trainable.work, trainable._function, (trial.config, session))
         options = replace(trainable._options, checkpoint_dir=self._running.checkpoint_dir, max_disruptions=0)
-        jobs.append(pool.launch(Local(), options, target, pool.Manner(facts={"trial": 0})))
+        jobs.append(launcher.launch(Local(), options, target, launcher.Manner(facts={"trial": 0})))
         self._running.started(jobs[0])
         return jobs[0]
 

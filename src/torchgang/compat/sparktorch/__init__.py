@@ -1,6 +1,6 @@
 """sparktorch: a PyTorch model as a stage of a Spark ML pipeline."""
 
-from torchgang._errors import require as _require
+from torchgang._spec.errors import require as _require
 
 _require("pyspark.ml", "torchgang.compat.sparktorch", "sparktorch")
 

@@ -8,16 +8,17 @@ from typing import Any
 from pyspark.ml import Estimator
 from pyspark.ml.param.shared import HasLabelCol
 
-from torchgang._client import planning, pool, targets
-from torchgang._control.plan import NodePlan
+from torchgang._client import launcher, planning
+from torchgang._client.targets import resolve
+from torchgang._control.plans import NodePlan
 from torchgang._data.shard import shard
-from torchgang._errors import UsageError
-from torchgang._spec import JobOptions, refuse, whole
+from torchgang._spec.errors import UsageError
+from torchgang._spec.options import JobOptions, refuse, whole
 from torchgang.compat.sparktorch import _texts, _training
 from torchgang.compat.sparktorch._model import HOME, SparkTorchModel, Stage, param
 from torchgang.engines import Spark
-from torchgang.engines._spark import is_connect
-from torchgang.engines._spark_feed import count_partitions
+from torchgang.engines._spark.engine import is_connect
+from torchgang.engines._spark.feed import count_partitions
 
 _DEFAULTS = {
     "inputCol": "features",
@@ -115,19 +116,19 @@ class SparkTorch(Estimator, Stage, HasLabelCol):  # type: ignore[misc]
 
 
 def _synchronous(engine: Spark, options: JobOptions, lesson: _training.Lesson, rows: Any) -> Any:
-    target = targets.function(_training.train_together, (lesson, rows), {}, "auto")
-    return pool.launch(engine, options, target, pool.Manner(returning=1, lenient=True))._take_result()
+    target = resolve.function(_training.train_together, (lesson, rows), {}, "auto")
+    return launcher.launch(engine, options, target, launcher.Manner(returning=1, lenient=True))._take_result()
 
 
 def _hogwild(engine: Spark, options: JobOptions, lesson: _training.Lesson, rows: Any) -> Any:
     """An app of two roles: trainers in Spark's tasks, and their server on the driver."""
     options = replace(options, backend="rpc")
-    trainers = targets.function(_training.train_apart, (lesson, rows), {}, "rpc")
-    server = targets.function(_training.serve, (lesson,), {}, "rpc")
+    trainers = resolve.function(_training.train_apart, (lesson, rows), {}, "rpc")
+    server = resolve.function(_training.serve, (lesson,), {}, "rpc")
     parts = [
-        targets.Part("trainer", trainers, options),
-        targets.Part("server", server, replace(options, workers=1, gpus_per_worker=0), daemon=True),
+        resolve.Part("trainer", trainers, options),
+        resolve.Part("server", server, replace(options, workers=1, gpus_per_worker=0), daemon=True),
     ]
     nodes = (*planning.find_nodes(engine, options), NodePlan("driver-0", 1, role=1))
-    manner = pool.Manner(returning=1, lenient=True, nodes=nodes)
-    return pool.launch(engine, options, targets.app("hogwild", parts), manner)._take_result()
+    manner = launcher.Manner(returning=1, lenient=True, nodes=nodes)
+    return launcher.launch(engine, options, resolve.app("hogwild", parts), manner)._take_result()

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed import rpc
 
 from torchgang._data.shard import Shard
-from torchgang._errors import UsageError
+from torchgang._spec.errors import UsageError
 from torchgang._worker.context import context
 from torchgang._worker.metrics import report
 from torchgang.compat.sparktorch import _texts

@@ -1,0 +1,1 @@
+"""Storing checkpoints, and serving the workers' saves and loads."""

@@ -1,0 +1,1 @@
+"""Choosing the files that travel with a job."""

@@ -1,0 +1,86 @@
+"""Handing a job over to a head, so that it outlives the caller."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torchgang._client.attached_job import AttachedJob
+from torchgang._client.detached import package
+from torchgang._client.planning import Prepared
+from torchgang._os.processes import command, describe_exit
+from torchgang._records.record import Record
+from torchgang._runtime.placement import Pool
+from torchgang._spec.errors import PlacementError
+from torchgang.engines import Engine
+from torchgang.engines._shared.detached import Departure, Site
+
+
+@dataclass(frozen=True)
+class _Here(Site):
+    engine: Engine
+
+    def open(self) -> Pool:
+        return self.engine.open()
+
+
+def send_off(engine: Engine, prepared: Prepared) -> AttachedJob:
+    plan, record = prepared.plan, prepared.record
+    prepared.inputs.checkpoints.release()  # the head claims them itself
+
+    def stream(site: Site) -> Iterator[bytes]:
+        inode = os.stat(plan.program.cwd).st_ino
+        orders = package.JobPackage(
+            plan, site, str(record.folder), record.facts, prepared.left_out, inode, prepared.trackers.runs
+        )
+        return package.write(orders, prepared.inputs)
+
+    kept = f"Its logs and results are kept in {record.folder}"
+    try:
+        if engine.submits_head:
+            place = engine.submit_head(Departure(plan, record.spool, stream, _tell))
+            kept = place.pop("kept").replace("RECORD", str(record.folder))
+            record.set_place(place)
+            record.unlock()
+        else:
+            _start_here(record, stream(_Here(engine)))
+    except BaseException:
+        shutil.rmtree(record.spool, ignore_errors=True)
+        raise
+    prepared.inputs.close()
+    prepared.trackers.close(None)
+    _tell(f"job {record.id} is detached. {kept}")
+    return AttachedJob(record)
+
+
+def _tell(text: str) -> None:
+    print(f"torchgang: {text}", file=sys.stderr, flush=True)
+
+
+def _start_here(record: Record, stream: Iterator[bytes]) -> None:
+    """The head inherits the record's lock. What is started here leaves as soon as the head has all."""
+    assert record.lock is not None
+    with tempfile.TemporaryFile() as errors:
+        starter = subprocess.Popen(
+            command("head", record.lock),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=errors,
+            pass_fds=[record.lock],
+            start_new_session=True,
+        )
+        assert starter.stdin is not None
+        with contextlib.suppress(BrokenPipeError), starter.stdin:
+            starter.stdin.writelines(stream)
+        if code := starter.wait():
+            errors.seek(0)
+            said = "".join(errors.read().decode(errors="replace").strip().splitlines()[-1:])
+            raise PlacementError(f"The job could not be detached: its head {describe_exit(code)}. {said}")
+    os.close(record.lock)
+    record.lock = None

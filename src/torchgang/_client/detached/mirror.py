@@ -1,0 +1,163 @@
+"""A head that shares no files with its followers, and their copies of its record.
+
+A follower sends a line of JSON and gets lines of JSON, each with `size` bytes after it, until one says
+`done`. A head may be older than its follower, so keys are only ever added.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torchgang._client.detached import head, package
+from torchgang._os.files import write_at, write_whole
+from torchgang._protocol.frames import MAX_BODY
+from torchgang._records import requests
+from torchgang._records.record import Record
+from torchgang._spec.errors import Error
+
+_PATIENCE = 60.0
+_COMMISSION_TIME = 600.0
+_LAST_LOOK = 2.0  # for followers, when the head is being evicted
+_REWRITABLE = 256 << 10  # more than the unfinished lines of a log can be
+_GROWING = (".log", ".jsonl")
+_Entry = tuple[dict[str, Any], bytes]
+
+
+class Mirror:
+    """Raises `ConnectionError` or `TimeoutError` when the head is out of reach."""
+
+    def __init__(self, connection: socket.socket, folder: Path) -> None:
+        connection.settimeout(_PATIENCE)
+        self._connection, self._reader, self._folder = connection, connection.makefile("rb"), folder
+
+    def __del__(self) -> None:
+        self._reader.close()
+        self._connection.close()
+
+    def ask(self, request: dict[str, Any]) -> dict[str, Any] | None:
+        answer: dict[str, Any] | None = [*self._call({"ask": request})][-1][0]["answer"]
+        return answer
+
+    def copy(self) -> None:
+        """Bring the copy up to date. job.json comes last, so a copy that shows an end is whole."""
+        try:
+            with (self._folder / "copying").open("w") as turn:
+                with contextlib.suppress(OSError):
+                    fcntl.flock(turn, fcntl.LOCK_EX)  # other followers write the same files
+                if not Record.open(self._folder).ended:
+                    for entry, data in self._call({"have": self._holdings()}):
+                        self._store(entry, data)
+        except (ConnectionError, TimeoutError):
+            raise
+        except OSError as error:
+            self._connection.shutdown(socket.SHUT_RDWR)
+            raise Error(
+                f"The job's record cannot be copied to {self._folder}: {error.strerror}. "
+                "It stays in the cluster."
+            ) from None
+
+    def _holdings(self) -> dict[str, tuple[int, int, int]]:
+        return {
+            name: (found.st_size, found.st_mtime_ns // 10**9, max(0, found.st_size - _REWRITABLE))
+            for name, found in _files(self._folder, everything=True)
+        }
+
+    def _store(self, entry: dict[str, Any], data: bytes) -> None:
+        if "done" in entry:
+            if data != (self._folder / "job.json").read_bytes():
+                write_whole(self._folder / "job.json", data)
+            return
+        path = self._folder.joinpath(*(part for part in entry["name"].split("/") if part != ".."))
+        write_at(path, entry["offset"], data, truncate="changed" in entry)
+        if "changed" in entry:
+            path.chmod(entry["mode"] & 0o777 | 0o600)
+            os.utime(path, (entry["changed"],) * 2)
+
+    def _call(self, request: dict[str, Any]) -> Iterator[_Entry]:
+        self._connection.sendall(json.dumps(request).encode() + b"\n")
+        while (line := self._reader.readline()).endswith(b"\n"):
+            entry = json.loads(line)
+            if len(data := self._reader.read(entry["size"])) < entry["size"]:
+                break
+            yield entry, data
+            if "done" in entry:
+                return
+        raise ConnectionError
+
+
+def _files(folder: Path, everything: bool) -> Iterator[tuple[str, os.stat_result]]:
+    """Only logs grow steadily. The rest may yet be replaced, until the job has ended."""
+    for path in folder.glob("*/**/*" if everything else "logs/**/*"):
+        if not everything and not path.name.endswith(_GROWING):
+            continue
+        with contextlib.suppress(OSError):
+            if path.is_file() and (name := str(path.relative_to(folder))).partition("/")[0] != "requests":
+                yield name, path.stat()
+
+
+def _changes(folder: Path, have: dict[str, list[int]]) -> Iterator[_Entry]:
+    facts = (folder / "job.json").read_bytes()
+    for name, found in _files(folder, everything=json.loads(facts)["ended"] is not None):
+        size, changed, settled = have.get(name, (None, None, 0))
+        if (size, changed) == (found.st_size, int(found.st_mtime)) and time.time() - found.st_mtime > 1:
+            continue
+        offset = min(settled, found.st_size) if name.endswith(_GROWING) and name.startswith("logs/") else 0
+        with (folder / name).open("rb") as file:
+            while len(data := os.pread(file.fileno(), MAX_BODY, offset)) == MAX_BODY:
+                yield {"name": name, "offset": offset}, data
+                offset += len(data)
+        yield {"name": name, "offset": offset, "changed": int(found.st_mtime), "mode": found.st_mode}, data
+    yield {"done": True}, facts
+
+
+def _serve(connection: socket.socket, record: Record) -> None:
+    with contextlib.suppress(OSError), connection, connection.makefile("rb") as reader:
+        for request in map(json.loads, reader):
+            if "ask" in request:
+                answer = requests.ask(record.folder, request["ask"], lambda: record.ended)
+                entries = iter([({"done": True, "answer": answer}, b"")])
+            else:
+                entries = _changes(record.folder, request["have"])
+            for entry, data in entries:
+                connection.sendall(json.dumps({**entry, "size": len(data)}).encode() + b"\n" + data)
+
+
+def _accept(listener: socket.socket, record: Record) -> None:
+    while True:
+        threading.Thread(target=_serve, args=(listener.accept()[0], record), daemon=True).start()
+
+
+def main(args: list[str]) -> None:
+    """The first to connect sends the commission. After the job, it stays for followers."""
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(1))  # a container's first process has no default
+    orders = json.loads(os.environ.pop("TORCHGANG_HEAD"))
+    listener = socket.create_server(orders["socket"], family=socket.AF_UNIX)
+    listener.settimeout(_COMMISSION_TIME)
+    try:
+        first = listener.accept()[0]
+    except TimeoutError:
+        sys.exit("the caller has not sent the job")
+    with first, first.makefile("rb") as stream:
+        job, inputs = package.read(stream)
+        record = Record(Path(orders["socket"]).with_name("jobs") / job.plan.id, job.facts)
+        record.update()
+        first.sendall(b"taken\n")
+    listener.settimeout(None)
+    threading.Thread(target=_accept, args=(listener, record), daemon=True).start()
+    terminated = head.run(job, inputs, record)
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    time.sleep(
+        _LAST_LOOK if terminated else orders["keep" if record.facts.get("sizes") else "keep_unstarted"]
+    )
+    os._exit(0)

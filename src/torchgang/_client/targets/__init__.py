@@ -1,0 +1,1 @@
+"""Checking a target, pickling its call, and telling it from others."""

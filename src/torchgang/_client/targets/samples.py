@@ -1,0 +1,152 @@
+"""The part of a fingerprint that every checkpoint has: digests of samples, which cost next to nothing.
+
+It is compared where one side has no digests of whole values. Its keys and digests are a stored format.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import hashlib
+import inspect
+import itertools
+import math
+import os
+import re
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torchgang._protocol.messages import Program
+
+_PLAIN = (int, float, str, tuple, list, dict)
+_MOST_PARTS = 20_000
+_SAMPLE = 64
+_DEEPEST = 8
+
+
+def of_command(program: Program, args: Sequence[str]) -> dict[str, str]:
+    name = program.name if program.kind == "module" else os.path.relpath(program.name)
+    return {"target": name, "its arguments": _digest(list(args))}
+
+
+def of_call(program: Program, names: Mapping[str, object]) -> dict[str, str]:
+    """`names` has the function, and then its arguments."""
+    (_, target), *arguments = names.items()
+    digests = {f"`{name}`": _digest(value) for name, value in arguments}
+    return {
+        "target": program.name,
+        "what the target captures": _digest(target),
+        **digests,
+        **_settings(target),
+    }
+
+
+def _settings(target: object) -> dict[str, str]:
+    """The plain global variables that the function itself reads, as notebooks keep their settings there."""
+    function = inspect.unwrap(getattr(target, "func", target))  # type: ignore[arg-type]
+    if not isinstance(function, types.FunctionType):
+        return {}
+    used = {
+        name: function.__globals__[name]
+        for name in function.__code__.co_names
+        if name in function.__globals__
+    }
+    return {
+        f"the global `{name}`": _digest(value)
+        for name, value in used.items()
+        if isinstance(value, _PLAIN)
+        or hasattr(type(value), "__dataclass_fields__")
+        or type(value).__name__ == "Namespace"
+    }
+
+
+def _digest(value: object, sets: tuple[int, ...] = ()) -> str:
+    """`sets` has the ids of those that it is inside, as their members may point back at them."""
+    found = hashlib.sha256()
+    with contextlib.suppress(Exception):  # these are the user's objects
+        for part in itertools.islice(_parts(value, 0, sets), _MOST_PARTS):
+            found.update(part.encode(errors="replace") + b"\0")
+    return found.hexdigest()[:16]
+
+
+def _parts(value: Any, depth: int, sets: tuple[int, ...]) -> Iterator[str]:
+    yield type(value).__qualname__
+    if isinstance(value, str | bytes | bytearray):
+        yield f"{len(value)} {value[:4096]!r} {value[-4096:]!r}"
+    elif value is None or isinstance(value, int | float | complex | range | enum.Enum | os.PathLike):
+        yield str(value)
+    elif isinstance(value, type | types.ModuleType):
+        yield value.__name__
+    elif type(value).__name__ == "Shard" and hasattr(value, "_source"):
+        yield value._source.description
+    elif hasattr(type(value), "shape") and hasattr(type(value), "reshape"):
+        yield from _array(value)
+    elif hasattr(type(value), "iloc"):
+        yield f"{value.shape} {value.iloc[:: len(value) // _SAMPLE + 1].to_csv()[: 1 << 16]}"
+    elif hasattr(type(value), "named_modules"):
+        # Not its weights: they are new each time, and a checkpoint replaces them.
+        yield re.sub(r" at 0x\w+", "", repr(value))
+        yield str([tuple(tensor.shape) for tensor in value.parameters()])
+        yield str([item for item in vars(value).items() if isinstance(item[1], int | float | str)])
+    elif depth < _DEEPEST:
+        for inner in _insides(value, sets):
+            yield from _parts(inner, depth + 1, sets)
+
+
+def _array(value: Any) -> Iterator[str]:
+    yield f"{tuple(value.shape)} {value.dtype}"
+    if type(value).__name__ != "Parameter" and str(value.dtype) != "object":
+        yield str(_samples(value).tolist())
+
+
+def _samples(array: Any) -> Any:
+    """Evenly spaced elements. Flattening first would copy a transposed array, on its GPU too."""
+    size = math.prod(array.shape)
+    step = max(1, size // _SAMPLE)
+    is_plain = type(array).__name__ in ("Tensor", "ndarray") and "sparse" not in str(
+        getattr(array, "layout", "")
+    )
+    if step == 1 or not is_plain:
+        return array.reshape(-1)[::step]
+    strides = [math.prod(array.shape[axis + 1 :]) for axis in range(len(array.shape))]
+    places = range(0, size, step)
+    return array[
+        tuple(
+            [at // stride % length for at in places]
+            for stride, length in zip(strides, array.shape, strict=True)
+        )
+    ]
+
+
+def _insides(value: Any, sets: tuple[int, ...]) -> Iterator[object]:
+    if isinstance(value, Mapping):
+        yield len(value)
+        keys = sorted(key for key in itertools.islice(value, 16 * _SAMPLE) if isinstance(key, str))
+        yield from itertools.chain.from_iterable((key, value[key]) for key in keys)
+        yield from (
+            item for key, item in itertools.islice(value.items(), _SAMPLE) if not isinstance(key, str)
+        )
+    elif isinstance(value, list | tuple):
+        yield len(value)
+        yield from value[:: len(value) // _SAMPLE + 1]
+    elif isinstance(value, set | frozenset):
+        yield len(value)
+        if len(value) < _SAMPLE and id(value) not in sets and len(sets) < 3:
+            yield from sorted(_digest(each, (*sets, id(value))) for each in value)
+    elif isinstance(value, functools.partial):
+        yield from (value.func, value.args, value.keywords)
+    elif isinstance(value, types.MethodType):
+        yield from (value.__name__, value.__self__)
+    elif isinstance(value, types.FunctionType):
+        yield from (value.__name__, value.__defaults__, value.__kwdefaults__)
+        if value.__name__ == "<lambda>":  # it has no name to tell it by
+            yield from (value.__code__.co_names, value.__code__.co_consts)
+        yield from (cell.cell_contents for cell in value.__closure__ or ())
+    elif hasattr(value, "__dict__"):
+        yield vars(value)
+    elif slots := getattr(type(value), "__slots__", None):
+        yield from (getattr(value, name, None) for name in slots)
+    elif type(value).__module__ in ("torch", "datetime", "decimal", "fractions"):
+        yield str(value) if " at 0x" not in str(value) else ""

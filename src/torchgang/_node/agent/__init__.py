@@ -1,0 +1,1 @@
+"""The agent, which is a node's link to the controller."""

@@ -1,0 +1,228 @@
+"""The agent: a node's link to the controller. It gives each attempt a supervisor, and relays for it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import signal
+import socket
+import sys
+from dataclasses import dataclass, field
+
+from torchgang._node.forkserver.manager import ForkServer, ForkServers, spawn
+from torchgang._node.supervisor import nccl
+from torchgang._os import process_tree
+from torchgang._os.processes import command
+from torchgang._os.reactor import Reactor
+from torchgang._protocol.link import Connection, Link, socket_pair
+from torchgang._protocol.messages import (
+    AttemptMessage,
+    Dismissed,
+    Ended,
+    Failed,
+    Failure,
+    Hello,
+    Message,
+    Preemption,
+    Prepare,
+    Ready,
+    Started,
+    Stop,
+)
+from torchgang._protocol.startup import BEATS, LINK_TIMEOUT
+from torchgang._version import __version__
+from torchgang._worker.stops import NOTICES
+
+_DYING_TIME = 20.0  # after SIGKILL. Freeing much pinned memory takes seconds
+
+
+@dataclass
+class _Run:
+    order: Prepare
+    link: Link
+    template: ForkServer | None
+    pid: int | None  # of the supervisor. A forked one tells it when ready
+    tries: int
+    ready: bool = False
+    ranks: dict[int, int] = field(default_factory=dict)  # by process id
+
+
+class Agent:
+    def __init__(self, connection: Connection) -> None:
+        self._reactor = Reactor()
+        self._controller = Link(self._reactor, connection, self._from_controller, self._leave, self._throttle)
+        self._templates = ForkServers(self._reactor, self._template_died)
+        self._runs: dict[tuple[str, int], _Run] = {}
+        self._supervisors: set[int] = set()  # those still stopping their workers as the agent leaves
+        self._leaving = False
+        self.dismissed = False
+        self.notice: str | None = None  # the signal that has said that the node is being taken away
+
+    def run(self) -> None:
+        with contextlib.suppress(OSError):
+            os.chdir("/")  # hold no folder of the caller's
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        process_tree.adopt_orphans()
+        self._reactor.on_signal(signal.SIGCHLD, self._reap)
+        for number in (signal.SIGINT, signal.SIGHUP):
+            self._reactor.on_signal(number, self._leave)
+        for number in NOTICES:
+            self._reactor.on_signal(number, functools.partial(self._take_notice, number.name))
+        self._greet()
+        self._reactor.run()
+
+    def _greet(self) -> None:
+        self._controller.send(Hello(__version__, socket.gethostname()))
+        self._controller.beat(LINK_TIMEOUT / BEATS, patience=sys.maxsize)  # the caller may be suspended
+
+    def _from_controller(self, message: Message, body: bytes) -> None:
+        if isinstance(message, Dismissed):
+            self.dismissed = True
+        elif isinstance(message, Prepare):
+            self._open(nccl.with_interface(message), warm=message.warm and sys.platform == "linux", tries=1)
+            if self.notice:
+                self._controller.send(Preemption(message.job, message.attempt, self.notice))
+        elif isinstance(message, AttemptMessage) and (run := self._runs.get((message.job, message.attempt))):
+            if isinstance(message, Stop) and not run.ready:
+                self._close(run)  # no need to wait for a template that is still importing
+            else:
+                run.link.send(message, body)
+                if isinstance(message, Stop):
+                    grace = 0 if message.signal == "SIGKILL" else run.order.grace
+                    self._reactor.later(grace + _DYING_TIME, lambda: self._give_up_if_stuck(run))
+
+    def _give_up_if_stuck(self, run: _Run) -> None:
+        """A supervisor that is only slow to pass on output is waited for."""
+        if run.link.closed or run.pid is None:
+            return
+        left = sorted(run.ranks[pid] for pid in process_tree.descendants() if pid in run.ranks)
+        if process_tree.is_stopped(run.pid):
+            problem = "the process that watched the workers was stopped, as by SIGSTOP"
+        elif left:
+            problem = (
+                f"rank {left[0]} cannot be killed. It is stuck in the kernel, as in a GPU's driver or "
+                "a file system, and the machine may need a reboot"
+            )
+        else:
+            self._reactor.later(_DYING_TIME, lambda: self._give_up_if_stuck(run))
+            return
+        process_tree.send([run.pid], signal.SIGKILL)
+        self._report(run.order, Failure("node_lost", problem))
+        self._close(run)
+        self._kill_strays()
+
+    def _take_notice(self, name: str) -> None:
+        self.notice = name
+        for key in self._runs:
+            self._controller.send(Preemption(*key, name))
+        self._leave_if_unused()
+
+    def _in_use(self) -> bool:
+        return bool(self._runs) or not self._controller.flushed
+
+    def _leave_if_unused(self) -> None:
+        if self.notice and not self._leaving and not self._in_use():
+            self._leave()
+
+    def _open(self, order: Prepare, warm: bool, tries: int) -> None:
+        key = (order.job, order.attempt)
+        template, pid = None, None
+        try:
+            ours, theirs = socket_pair()
+            with theirs:
+                if warm:
+                    template = self._templates.choose(order, [run.template for run in self._runs.values()])
+                    template.fork_supervisor(theirs)
+                else:
+                    pid = spawn(command("supervisor", theirs.fileno()), os.environ, theirs)
+        except OSError as error:
+            self._runs.pop(key, None)
+            self._report(order, Failure("placement", f"no process could be started: {error}"))
+            self._controller.send(Ended(*key))
+            return
+        link = Link(
+            self._reactor,
+            ours,
+            lambda message, body: self._from_supervisor(self._runs[key], message, body),
+            lambda: self._supervisor_lost(self._runs[key]),
+        )
+        self._runs[key] = _Run(order, link, template, pid, tries)
+        link.send(order)
+
+    def _from_supervisor(self, run: _Run, message: Message, body: bytes) -> None:
+        if isinstance(message, Ended):
+            self._close(run)
+            return
+        if isinstance(message, Ready):
+            run.ready, run.pid = True, message.supervisor_pid
+        elif isinstance(message, Started):
+            run.ranks = dict(zip(message.pids, message.ranks, strict=True))
+        self._controller.send(message, body)
+        self._throttle()
+
+    def _throttle(self) -> None:
+        for run in self._runs.values():
+            run.link.pause(self._controller.congested)
+        self._leave_if_unused()
+
+    def _supervisor_lost(self, run: _Run) -> None:
+        if run.template and not run.ready:
+            # A template that died idle is replaced. One that cannot import torch is done without:
+            # the user's own import then says why.
+            worked = run.template.ready or run.template.listen()
+            self._templates.end(run.template)
+            self._open(run.order, warm=worked and run.tries < 3, tries=run.tries + 1)
+            return
+        self._report(run.order, Failure("node_lost", "the process that watched the workers died"))
+        self._close(run)
+        self._kill_strays()
+
+    def _template_died(self, template: ForkServer) -> None:
+        for run in self._runs.values():
+            if run.template is template and run.ready:
+                self._report(run.order, Failure("node_lost", "the template that forked the workers died"))
+
+    def _report(self, order: AttemptMessage, failure: Failure) -> None:
+        self._controller.send(Failed(order.job, order.attempt, failure))
+
+    def _close(self, run: _Run) -> None:
+        run.link.close()
+        del self._runs[run.order.job, run.order.attempt]
+        self._controller.send(Ended(run.order.job, run.order.attempt))
+        self._leave_if_unused()
+
+    def _reap(self) -> None:
+        ended, children_left = process_tree.reap()
+        self._supervisors -= ended.keys()
+        if self._leaving and not children_left:
+            self._reactor.stop()
+        elif any(ended.values()):
+            self._kill_strays()
+
+    def _kill_strays(self) -> None:
+        """What a dead supervisor has left behind is now below this process, and belongs to no one."""
+        known = (
+            self._templates.pids() | self._supervisors | {run.pid for run in self._runs.values() if run.pid}
+        )
+        process_tree.send(process_tree.descendants(sparing=known), signal.SIGKILL)
+
+    def _leave(self) -> None:
+        """Supervisors stop their workers when their link closes. Stay until they have."""
+        self._leaving = True
+        self._controller.close()
+        for key, run in self._runs.items():
+            # After a silence the controller lives on, and counts on these workers being gone in time.
+            urgent = self._controller.timed_out and run.order.replaceable
+            run.link.send(Stop(*key, "SIGKILL" if urgent else "SIGTERM"))
+            run.link.close()
+            self._supervisors.update([run.pid] if run.pid else [])
+        self._runs.clear()
+        self._templates.end_all()
+        self._reap()
+
+
+def main(args: list[str]) -> None:
+    connection = socket.socket(fileno=int(args[0]))
+    connection.set_inheritable(False)
+    Agent(connection).run()

@@ -1,0 +1,221 @@
+"""An agent on another machine than the caller's. It also handles addresses, code and new files."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import json
+import os
+import socket
+import sys
+import threading
+from dataclasses import replace
+
+from torchgang._node.agent import cache, probe
+from torchgang._node.agent.local import Agent
+from torchgang._node.agent.workspace import Workspace
+from torchgang._node.bootstrap import read_exactly
+from torchgang._node.supervisor import nccl
+from torchgang._os import devices, network
+from torchgang._os.processes import BOOT, cpu_count
+from torchgang._protocol.link import Connection, Pipes
+from torchgang._protocol.manifests import unpack
+from torchgang._protocol.messages import (
+    CODE,
+    AttemptMessage,
+    Chunk,
+    Clear,
+    Collect,
+    Collected,
+    Ended,
+    Failure,
+    Hello,
+    Machine,
+    Message,
+    MissingFiles,
+    Prepare,
+    Probe,
+    Probed,
+    Start,
+    Stop,
+)
+from torchgang._protocol.startup import BEATS, LENGTH, AgentSettings
+from torchgang._version import __version__
+
+_BUNDLE = os.path.dirname(os.path.dirname(BOOT))
+_SCRATCH = os.path.dirname(_BUNDLE)
+
+
+class RemoteAgent(Agent):
+    def __init__(self, connection: Connection, briefing: AgentSettings, addresses: dict[str, str]) -> None:
+        super().__init__(connection)
+        self._briefing = briefing
+        self._beacon = probe.light_beacon(self._reactor, addresses, briefing.ports)
+        self._reached: probe.Problems = {}
+        self._workspaces: dict[str, Workspace] = {}
+
+    def run(self) -> None:
+        if self._briefing.hosts:
+            lifeline = _take_stream(0)
+            self._reactor.watch(lifeline, functools.partial(self._lose_lifeline, lifeline))
+        threading.Thread(target=cache.tidy, args=[_SCRATCH], daemon=True).start()
+        self._renew_folders()
+        super().run()
+        for workspace in self._workspaces.values():
+            workspace.clear(delivered=False)
+
+    def _greet(self) -> None:
+        overruled = (
+            ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
+            if self._briefing.interface
+            else ()
+        )
+        gpus = devices.visible_gpus(os.environ)
+        machine = Machine(
+            id=_machine_id(),
+            python=sys.executable,
+            python_version="{}.{}".format(*sys.version_info),
+            has_torch=importlib.util.find_spec("torch") is not None,
+            cpus=cpu_count(),
+            memory=devices.memory_size(),
+            gpus=list(gpus),
+            variables=[name for name in os.environ if name not in overruled],
+            beacon=self._beacon,
+            gpu_uuids=devices.uuids(gpus),
+            other_gpus=devices.other_gpus(),
+        )
+        self._controller.send(Hello(__version__, socket.gethostname(), machine))
+        # Twice the controller's patience: a caller stalls more easily than an agent.
+        self._controller.beat(self._briefing.link_timeout / BEATS, 2 * BEATS)
+
+    def _from_controller(self, message: Message, body: bytes) -> None:
+        if not isinstance(message, AttemptMessage):
+            super()._from_controller(message, body)
+            return
+        key, workspace = (message.job, message.attempt), self._workspaces.get(message.job)
+        try:
+            if isinstance(message, Probe | Prepare) and self.notice and not self._runs:
+                self._leave()  # the job goes on elsewhere
+            elif isinstance(message, Probe):
+                self._survey(message)
+            elif isinstance(message, Prepare):
+                super()._from_controller(self._localize(message), body)
+            elif isinstance(message, Collect):
+                nothing = Collected(*key, message.node), b""
+                self._controller.stream(workspace.collect(message) if workspace else iter([nothing]))
+            elif isinstance(message, Clear) and workspace:
+                self._workspaces.pop(message.job).clear(message.delivered)
+                self._leave_if_unused()
+            elif key not in self._runs:
+                if isinstance(message, Stop) and message.signal == "SIGKILL" and workspace:
+                    workspace.hurried = True
+            elif isinstance(message, Chunk) and message.stream == CODE and workspace:
+                workspace.receive(body)
+            else:
+                if isinstance(message, Start) and workspace:
+                    workspace.fill()
+                super()._from_controller(message, body)
+        except OSError as error:
+            self._report(message, Failure("placement", f"its working folder cannot be set up: {error}"))
+            self._close(self._runs[key]) if key in self._runs else self._controller.send(Ended(*key))
+
+    def _in_use(self) -> bool:
+        return super()._in_use() or bool(self._workspaces)
+
+    def _localize(self, order: Prepare) -> Prepare:
+        program = order.program
+        if order.manifest:
+            if order.job not in self._workspaces:
+                self._workspaces[order.job] = Workspace(
+                    _SCRATCH, order.job, unpack(order.manifest), program.cwd
+                )
+            workspace = self._workspaces[order.job]
+            program = workspace.translate(program)
+            workspace.expect_contents()
+            # Before the supervisor's Ready, so that the contents get ahead of Start.
+            self._controller.send(
+                MissingFiles(order.job, order.attempt, socket.gethostname(), workspace.root, workspace.wanted)
+            )
+        elif not os.path.isdir(program.cwd):
+            raise OSError(f"{program.cwd} does not exist there. code=False needs a shared file system")
+        env = {**{name: os.environ[name] for name in order.inherit}, **order.env}
+        if self._briefing.interface and order.nccl_interface:  # the user has named it, so no file counts
+            env.setdefault(nccl.INTERFACE, order.nccl_interface)
+        return replace(order, program=program, env=env, inherit=[], manifest="", ports=self._briefing.ports)
+
+    def _survey(self, order: Probe) -> None:
+        def report(problems: probe.Problems) -> None:
+            known = {token: self._reached[token] for token in tokens if token in self._reached}
+            self._reached.update({token: found for token, found in problems.items() if "" in found.values()})
+            self._controller.send(Probed(order.job, order.attempt, {**known, **problems}))
+
+        tokens = [beacon.token for beacon in order.beacons]
+        unknown = [beacon for beacon in order.beacons if beacon.token not in self._reached]
+        probe.Prober(self._reactor, unknown, report)
+
+    def _renew_folders(self) -> None:
+        for folder in (_BUNDLE, *(workspace.root for workspace in self._workspaces.values())):
+            with contextlib.suppress(OSError):
+                os.utime(folder)
+        self._reactor.later(3600, self._renew_folders)
+
+    def _lose_lifeline(self, fd: int) -> None:
+        self._reactor.watch(fd)
+        self._leave()
+
+
+def _machine_id() -> str:
+    """The same for processes that share a loopback interface and devices, whatever their host's name."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as boot:
+            return boot.read().strip() + os.readlink("/proc/self/ns/net") + os.readlink("/proc/self/ns/mnt")
+    except OSError:
+        return os.urandom(16).hex()
+
+
+def _take_stream(fd: int) -> int:
+    """Move a standard stream to where no child inherits it."""
+    moved = os.dup(fd)
+    with open(os.devnull, "r+b") as nothing:
+        os.dup2(nothing.fileno(), fd)
+    return moved
+
+
+def usable_addresses(interface: str | None) -> dict[str, str]:
+    found = network.own_addresses()
+    chosen = {
+        address: name for address, name in found.items() if not interface or name in interface.split(",")
+    }
+    if interface and not chosen:
+        have = ", ".join(f"{name} ({address})" for address, name in found.items()) or "only loopback"
+        sys.exit(f"it has no interface {interface} with an address. It has {have}. Correct `interface`")
+    return chosen
+
+
+def _connect(briefing: AgentSettings) -> Connection:
+    if not briefing.hosts:
+        return Pipes(_take_stream(0), _take_stream(1))
+    from torchgang._protocol import tls
+
+    try:
+        return tls.dial(briefing.hosts, briefing.port, briefing.identity, briefing.seat)
+    except OSError as error:
+        sys.exit(
+            f"it cannot reach the controller on port {briefing.port}. Tried {error}. "
+            "If a firewall is in the way, give an open range as `ports`"
+        )
+
+
+def read_briefing() -> AgentSettings:
+    return AgentSettings(**json.loads(read_exactly(0, *LENGTH.unpack(read_exactly(0, LENGTH.size)))))
+
+
+def main(args: list[str]) -> None:
+    briefing = read_briefing()
+    addresses = usable_addresses(briefing.interface)
+    try:
+        agent = RemoteAgent(_connect(briefing), briefing, addresses)
+    except OSError as error:
+        sys.exit(str(error))
+    agent.run()

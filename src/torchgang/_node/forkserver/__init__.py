@@ -1,0 +1,1 @@
+"""Fork servers, which import torch once for all later workers."""

@@ -1,0 +1,101 @@
+"""Evidence that a failure came from a lack of memory."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+import time
+from collections import deque
+from dataclasses import replace
+from pathlib import Path
+
+from torchgang._protocol.messages import Failure
+from torchgang._spec.options import show_size
+
+_EVIDENCE_TIME = 4.0
+_SHARED = "/dev/shm"
+_BLAMES_SHARED_MEMORY = re.compile(r"(?i)shared memory|bus error|</torch_\d|/dev/shm")
+_LOST_CHILD = re.compile(r"DataLoader worker \(pid.*(signal: Killed|exited unexpectedly)")
+
+
+def _own_group() -> Path | None:
+    """This process's memory cgroup. In a container, the root of the mount may be that."""
+    with contextlib.suppress(OSError, ValueError):
+        entries = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+        version_1 = [("memory", path) for _, names, path in entries if "memory" in names.split(",")]
+        for mount, path in version_1 or [("", path) for _, names, path in entries if not names]:
+            root = Path("/sys/fs/cgroup", mount)
+            return own if (own := root / path.lstrip("/")).is_dir() else root
+    return None
+
+
+def _read(group: Path | None, names: tuple[str, str], pattern: str) -> int | None:
+    for name in names if group else ():
+        with contextlib.suppress(OSError):
+            if found := re.search(pattern, Path(group or "", name).read_text()):
+                return int(found[1])
+    return None
+
+
+class MemoryWatch:
+    def __init__(self) -> None:
+        self._group = _own_group()
+        self._earlier_kills = deque([self._kills()], maxlen=3)
+        self._forgot_at = time.monotonic()
+        self._shared_was_full = False
+
+    def read_output(self, data: bytes) -> str:
+        """Warns once of a full /dev/shm. A loader's process only prints that, and training then waits."""
+        if self._shared_was_full or b"No space left" not in data or b"</torch_" not in data:
+            return ""
+        self._shared_was_full = True
+        return _shared_memory(surely_full=True)
+
+    def forget_old_kills(self) -> None:
+        """Called now and then, so that some other process's fate long ago is no evidence."""
+        if time.monotonic() - self._forgot_at > _EVIDENCE_TIME:
+            self._forgot_at = time.monotonic()
+            self._earlier_kills.append(self._kills())
+
+    def explain(self, failure: Failure, peak: int | None = None) -> Failure:
+        self.read_output(failure.traceback[-2000:].encode(errors="replace"))
+        suspect = failure.exit_code == -signal.SIGBUS or _BLAMES_SHARED_MEMORY.search(
+            failure.traceback[-2000:]
+        )
+        if self._shared_was_full or suspect:
+            failure = replace(failure, note=f"{failure.note} {_shared_memory(self._shared_was_full)}".strip())
+        killed = failure.exit_code == -signal.SIGKILL
+        if (killed or _LOST_CHILD.search(failure.traceback)) and self._kills() > self._earlier_kills[0]:
+            facts = [f"Its peak was {show_size(peak)}."] if peak else ["The kernel killed a child of it."]
+            if limit := self._limit():
+                facts.append(f"The limit of its cgroup is {show_size(limit)}.")
+            summary = "ran out of memory, and the kernel killed it" if killed else failure.summary
+            return replace(failure, kind="out_of_memory", summary=summary, note=" ".join(facts), late=False)
+        if killed:
+            note = "torchgang did not send it, and saw no sign of a lack of memory."
+            return replace(failure, note=note + (f" Its peak was {show_size(peak)}." if peak else ""))
+        return failure
+
+    def _kills(self) -> int:
+        return _read(self._group, ("memory.events", "memory.oom_control"), r"oom_kill (\d+)") or 0
+
+    def _limit(self) -> int | None:
+        groups = [self._group, *self._group.parents] if self._group else []
+        limits = (_read(group, ("memory.max", "memory.limit_in_bytes"), r"^(\d+)") for group in groups)
+        return min((limit for limit in limits if limit and limit < 1 << 60), default=None)
+
+
+def _shared_memory(surely_full: bool) -> str:
+    """By now the space may have been freed, so a small one counts as well as a full one."""
+    with contextlib.suppress(OSError):
+        found = os.statvfs(_SHARED)
+        size, free = found.f_blocks * found.f_frsize, found.f_bavail * found.f_frsize
+        if surely_full or free < max(size / 10, 1 << 30):
+            return (
+                f"{_SHARED} {'is' if surely_full else 'may be'} too small: it holds {show_size(size)}. "
+                "DataLoader workers pass their batches through it. Enlarge it (in Docker, --shm-size), "
+                "or use smaller batches or fewer loader workers."
+            )
+    return ""

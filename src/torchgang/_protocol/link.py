@@ -1,0 +1,220 @@
+"""A framed connection that never blocks, and in which bulk never delays control."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from torchgang._os.reactor import Callback, Reactor
+from torchgang._protocol.frames import MAX_BODY, Decoder, Frame, frame
+from torchgang._protocol.messages import Heartbeat, Message, ProtocolError
+
+_CONGESTED = 4 * MAX_BODY
+
+
+class Connection(Protocol):
+    """What a link needs of a socket."""
+
+    @property
+    def fileno(self) -> Callable[[], int]: ...
+    @property
+    def setblocking(self) -> Callable[[bool], None]: ...
+    @property
+    def close(self) -> Callable[[], None]: ...
+    def recv(self, size: int, /) -> bytes: ...
+    def send(self, data: memoryview, /) -> int: ...
+
+
+class Pipes:
+    """Two descriptors as one connection, such as the standard streams that sshd hands out."""
+
+    def __init__(self, incoming: int, outgoing: int) -> None:
+        self._incoming, self.outgoing = incoming, outgoing
+
+    def fileno(self) -> int:
+        return self._incoming
+
+    def setblocking(self, blocking: bool) -> None:
+        os.set_blocking(self._incoming, blocking)
+        os.set_blocking(self.outgoing, blocking)
+
+    def close(self) -> None:
+        os.close(self._incoming)
+        os.close(self.outgoing)
+
+    def recv(self, size: int, /) -> bytes:
+        return os.read(self._incoming, size)
+
+    def send(self, data: memoryview, /) -> int:
+        return os.write(self.outgoing, data)
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair()
+    for end in pair:
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, MAX_BODY)
+    return pair
+
+
+class Link:
+    """`on_close` is called once, when the peer goes away or sends garbage; not after `close`.
+
+    A sender of bulk must stop while `congested`, and go on when `on_drain` is called.
+    """
+
+    def __init__(
+        self,
+        reactor: Reactor,
+        connection: Connection,
+        on_message: Callable[[Message, bytes], object],
+        on_close: Callback,
+        on_drain: Callback = lambda: None,
+    ) -> None:
+        connection.setblocking(False)
+        self.closed = False
+        self.timed_out = False
+        self._reactor = reactor
+        self._socket = connection
+        self._on_message, self._on_close, self._on_drain = on_message, on_close, on_drain
+        self._decoder = Decoder()
+        self._control: deque[bytes] = deque()
+        self._bulk: deque[bytes | Iterator[bytes]] = deque()
+        self._bulk_bytes = 0
+        self._sending = memoryview(b"")
+        self._paused = False
+        self._stalled = False
+        self._silent_beats = 0
+        self._rewatch()
+
+    @property
+    def congested(self) -> bool:
+        return self._bulk_bytes > _CONGESTED
+
+    @property
+    def flushed(self) -> bool:
+        return not self._stalled
+
+    def send(self, message: Message, body: bytes = b"") -> None:
+        if self.closed:
+            return
+        data = frame(message, body)
+        if message.bulk:
+            self._bulk.append(data)
+            self._bulk_bytes += len(data)
+        else:
+            self._control.append(data)
+        if not self._stalled:
+            self._write()
+
+    def stream(self, frames: Iterator[Frame]) -> None:
+        """Send the frames, drawing them only as fast as the peer reads."""
+        if not self.closed:
+            self._bulk.append(frame(*parts) for parts in frames)
+            self._write()
+
+    def beat(self, every: float, patience: int) -> None:
+        """Show a sign of life at that interval, and close after so many with none from the peer.
+
+        Intervals are counted, not timed, so that a stall of this process is not blamed on the peer.
+        """
+        if self.closed:
+            return
+        self._silent_beats += 1
+        if self._silent_beats > patience:
+            self.timed_out = True
+            self.close()
+            self._on_close()
+        else:
+            self.send(Heartbeat())
+            self._reactor.later(every, lambda: self.beat(every, patience))
+
+    def pause(self, paused: bool) -> None:
+        if paused != self._paused:
+            self._paused = paused
+            self._rewatch()
+
+    def drain(self) -> None:
+        """Deliver all that has already arrived, paused or not."""
+        while not self.closed and self._read():
+            pass
+
+    def close(self) -> None:
+        if not self.closed:
+            self._watch(None, None)
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Close this copy of the socket alone. After a fork the selector is still the parent's."""
+        self.closed = True
+        self._socket.close()
+        self._discard()
+
+    def _discard(self) -> None:
+        self._control.clear()
+        self._bulk.clear()
+        self._bulk_bytes, self._sending, self._stalled = 0, memoryview(b""), False
+
+    def _read(self) -> bool:
+        try:
+            data = self._socket.recv(MAX_BODY // 4)
+        except BlockingIOError:
+            return False
+        except OSError:
+            data = b""
+        self._silent_beats = 0
+        try:
+            for message, body in self._decoder.feed(data):
+                if not isinstance(message, Heartbeat):
+                    self._on_message(message, body)
+                if self.closed:
+                    return False
+        except ProtocolError:
+            data = b""
+        if not data:
+            self.close()
+            self._on_close()
+        return bool(data)
+
+    def _write(self) -> None:
+        was_stalled = self._stalled
+        try:
+            # A turn is bounded, so that a fast reader of a long stream cannot hold the loop.
+            for _ in range(16):
+                if not self._sending and not self._take_next():
+                    break
+                self._sending = self._sending[self._socket.send(self._sending) :]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._discard()  # the reading side still gets the peer's last words, then the end
+        self._stalled = bool(self._sending or self._control or self._bulk)
+        if self._stalled != was_stalled:
+            self._rewatch()
+        if was_stalled and not self.congested:
+            self._on_drain()
+
+    def _take_next(self) -> bool:
+        data = self._control.popleft() if self._control else None
+        while data is None and self._bulk:
+            first = self._bulk[0]
+            if isinstance(first, bytes):
+                self._bulk_bytes -= len(first)
+                data = first
+                self._bulk.popleft()
+            elif (data := next(first, None)) is None:
+                self._bulk.popleft()
+        self._sending = memoryview(data or b"")
+        return data is not None
+
+    def _rewatch(self) -> None:
+        if not self.closed:
+            self._watch(None if self._paused else self._read, self._write if self._stalled else None)
+
+    def _watch(self, readable: Callback | None, writable: Callback | None) -> None:
+        if isinstance(self._socket, Pipes):
+            self._reactor.watch(self._socket.outgoing, None, writable)
+            writable = None
+        self._reactor.watch(self._socket.fileno(), readable, writable)

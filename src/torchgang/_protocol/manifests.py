@@ -1,0 +1,36 @@
+"""The list of the files that travel. It is packed once, however many nodes and attempts it goes to."""
+
+from __future__ import annotations
+
+import base64
+import json
+import zlib
+
+from torchgang._spec.frozen import frozen
+
+
+@frozen
+class File:
+    digest: str
+    size: int
+    mode: int
+    mtime_ns: int
+
+
+@frozen
+class Code:
+    """The files that travel, by their absolute paths on the caller's machine."""
+
+    files: dict[str, File]
+    folders: list[str]
+    links: dict[str, str]
+
+
+def pack(code: Code) -> str:
+    files = {path: [*vars(file).values()] for path, file in code.files.items()}
+    return base64.b64encode(zlib.compress(json.dumps([files, code.folders, code.links]).encode())).decode()
+
+
+def unpack(manifest: str) -> Code:
+    files, folders, links = json.loads(zlib.decompress(base64.b64decode(manifest)))
+    return Code({path: File(*facts) for path, facts in files.items()}, folders, links)

@@ -1,0 +1,419 @@
+"""Everything that controller, agents, supervisors and workers say to each other.
+
+One attempt of a job, on one node:
+
+    down  Prepare       Chunk(payload, tables)* Start                Release? Stop?
+    up            Ready                       Started (Chunk | Finished | Failed)* Ended
+
+While its workers run:
+
+    down  Poll                 CountStops         StopAt                         Saved      Chunk* Loaded
+    up         Polled   Notice            Counted          Chunk(checkpoint)* Save    Load
+
+Around the attempts of a job on other machines:
+
+    down  Survey           Prepare            Chunk(code)* ...  Collect                   Clear
+    up           Surveyed                Want                           Output* Collected
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import field
+from typing import Any, ClassVar
+
+from torchgang._spec.frozen import frozen
+
+STDOUT, STDERR, PAYLOAD, RESULT, EXCEPTION = "stdout", "stderr", "payload", "result", "exception"
+CODE, CHECKPOINT, TABLES, METRICS, TIMELINE = "code", "checkpoint", "tables", "metrics", "timeline"
+# Each has a window of its own: what workers print, all other chunks, and a finished job's files.
+OUTPUT, DATA, FILES = "output", "data", "files"
+INTERRUPT = "interrupt"  # for a Stop: SIGTERM for a worker that handles it, else SIGINT, which unwinds it
+KEPT_DAYS = 7  # for which a node keeps the new files that did not go back
+
+
+class ProtocolError(Exception):
+    """The peer sent something that is no torchgang frame."""
+
+
+_TYPES: dict[str, type] = {}
+
+
+class _Encodable:
+    def __init_subclass__(cls) -> None:
+        _TYPES[cls.__name__] = cls
+
+
+@frozen
+class Program(_Encodable):
+    """What every worker of a job runs."""
+
+    kind: str  # function, script, module, run_path or executable
+    name: str
+    cwd: str
+    sys_path: list[str] = field(default_factory=list)
+    argv: list[str] = field(default_factory=list)  # a function's sys.argv
+    python: str | None = None  # another interpreter than the agent's
+    backend: str | None = None
+    root: str = ""  # on a node, the folder that stands for the caller's "/"
+    linked: bool = False  # below the root, links to the caller's own files stand for copies
+    umask: int | None = None
+    limits: dict[str, list[int]] = field(default_factory=dict)  # by the name of each in `resource`
+    affinity: list[int] = field(default_factory=list)
+    scored: bool = False  # the numbers that a function returns are reported too
+
+
+@frozen
+class Beacon(_Encodable):
+    """A port that answers with the token, so that a peer can tell which addresses lead to this machine."""
+
+    port: int
+    token: str
+    addresses: dict[str, str]  # and their interfaces, best first
+
+
+@frozen
+class Machine(_Encodable):
+    """What a remote agent has found where it runs."""
+
+    id: str
+    python: str
+    python_version: str
+    has_torch: bool
+    cpus: int
+    memory: int
+    gpus: list[str]
+    variables: list[str]  # names alone: the values stay on the node
+    beacon: Beacon
+    gpu_uuids: list[str] = field(default_factory=list)  # of `gpus`
+    other_gpus: str = ""  # the kind of those that cannot be handed out
+
+
+@frozen
+class Terminal(_Encodable):
+    """What the caller's streams are, so that a worker's own can be made alike."""
+
+    ttys: list[str] = field(default_factory=list)
+    rows: int = 24
+    columns: int = 80
+    merged: bool = False  # stderr is stdout, which keeps their order exact
+
+
+@frozen
+class WorkerPlan(_Encodable):
+    rank: int
+    env: dict[str, str]  # on top of the job's
+    args: list[str] = field(default_factory=list)
+    returns: bool = False
+    group_timeout: float | None = None  # the default of its process groups, in the place of torch's
+
+
+@frozen
+class Failure(_Encodable):
+    kind: str
+    summary: str
+    rank: int | None = None
+    traceback: str = ""
+    exit_code: int | None = None
+    echo: bool = False  # only says that a peer went away
+    late: bool = False  # happened after the order to stop
+    note: str = ""  # what else was seen, for the user
+
+
+@frozen
+class View(_Encodable):
+    """What a rank is doing."""
+
+    rank: int
+    state: str = ""  # if its own thread could not say: finished, failed, stopped, silent or foreign
+    place: str = ""  # the innermost line of the user's own code
+    stack: str = ""
+    call: str = ""  # the collective that it waits in
+    number: int | None = None
+    group: str = ""
+    members: list[int] | None = None  # None: all ranks
+    waited: float = 0.0
+    transferring: bool = False  # a checkpoint
+    in_collective: bool = False  # at this moment, however briefly
+    apart: bool = False  # it has no process group
+    cpu: float = 0.0  # seconds, with those of its children
+    memory: int = 0  # resident, without its children's
+
+
+class Message(_Encodable):
+    # Other messages overtake those that are in the bulk lane.
+    bulk: ClassVar[bool] = False
+
+
+@frozen
+class Hello(Message):
+    version: str
+    host: str
+    machine: Machine | None = None
+
+
+@frozen
+class Heartbeat(Message):
+    """The sender is still there."""
+
+
+@frozen
+class Dismissed(Message):
+    """The link is about to close, and no controller will want this agent again."""
+
+
+@frozen
+class Assignment(Message):
+    """From a supervisor to one of its workers."""
+
+    job: str
+    attempt: int
+    program: Program
+    worker: WorkerPlan
+    payload_fd: int
+    pulse_fd: int
+    dump_fd: int
+    tables: str = ""  # the path of the node's file of them
+
+
+@frozen
+class AttemptMessage(Message):
+    job: str
+    attempt: int
+
+
+@frozen
+class Probe(AttemptMessage):
+    beacons: list[Beacon]
+
+
+@frozen
+class Probed(AttemptMessage):
+    problems: dict[str, dict[str, str]]  # by token and address. Empty where the beacon answered
+
+
+@frozen
+class Prepare(AttemptMessage):
+    program: Program
+    env: dict[str, str] = field(repr=False)
+    warm: bool
+    grace: float
+    terminal: Terminal
+    store_host: str | None = None  # set on the node that serves the store
+    store_port: int = 0
+    replaceable: bool = False  # another attempt may follow the loss of this node
+    inherit: list[str] = field(default_factory=list)  # the agent adds these of its own variables to `env`
+    manifest: str = ""  # of the code that travels, if any does
+    ports: list[int] | None = None  # the lowest and highest for the store
+    nccl_interface: str = ""  # for NCCL_SOCKET_IFNAME, unless the node's own settings name one
+    window: int = 1 << 62  # the bytes that may be on their way up, before a `WindowUpdate`
+
+
+@frozen
+class MissingFiles(AttemptMessage):
+    """Where the job's folder is on a node, and the contents that it lacks. They come as one stream."""
+
+    host: str
+    root: str
+    digests: list[str]
+
+
+@frozen
+class Ready(AttemptMessage):
+    supervisor_pid: int
+    store_port: int
+
+
+@frozen
+class Chunk(AttemptMessage):
+    """The frame's body is the next piece of a stream."""
+
+    bulk = True
+    stream: str
+    rank: int = 0
+
+
+@frozen
+class WindowUpdate(AttemptMessage):
+    """The receiver has dealt with so many more bytes, so the sender may send as many again."""
+
+    size: int
+    window: str = OUTPUT
+
+
+@frozen
+class Start(AttemptMessage):
+    bulk = True  # follows the payload
+    workers: list[WorkerPlan] = field(repr=False)
+    role: int = 0
+
+
+@frozen
+class Started(AttemptMessage):
+    ranks: list[int]
+    pids: list[int]
+    host: str = ""
+
+
+@frozen
+class Finished(AttemptMessage):
+    """The rank's code has ended well."""
+
+    rank: int
+
+
+@frozen
+class UsesCuda(AttemptMessage):
+    """From a worker to its supervisor: it has started CUDA."""
+
+
+@frozen
+class Release(AttemptMessage):
+    """Every rank has finished, so none needs the store or its peers' sockets any more."""
+
+
+@frozen
+class Failed(AttemptMessage):
+    failure: Failure
+
+
+@frozen
+class Stop(AttemptMessage):
+    signal: str = "SIGTERM"
+
+
+@frozen
+class Ended(AttemptMessage):
+    """Nothing of the attempt runs on this node, and all its output has been sent."""
+
+    bulk = True
+
+
+@frozen
+class Poll(AttemptMessage):
+    round: int
+    deep: bool  # with stacks, even from ranks that do not answer
+
+
+@frozen
+class Polled(AttemptMessage):
+    round: int
+    views: list[View]
+
+
+@frozen
+class Remark(AttemptMessage):
+    """For the user."""
+
+    text: str
+
+
+@frozen
+class Preemption(AttemptMessage):
+    """The node is about to be taken away."""
+
+    signal: str
+
+
+@frozen
+class CountStops(AttemptMessage):
+    """Each rank says how often it has called `should_stop`, and its next call waits for `StopAt`."""
+
+
+@frozen
+class Counted(AttemptMessage):
+    rank: int
+    calls: int
+    undisturbed: bool = False  # it has returned, and knew of no notice
+
+
+@frozen
+class StopAt(AttemptMessage):
+    call: int
+
+
+@frozen
+class Save(AttemptMessage):
+    """The chunks of a rank's checkpoint are complete."""
+
+    bulk = True
+    rank: int
+    digest: str  # empty: forget them
+    per_rank: bool
+    carried: str = "{}"  # torchgang's own state, as JSON
+
+
+@frozen
+class Saved(AttemptMessage):
+    rank: int
+    stored: bool
+
+
+@frozen
+class Load(AttemptMessage):
+    rank: int
+    have: str = ""  # the digest of a file that the node holds already
+
+
+@frozen
+class Loaded(AttemptMessage):
+    bulk = True
+    rank: int
+    digest: str = ""  # empty: there is no checkpoint
+    problem: str = ""
+    path: str = ""  # set by the supervisor
+    carried: str = "{}"
+
+
+@frozen
+class Collect(AttemptMessage):
+    """The job is over. Send the new files that are asked for."""
+
+    node: int
+    patterns: list[str]
+    most_bytes: int | None = None
+
+
+@frozen
+class Output(AttemptMessage):
+    """The frame's body is the next piece of a file that the job wrote."""
+
+    bulk = True
+    node: int
+    path: str  # from the working folder
+    mode: int
+    last: bool = False
+
+
+@frozen
+class Collected(AttemptMessage):
+    bulk = True
+    node: int
+    root: str = ""
+    staying: int = 0
+    examples: list[str] = field(default_factory=list)
+    strayed: bool = False  # the job has made the caller's working folder itself, outside the root
+
+
+@frozen
+class Clear(AttemptMessage):
+    delivered: bool  # the caller has stored every file that was sent
+
+
+def encode(message: Message) -> bytes:
+    # A key with "=" cannot be mistaken for an environment variable.
+    return json.dumps(message, default=lambda part: {"=": type(part).__name__, **vars(part)}).encode()
+
+
+def decode(data: bytes) -> Message:
+    try:
+        message = json.loads(data, object_hook=_build)
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise ProtocolError(f"unreadable message ({type(error).__name__})") from None
+    if not isinstance(message, Message):
+        raise ProtocolError("not a message")
+    return message
+
+
+def _build(values: dict[str, Any]) -> object:
+    return _TYPES[values.pop("=")](**values) if "=" in values else values

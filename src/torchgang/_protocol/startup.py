@@ -1,0 +1,29 @@
+"""What a process that has just been bootstrapped reads first. It may hold a key, so it is no argument."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass, field
+
+LENGTH = struct.Struct("!Q")
+LINK_TIMEOUT = 30.0
+BEATS = 6  # in the time after which a link counts as lost
+# For porters: how their lines about themselves begin, what tells them their seat, and how they exit
+# when no controller has come.
+ANNOUNCEMENT, SEAT_VARIABLE, UNWANTED = "torchgang porter: ", "TORCHGANG_SEAT", 42
+
+
+@dataclass(frozen=True)
+class AgentSettings:
+    link_timeout: float
+    interface: str | None = None
+    ports: list[int] | None = None
+    # With no hosts to dial, the standard streams are the link. Else the input is only a lifeline.
+    hosts: list[str] = field(default_factory=list)
+    port: int = 0  # to dial, or for a porter to listen on
+    identity: str = field(default="", repr=False)
+    seat: int = 0
+
+
+def sized(data: bytes) -> bytes:
+    return LENGTH.pack(len(data)) + data

@@ -1,0 +1,1 @@
+"""A job's record on disk, and what is read from it."""

@@ -1,0 +1,94 @@
+"""Output on its way from the controller's thread to the thread that shows it."""
+
+from __future__ import annotations
+
+import contextlib
+import marshal
+import os
+import tempfile
+import weakref
+from collections import deque
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torchgang._protocol.messages import STDERR, STDOUT
+
+# Streams of torchgang's own: a word to the user, and the full traceback of a rank.
+NOTICE, TRACEBACK = "notice", "traceback"
+_IN_MEMORY = 8 << 20
+_BATCH = 1 << 20
+
+
+class Piece(NamedTuple):
+    attempt: int
+    rank: int
+    stream: str
+    data: bytes
+
+
+@dataclass
+class _Gap:
+    attempt: int
+    size: int = 0
+
+
+class Feed:
+    """A queue that never blocks the writer. What a slow or absent reader leaves waits on disk.
+
+    When that is full, only the ranks' own output is dropped. It has no lock of its own.
+    """
+
+    def __init__(self, most_on_disk: int = 1 << 62) -> None:
+        self._most_on_disk = most_on_disk
+        self._pieces: deque[Piece | _Gap | tuple[int, int]] = deque()  # or the offset and size in the file
+        self._gap: _Gap | None = None
+        self._in_memory = 0
+        self._fd: int | None = None
+        self._end = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._pieces)
+
+    def put(self, piece: Piece) -> None:
+        if self._in_memory >= _IN_MEMORY and self._end <= self._most_on_disk and self._spill(piece):
+            return
+        if self._in_memory < _IN_MEMORY or piece.stream not in (STDOUT, STDERR):
+            self._in_memory += len(piece.data) + 200
+            self._pieces.append(piece)
+        else:
+            if self._gap is None:
+                self._pieces.append(gap := _Gap(piece.attempt))
+                self._gap = gap
+            self._gap.size += len(piece.data)
+
+    def _spill(self, piece: Piece) -> bool:
+        with contextlib.suppress(OSError):
+            if self._fd is None:
+                with tempfile.TemporaryFile() as file:
+                    self._fd = os.dup(file.fileno())
+                weakref.finalize(self, os.close, self._fd)
+            data = marshal.dumps(tuple(piece))
+            if os.pwrite(self._fd, data, self._end) == len(data):
+                self._pieces.append((self._end, len(data)))
+                self._end += len(data)
+                return True
+        return False
+
+    def take(self) -> list[Piece]:
+        batch, size = [], 0
+        while self._pieces and size < _BATCH:
+            piece = self._pieces.popleft()
+            if isinstance(piece, Piece):
+                self._in_memory -= len(piece.data) + 200
+            elif isinstance(piece, _Gap):
+                text = f"torchgang: {piece.size:,} bytes of output had no room to wait, and are not shown\n"
+                self._gap, piece = None, Piece(piece.attempt, 0, NOTICE, text.encode())
+            else:
+                assert self._fd is not None
+                piece = Piece(*marshal.loads(os.pread(self._fd, piece[1], piece[0])))
+            batch.append(piece)
+            size += len(piece.data)
+        if not self._pieces and self._fd is not None and self._end:
+            os.ftruncate(self._fd, 0)
+            self._end = 0
+        return batch

@@ -1,0 +1,109 @@
+"""When a remote worker misses a file or a module that the caller has, say why, and what to do."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+from torchgang._control.plans import JobPlan, Report
+
+_MISSING_MODULE = re.compile(r"No module named '?([\w.]+)")
+_MISSING_FILE = re.compile(
+    r"(?i)not ?found|no such file|not exist|n't exist|(not|n't|unable to) (find|open|load)"
+)
+
+
+def as_on_the_caller(text: str, roots: Iterable[str]) -> str:
+    """Paths below the job's folders on the nodes become those that they are copies of."""
+    for root in roots:
+        text = text.replace(root + "/", "/")
+    return text
+
+
+def hint(explanation: str, plan: JobPlan, report: Report, left_out: dict[str, str], roots: list[str]) -> str:
+    """`explanation` has the node's own paths. Only errors count, not source or earlier output."""
+    lines = [line for line in report.failure.traceback.splitlines() if not line.startswith(" ")][-8:]
+    if report.failure.kind != "exception":
+        wordless = not lines or re.fullmatch(r"SystemExit(: \d+)?", lines[-1])
+        lines = explanation.splitlines()[-1:] if wordless else lines[-1:]
+    for line in reversed(lines):
+        if module := _MISSING_MODULE.search(line):
+            return _about_module(module[1].rstrip("."), plan, report, left_out)
+        for word in _words(line[:2000]) if _MISSING_FILE.search(line) and plan.code else ():
+            named = as_on_the_caller(word, roots)
+            if found := _about_file(named, plan, left_out) or (named == word and _about_path(word, plan)):
+                return found
+    return ""
+
+
+def why_left_out(path: str, left_out: dict[str, str]) -> str | None:
+    while path.strip("/") and path not in left_out:
+        path = os.path.dirname(path)
+    return left_out.get(path)
+
+
+def _words(line: str) -> Iterator[str]:
+    quoted = [match[1] for match in re.findall(r"""(['"`])(.+?)\1""", line)]
+    plain = [word.strip("'\"`,:;()[]").rstrip(".") for word in line.split()]
+    words = [*quoted, *(word for word in plain if re.search("[./]", word))]
+    return (word for word in words if "\0" not in word and word.strip("/."))
+
+
+def _about_path(path: str, plan: JobPlan) -> str:
+    assert plan.code is not None
+    if path not in plan.code.files and path not in plan.code.folders:
+        return ""
+    near = os.path.relpath(path, plan.program.cwd)
+    return f"{path} is its path on the caller's machine. It has travelled: open it as {near!r}."
+
+
+def _about_module(name: str, plan: JobPlan, report: Report, left_out: dict[str, str]) -> str:
+    for folder in (plan.program.cwd, *plan.program.sys_path) if plan.code else ():
+        base = os.path.join(folder, *name.split("."))
+        for path in (f"{base}.py", base):
+            if found := _about_file(path, plan, left_out, is_module=True):
+                return found
+    top = name.partition(".")[0]
+    ends = (f"/{top}/__init__.py", f"/{top}.py")
+    for path in plan.code.files if plan.code and top == name else ():
+        if end := next(filter(path.endswith, ends), None):
+            near = os.path.relpath(path.removesuffix(end), plan.program.cwd)
+            return (
+                f"{name} has travelled, but its folder {near} is not on Python's path. Start the caller with "
+                f"PYTHONPATH={near}, or run `pip install -e .` where it runs."
+            )
+    if any(node.resources.image for node in plan.nodes):
+        return f"The image has no module {name}, and installed packages do not travel. Use one that has it."
+    # Only a name that the caller has installed from an index is known to be that package's.
+    package = next(iter(importlib.metadata.packages_distributions().get(top, ())), None)
+    known = package and not importlib.metadata.distribution(package).read_text("direct_url.json")
+    cure = f"Run `{report.python} -m pip install {package}`" if known else "Install its package"
+    return (
+        f"{report.python} on {report.host} has no module {name}, and installed packages do not travel. "
+        f"{cure} on the nodes, or name another interpreter with the engine's `python` option."
+    )
+
+
+def _about_file(named: str, plan: JobPlan, left_out: dict[str, str], is_module: bool = False) -> str:
+    assert plan.code is not None
+    path = os.path.normpath(os.path.join(plan.program.cwd, named))
+    near = os.path.relpath(path, plan.program.cwd)
+    if path in plan.code.files or path in plan.code.folders:
+        return ""
+    if not os.path.exists(path):
+        folder = os.path.dirname(path)
+        if not is_module and folder in left_out and folder not in plan.code.folders and os.path.isdir(folder):
+            near = os.path.dirname(near)
+            return (
+                f"The folder {near} was left out of what travels: {left_out[folder]}. Create it in the job."
+            )
+        return ""
+    default = "it is outside the project" if plan.options.code is None else "`code` does not name it"
+    reason = why_left_out(path, left_out) or default
+    example = [*(plan.options.code or ["."]), near]
+    return (
+        f"{near if is_module else named} was left out of what travels: {reason}. "
+        f"To send it, name it: code={example!r}, or --code on the command line."
+    )

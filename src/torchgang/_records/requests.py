@@ -1,0 +1,103 @@
+"""How other processes reach a running job: they leave a request in its record, and look for the answer.
+
+Files do what a socket cannot, as the record may be on a file system that several machines share.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torchgang._os.files import write_whole
+from torchgang._records.record import HEARTBEAT
+
+if TYPE_CHECKING:
+    from torchgang._client.owned_job import OwnedJob
+
+_EVERY = 0.25
+_PICKUP_TIME, _ANSWER_TIME = 10.0, 45.0
+
+_lock = threading.Lock()
+_jobs: list[OwnedJob] = []
+
+
+def serve(progress: OwnedJob) -> None:
+    """Until the job ends. One thread serves all of this process's."""
+    with _lock:
+        _jobs.append(progress)
+        if len(_jobs) == 1:
+            with contextlib.suppress(RuntimeError):  # Python is exiting
+                threading.Thread(target=_run, name="torchgang-desk", daemon=True).start()
+
+
+def ask(folder: Path, request: dict[str, Any], over: Callable[[], bool]) -> dict[str, Any] | None:
+    """None if no one answers, or once `over` says that no one will."""
+    path = folder / "requests" / f"{os.urandom(6).hex()}.request"
+    answer, start = path.with_suffix(".answer"), time.monotonic()
+    write_whole(path, json.dumps(request).encode())
+    try:
+        while answer.name not in (names := os.listdir(path.parent)):  # a listing defeats NFS's cache
+            if over() or time.monotonic() - start > (_PICKUP_TIME if path.name in names else _ANSWER_TIME):
+                return None
+            time.sleep(_EVERY / 5)
+        return dict(json.loads(answer.read_bytes()))
+    finally:
+        for left in (path, answer):
+            left.unlink(missing_ok=True)
+
+
+def _run() -> None:
+    renewed = time.monotonic()
+    while True:
+        time.sleep(_EVERY)
+        with _lock:
+            _jobs[:] = jobs = [job for job in _jobs if not job.ended]
+        if not jobs:
+            return
+        renew = time.monotonic() - renewed > HEARTBEAT
+        renewed = time.monotonic() if renew else renewed
+        for job in jobs:
+            with contextlib.suppress(OSError, RuntimeError):
+                job.record.keep_alive()
+                if renew:
+                    os.utime(job.record.folder)
+                _take_requests(job)
+
+
+def _take_requests(job: OwnedJob) -> None:
+    for path in (job.record.folder / "requests").iterdir():
+        if path.suffix == ".request":
+            text = path.read_bytes()
+            path.unlink()
+            threading.Thread(target=_answer, args=(job, text, path), daemon=True).start()
+
+
+def _answer(job: OwnedJob, text: bytes, path: Path) -> None:
+    answer: dict[str, Any] = {}
+    try:
+        request = json.loads(text)
+        if request["do"] == "cancel":
+            job.cancel("SIGKILL" if request.get("kill") else "SIGTERM")
+        elif request["do"] == "stacks":
+            answer["stacks"] = job.stacks()
+        else:
+            answer["error"] = "The process that runs the job is too old for that."
+    except Exception as error:
+        answer["error"] = str(error)
+    with contextlib.suppress(OSError):
+        write_whole(path.with_suffix(".answer"), json.dumps(answer).encode())
+
+
+def _forget_after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _jobs.clear()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)

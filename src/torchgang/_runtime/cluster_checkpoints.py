@@ -1,0 +1,55 @@
+"""Checkpoints of a controller in the cluster that has no `checkpoint_dir`, and cannot reach the job's record.
+
+They stay on its host, where the next stage's controller finds them. The newest goes back at the end.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+from torchgang._checkpoint.store import Checkpoints
+from torchgang._protocol.frames import pieces
+from torchgang._protocol.messages import KEPT_DAYS
+from torchgang._runtime.event_log import Journal
+
+_MOST_SENT = 256 << 20  # they must not cost the job its result
+
+
+def name_for(job: str) -> str:
+    """Of their folder, in the temporary one."""
+    return f"torchgang-checkpoints-{job}"
+
+
+def prepare(job: str) -> str:
+    """Returns the folder, which the first save makes. What earlier jobs have left goes when it is old."""
+    os.umask(0o077)
+    for old in Path(tempfile.gettempdir()).glob(name_for("*")):
+        with contextlib.suppress(OSError):
+            if time.time() - old.lstat().st_mtime > KEPT_DAYS * 86400:
+                shutil.rmtree(old)
+    folder = os.path.join(tempfile.gettempdir(), name_for(job))
+    if os.path.lexists(folder) and os.lstat(folder).st_uid != os.getuid():
+        return tempfile.mkdtemp(prefix=name_for(job))  # loading runs pickle
+    return folder
+
+
+def send_back(checkpoints: Checkpoints, journal: Journal, is_last_stage: bool) -> None:
+    folder = Path(checkpoints.policy.location)
+    if found := checkpoints.newest(journal.tell):
+        files = sorted((folder / found.name).iterdir(), reverse=True)  # the manifest comes last
+        if sum(path.stat().st_size for path in files) > _MOST_SENT:
+            journal.tell(
+                f"the job's checkpoints are too large to come back, and stay for {KEPT_DAYS} days on "
+                f"{os.uname().nodename} in {folder}. Give a checkpoint_dir that the executors can reach"
+            )
+            return
+        for path in files:
+            with path.open("rb") as file:
+                journal.keep(f"{found.name}/{path.name}", pieces(file))
+    if is_last_stage:
+        shutil.rmtree(folder, ignore_errors=True)

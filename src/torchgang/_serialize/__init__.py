@@ -1,0 +1,1 @@
+"""The formats of pickled values and of tables."""

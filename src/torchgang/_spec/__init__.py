@@ -1,0 +1,1 @@
+"""Errors, options and settings, which everything else builds on."""

@@ -1,1 +1,0 @@
-"""Messages, frames and links between processes, and the format of pickled values."""

@@ -1,0 +1,1 @@
+"""Workers that torch's own elastic agent starts."""

@@ -1,0 +1,44 @@
+"""The entry of a worker that torch's own elastic agent starts: `REPORTS KIND NAME ARGS...`."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import io
+import os
+import sys
+import time
+
+from torchgang._protocol.messages import Failed, encode
+from torchgang._worker import checkpoints, failures, leaving
+from torchgang._worker.elastic.guest_link import GuestLink
+from torchgang._worker.patches import pytorch
+from torchgang._worker.targets import scripts
+
+
+def main(args: list[str]) -> None:
+    reports, kind, name, *script_args = args
+    pid, rank = os.getpid(), int(os.environ["RANK"])
+    attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    leaving.mark_start()
+    checkpoints.guest = GuestLink(reports, rank, attempt, checkpoints.hear)
+    faulthandler.enable(file=2)
+    pytorch.install(store_port=os.environ["MASTER_PORT"])
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # These ranks share their descriptors, so only whole lines keep them apart.
+            stream.reconfigure(write_through=False, line_buffering=True)
+    try:
+        scripts.prepare(kind, name, script_args)
+        scripts.run(kind, name)
+    except BaseException as error:
+        if failures.exit_code(error) == 0:
+            return
+        if os.getpid() != pid:
+            failures.leave_as_python_would(error)
+        report = Failed("", attempt, failures.describe(error, rank))
+        with contextlib.suppress(OSError), open(f"{reports}/{time.monotonic_ns():020}-{rank}", "wb") as file:
+            file.write(encode(report))
+        failures.call_users_hook(error)
+        leaving.wind_down(wait_for_threads=False)
+        os._exit(failures.exit_code(error))

@@ -1,0 +1,1 @@
+"""Changes to torch and other libraries inside a worker."""

@@ -1,0 +1,1 @@
+"""Running the user's function or script."""

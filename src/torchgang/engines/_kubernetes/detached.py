@@ -1,0 +1,183 @@
+"""Detached jobs on Kubernetes. The head is a pod, which dials the others by their names in the Service."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from torchgang._protocol import tls
+from torchgang._protocol.messages import Failure
+from torchgang._runtime.loop import ControlLoop, Timeouts
+from torchgang._runtime.placement import NodeRequest, Pool, Release
+from torchgang._spec.errors import PlacementError
+from torchgang._spec.options import State
+from torchgang.engines._kubernetes import trouble as trouble
+from torchgang.engines._kubernetes.api import Api, Object, Refused
+from torchgang.engines._kubernetes.objects import (
+    GANG,
+    HEAD_SOCKET,
+    UNSTARTED_KEEP,
+    Objects,
+    fewest_pods,
+    find_scheduler,
+    no_scheduler,
+)
+from torchgang.engines._kubernetes.pods import Gang
+from torchgang.engines._shared.allocation import node_number
+from torchgang.engines._shared.detached import Departure, Site, Standing
+from torchgang.engines._shared.identity import new_identity
+
+if TYPE_CHECKING:
+    from torchgang.engines._kubernetes.engine import Kubernetes
+
+_IMAGE_TIME = 10.0
+
+
+@dataclass(frozen=True)
+class _InPod(Site):
+    """It needs no permission: pods that are lost are replaced by their Job."""
+
+    hosts: Sequence[str]
+    port: int
+    identity: str = field(repr=False)
+    patience: Timeouts
+
+    shares_files: ClassVar[bool] = False
+
+    def open(self) -> Pool:
+        return ControlLoop(lambda seats: [self._call(seat) for seat in seats], self.patience)
+
+    def _call(self, seat: NodeRequest) -> Release:
+        released, number = threading.Event(), node_number(seat.node)
+        client, host = tls.context(self.identity, server=False), self.hosts[number]
+
+        def dial() -> None:
+            start = time.monotonic()
+            while not released.is_set():
+                with contextlib.suppress(OSError):
+                    seat.fill(tls.secure(socket.create_connection((host, self.port), 3), client, number))
+                    return
+                if (waited := time.monotonic() - start) > 10:
+                    seat.wait("waiting for pods to start")
+                released.wait(min(3.0, 0.2 + waited / 30))
+
+        def release(lost: bool) -> str:
+            released.set()
+            return f"the link to the pod {host.partition('.')[0]} has closed"
+
+        threading.Thread(target=dial, daemon=True).start()
+        return release
+
+
+def depart(engine: Kubernetes, departure: Departure) -> dict[str, Any]:
+    plan, api, identity, changed = departure.plan, Api.of(engine), new_identity(), threading.Condition()
+    scheduler, patience = find_scheduler(engine, api), engine._patience()
+    if engine.queue and not scheduler:
+        departure.tell(no_scheduler(engine))
+        patience = replace(patience, start=engine.start_timeout)
+    requests, name = [node.resources for node in plan.nodes], f"torchgang-{plan.id[-8:]}"
+    objects = Objects(engine, name, requests, scheduler, True, fewest_pods(plan.nodes, plan.options))
+    gang = Gang(api, objects, changed)
+    try:
+        gang.create(objects.first(identity))
+        head = _wait_for_head(gang, changed, departure)
+        site = _InPod(
+            [f"{host}.{api.namespace}.svc" for host in objects.hosts()], objects.port, identity, patience
+        )
+        with api.connect(head, objects.python, HEAD_SOCKET) as connection:
+            _hand_over(connection, departure, site, head)
+        # Only now, as a porter that no one dials soon leaves.
+        gang.create(objects.rest())
+        if not scheduler and len({request.image for request in requests}) > 1:
+            _check_images(gang, changed)
+    except BaseException:
+        gang.remove()
+        raise
+    gang.let_go()
+    kept = (
+        f"Its logs and results are kept in the pod {head} for {engine.keep_days:g} days after its end, "
+        "and move to RECORD when you ask for them"
+    )
+    facts = {"name": name, "python": objects.python, "where": api.where}
+    return {"engine": "kubernetes", "own_record": True, **facts, "kept": kept}
+
+
+def _wait_for_head(gang: Gang, changed: threading.Condition, departure: Departure) -> str:
+    limit, reason = gang.objects.engine.start_timeout, ""
+    deadline = time.monotonic() + limit
+    while (pod := gang.newest().get(None)) is None or not trouble.runs(pod):
+        found = gang.diagnose({None: gang.objects.owner}, queued=False)
+        if found.fatal or time.monotonic() > deadline:
+            late = f"its first pod did not start within {limit:g} s ({reason or 'no reason is known'})"
+            raise PlacementError(f"the job could not start: {found.text if found.fatal else late}")
+        if found.text and found.text != reason:
+            departure.tell(reason := found.text)
+        with changed:
+            changed.wait_for(lambda: gang.newest().get(None) != pod, 1)
+    return str(pod["metadata"]["name"])
+
+
+def _check_images(gang: Gang, changed: threading.Condition) -> None:
+    """The head has shown that the first role's is good. Another's mistake shows within seconds."""
+    seats, deadline = range(len(gang.objects.requests)), time.monotonic() + _IMAGE_TIME
+    while (left := deadline - time.monotonic()) > 0:
+        pods = gang.newest()
+        starting = [pods.get(seat) for seat in seats if seat not in pods or not trouble.has_begun(pods[seat])]
+        for found in (trouble.of_pod(pod, gang.api) for pod in starting if pod):
+            if found.fatal:
+                raise PlacementError(f"the job could not start: {found.text}")
+        if not starting:
+            return
+        with changed:
+            changed.wait_for(lambda pods=pods: gang.newest() != pods, left)  # type: ignore[misc]
+
+
+def _hand_over(connection: socket.socket, departure: Departure, site: Site, pod: str) -> None:
+    with contextlib.suppress(OSError):
+        connection.settimeout(120)
+        for part in departure.commission(site):
+            connection.sendall(part)
+        if connection.recv(1):
+            return
+    raise PlacementError(
+        f"the job could not start: the pod {pod} has not taken it. Is its Python 3.10 or newer?"
+    )
+
+
+class KubernetesOutpost:
+    def __init__(self, place: Mapping[str, Any]) -> None:
+        self._api, self._name, self._python = Api(**place["where"]), place["name"], place["python"]
+
+    def standing(self) -> Standing:
+        pods = self._pods()
+        head = pods.pop(None, None)
+        if head is None or trouble.has_ended(head):
+            cause = trouble.ending(head) if head else f"the Job {self._name}-head was deleted, or has expired"
+            text = cause.summary if isinstance(cause, Failure) else cause
+            expiry = f"One that cannot start is removed after {UNSTARTED_KEEP / 60:g} minutes"
+            return Standing(f"{text}. It held the job's record. {expiry}", State.FAILED)
+        troubles = [trouble.of_pod(pod, self._api) for pod in pods.values() if not trouble.runs(pod)]
+        troubles += filter(None, [None if pods else trouble.from_events(self._api, f"{self._name}-0")])
+        worst = max(troubles, key=lambda found: (found.fatal, bool(found.text)), default=trouble.Trouble(""))
+        return Standing(worst.text, State.FAILED if worst.fatal else None, "placement", head_runs=True)
+
+    def remove(self) -> None:
+        self._api.delete_job(f"{self._name}-head")
+
+    def connect(self) -> socket.socket | None:
+        if (head := self._pods().get(None)) is None or not trouble.runs(head):
+            return None
+        try:
+            return self._api.connect(head["metadata"]["name"], self._python, HEAD_SOCKET)
+        except Refused as error:
+            if error.status in (0, 401, 403):
+                raise
+            return None
+
+    def _pods(self) -> dict[int | None, Object]:
+        return trouble.newest(self._api.list("pods", labelSelector=f"{GANG}={self._name}"))

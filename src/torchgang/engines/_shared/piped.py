@@ -1,0 +1,83 @@
+"""An agent at the far end of a command's standard streams."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+
+from torchgang._protocol.link import socket_pair
+from torchgang._protocol.messages import Failure
+from torchgang._protocol.startup import AgentSettings
+from torchgang._runtime.placement import NodeRequest
+from torchgang.engines._shared.bundle import READY, bundle
+
+_MOST_NOISE = 1 << 20
+
+
+class PipedAgent:
+    def __init__(
+        self,
+        seat: NodeRequest,
+        command: Sequence[str],
+        script: bytes,
+        briefing: AgentSettings,
+        explain: Callable[[int | None, list[str]], str | Failure],
+        env: dict[str, str] | None = None,
+    ) -> None:
+        """`script` is the command's first input, and must make it run the bundle's bootstrap.
+
+        `explain` turns its exit code, if it has one, and its last lines of errors into a reason.
+        """
+        self._explain = explain
+        self._released = threading.Event()
+        self._login_said: int | None = None  # so many bytes of errors, once the bootstrap runs
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed after the release)
+        self._connection, theirs = socket_pair()
+        with theirs:
+            # A session of its own, or the terminal's Ctrl-C would cut the link before the job has stopped.
+            self._process = subprocess.Popen(
+                command,
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=self._errors,
+                env=env,
+                start_new_session=True,
+            )
+        threading.Thread(target=self._bootstrap, args=(seat, script, briefing), daemon=True).start()
+
+    def _bootstrap(self, seat: NodeRequest, script: bytes, briefing: AgentSettings) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.sendall(script)
+            heard = b""  # a login's own greetings come first
+            while READY not in heard and (data := self._connection.recv(65536)):
+                heard = heard[-_MOST_NOISE:] + data
+            if READY in heard:
+                self._login_said = os.fstat(self._errors.fileno()).st_size
+                self._connection.sendall(bundle().agent_input(briefing))
+        seat.fill(self._connection)  # if the command has failed, the link ends at once
+        self._released.wait()
+        try:
+            self._process.wait(timeout=2)
+        except subprocess.TimeoutExpired:
+            self._process.terminate()  # the agent stops its workers by itself
+            self._process.wait()
+        self._errors.close()
+
+    def release(self, lost: bool) -> str | Failure:
+        try:
+            if self._login_said is None and not lost:
+                self._process.terminate()
+            return self._ending() if lost else ""
+        finally:
+            self._released.set()
+
+    def _ending(self) -> str | Failure:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=1)
+        start = max(self._login_said or 0, os.fstat(self._errors.fileno()).st_size - 4096)
+        lines = os.pread(self._errors.fileno(), 4096, start).decode(errors="replace").splitlines()
+        return self._explain(self._process.returncode, [line.strip() for line in lines if line.strip()])

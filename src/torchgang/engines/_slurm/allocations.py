@@ -1,0 +1,320 @@
+"""Porters on Slurm's nodes: in a job of their own, or as steps of the current one.
+
+They say where they listen in their output, so a job that runs costs Slurm's controller nothing.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import itertools
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torchgang._protocol import tls
+from torchgang._protocol.frames import pieces
+from torchgang._protocol.messages import Failure
+from torchgang._protocol.startup import ANNOUNCEMENT, SEAT_VARIABLE
+from torchgang._runtime.loop import ControlLoop, Timeouts
+from torchgang._runtime.placement import NodeRequest, Pool
+from torchgang._spec.errors import PlacementError
+from torchgang.engines._shared.allocation import Allocation, Allocations, node_number
+from torchgang.engines._shared.bundle import READY, bundle
+from torchgang.engines._shared.cleanup_guard import CleanupGuard
+from torchgang.engines._slurm import commands as commands
+from torchgang.engines._slurm import script as script
+
+if TYPE_CHECKING:
+    from torchgang.engines._slurm.engine import Slurm
+
+BY_A_PERSON = re.compile(
+    r"\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT \S+ (?:DUE to SIGNAL Terminated )?\*\*\*"
+)
+_LOSS = re.compile(r"srun: error: .*tasks? [\d,-]+: |\*\*\* (JOB|STEP) .* CANCELLED|Node failure")
+_FIRST_INQUIRY, _RAREST_INQUIRY = 2.0, 60.0
+_LEAVING = 1.0  # for the porters, so that Slurm shows the job as completed and not as cancelled
+_REMOVE = 'scancel "$1"; rm -rf "$2"'
+
+
+def last_words(lines: Iterable[str]) -> str:
+    """What the nodes have said, or else what Slurm has."""
+    said = [line.strip() for line in lines if line.strip() and ANNOUNCEMENT not in line]
+    said = [line for line in said if line != READY.decode().strip()]
+    own = [line for line in said if not line.startswith(("srun: ", "slurmstepd"))]
+    return ". ".join(line.rstrip(".")[:400] for line in list(dict.fromkeys(own or said))[-3:])
+
+
+def make_spool(folder: Path, files: dict[str, Iterable[bytes]]) -> None:
+    try:
+        folder.mkdir(mode=0o700, parents=True)
+        for name, parts in files.items():
+            with (folder / name).open("wb") as file:
+                file.writelines(parts)
+    except OSError as error:
+        raise PlacementError(
+            f"{folder} cannot be written ({error.strerror}). "
+            "Set TORCHGANG_HOME to a folder that the nodes share."
+        ) from None
+
+
+def not_started(job: str, state: str, folder: Path, lines: Sequence[str]) -> str:
+    if said := last_words(lines):
+        return f"Slurm job {job} has ended: {said}"
+    if state == "CANCELLED":
+        return f"Slurm job {job} was cancelled"
+    if state == "GONE":
+        return (
+            f"Slurm job {job} has left the queue with no output. It was cancelled before it started, or the "
+            f"nodes do not share {folder.parent}; if so, set TORCHGANG_HOME to a folder that they do"
+        )
+    return (
+        f"Slurm job {job} has ended ({state}) with no output in {folder.parent}. "
+        "If the nodes do not share that folder, set TORCHGANG_HOME to one that they do"
+    )
+
+
+class _Porters(Allocation):
+    def __init__(self, engine: Slurm, seats: Sequence[NodeRequest], identity: str) -> None:
+        super().__init__(seats, identity)
+        self.engine = engine
+        self.lines: list[str] = []  # of the latest submission's output, less announcements
+        self._briefing = replace(engine._briefing(), identity=identity)
+        self._reading = threading.Lock()
+        self._offset = 0
+        self._listening: dict[int, dict[str, Any]] = {}
+        self._broken = False
+        self.dismissed: set[int] = set()  # the porters that have left in good order
+
+    @abc.abstractmethod
+    def begin(self) -> None: ...
+
+    @abc.abstractmethod
+    def output(self, offset: int) -> bytes: ...
+
+    @abc.abstractmethod
+    def problem(self, waiting: Sequence[NodeRequest]) -> str:
+        """Called often. Returns why no more porters will come, if that is so."""
+
+    def supervise(self) -> str:
+        self.lines, self._offset, self._listening, self._broken = [], 0, {}, False
+        self.dismissed = set()
+        self.begin()
+        changed_at, earlier = time.monotonic(), set[int]()
+        while not self.unwanted:
+            self.read()
+            waiting = self.awaited()
+            if waiting.keys() != earlier:
+                changed_at, earlier = time.monotonic(), set(waiting)
+            waited, has_worked = time.monotonic() - changed_at, len(self.reached) == len(self.members)
+            if self._broken or (waiting and has_worked and waited > 2 * self._briefing.link_timeout):
+                return last_words(self.lines) or "a node has left"
+            if ready := [(number, waiting[number]) for number in waiting.keys() & self._listening]:
+                with ThreadPoolExecutor(16) as dialers:
+                    list(dialers.map(lambda entry: self._dial(*entry), ready))
+            elif problem := self.problem(list(waiting.values())):
+                return problem
+            else:
+                self.pause(min(1.0, 0.02 + waited / 50) if waiting else 5.0)
+        return ""
+
+    def ending(self, number: int) -> str | Failure:
+        self.read()
+        said = "\n".join(self.lines)
+        if re.search("Out Of Memory|oom[-_]kill", said):
+            return Failure("out_of_memory", "Slurm has killed it for its memory. Raise memory_per_worker")
+        reason = re.search(r"DUE TO ([A-Z ]+?) \*\*\*", said)
+        return f"Slurm has ended its job: {reason[1].lower()}" if reason else "its agent has ended"
+
+    def read(self) -> None:
+        with self._reading:
+            data = self.output(self._offset)
+            self._offset += data.rfind(b"\n") + 1
+            for line in data.decode(errors="replace").split("\n")[:-1]:
+                if ANNOUNCEMENT in line:
+                    with contextlib.suppress(ValueError):
+                        facts = json.loads(line.partition(ANNOUNCEMENT)[2])
+                        self._listening.update({facts["seat"]: facts} if "port" in facts else {})
+                        self._broken |= "left" in facts
+                        self.dismissed.update([facts["seat"]] if facts.get("left") == 0 else [])
+                elif line:
+                    self.lines = [*self.lines[-200:], line]
+                    self._broken |= _LOSS.search(line) is not None
+
+    def _dial(self, number: int, seat: NodeRequest) -> None:
+        porter = self._listening.pop(number)
+        hosts, port = [porter["host"], *porter["addresses"]], porter["port"]
+        try:
+            tls.try_each(hosts, port, lambda plain: self.admit(number, seat, plain), first_patience=1.0)
+        except OSError as tried:
+            raise PlacementError(
+                f"{socket.gethostname()} cannot reach {porter['host']} on port {port}. Tried {tried}. "
+                "Give an open range as `ports`, or detach the job, which needs no connection."
+            ) from None
+
+
+class Submission(_Porters):
+    """A job of its own."""
+
+    def __init__(self, engine: Slurm, seats: Sequence[NodeRequest], identity: str, spools: Path) -> None:
+        super().__init__(engine, seats, identity)
+        self._folder = spools / f"pool-{os.urandom(4).hex()}"
+        self._job = ""
+        self._janitor: CleanupGuard | None = None
+        self._inquiry_due = self._inquiry_pause = 0.0
+
+    def begin(self) -> None:
+        self._folder = self._folder.with_name(f"pool-{os.urandom(4).hex()}")
+        make_spool(self._folder, {name: [data] for name, data in bundle().files(self._briefing).items()})
+        requests = [seat.resources for seat in self.members]
+        text = script.for_porters(self.engine, requests, self._folder)
+        self._job = commands.submit(self._folder, text, requests, self.engine.partition)
+        self._janitor = CleanupGuard(
+            ["sh", "-c", _REMOVE, "remove", self._job, str(self._folder)], commands.environment()
+        )
+        self._inquiry_due, self._inquiry_pause = time.monotonic() + _FIRST_INQUIRY, _FIRST_INQUIRY
+
+    def output(self, offset: int) -> bytes:
+        with contextlib.suppress(OSError):
+            if script.OUTPUT in os.listdir(self._folder):  # NFS would remember that a name was missing
+                with (self._folder / script.OUTPUT).open("rb") as file:
+                    return b"".join(pieces(file, offset))
+        return b""
+
+    def problem(self, waiting: Sequence[NodeRequest]) -> str:
+        if not waiting or time.monotonic() < self._inquiry_due:
+            return ""
+        self._inquiry_pause = min(_RAREST_INQUIRY, 2 * self._inquiry_pause)
+        self._inquiry_due = time.monotonic() + self._inquiry_pause
+        try:
+            queued = commands.look_up(self._job)
+        except PlacementError:
+            return ""  # a busy controller must not cost the place in the queue
+        if queued.ended:
+            self.read()
+            return not_started(self._job, queued.state, self._folder, self.lines)
+        if queued.hopeless:
+            return queued.describe(self._job)
+        for seat in waiting if queued.state == "PENDING" or self._inquiry_pause > 10 else ():
+            seat.wait(queued.describe(self._job))
+        return ""
+
+    def free(self) -> None:
+        self.read()
+        deadline = time.monotonic() + _LEAVING * (len(self.reached) == len(self.members))
+        while len(self.dismissed) < len(self.members) and time.monotonic() < deadline:
+            time.sleep(0.02)
+            self.read()
+        if self._job and len(self.dismissed) < len(self.members):
+            self.veto = (
+                f"Slurm job {self._job} was cancelled" if any(map(BY_A_PERSON.search, self.lines)) else ""
+            )
+            with contextlib.suppress(PlacementError):  # its porters leave by themselves too
+                commands.call("scancel", self._job)
+        shutil.rmtree(self._folder, ignore_errors=True)
+        if self._janitor:
+            self._janitor.dismiss()
+        self._job, self._janitor = "", None
+
+
+class CurrentJob:
+    """The job that this process is in. `places` has the component and the place in it of each node."""
+
+    def __init__(
+        self,
+        engine: Slurm,
+        identity: str,
+        watches_clock: bool = False,
+        places: Sequence[tuple[int | None, int]] | None = None,
+    ) -> None:
+        self.engine, self.identity, self.watches_clock = engine, identity, watches_clock
+        self.job, self.env = os.environ["SLURM_JOB_ID"], commands.environment(in_allocation=True)
+        self.places = places or [(None, number) for number in range(commands.nodes_of_this_job())]
+        self.paused = False  # Slurm is about to start the job anew
+        self.expired = False
+
+    def open(self, patience: Timeouts) -> Pool:
+        batches = Allocations(lambda seats: _Steps(self, seats))
+        return ControlLoop(batches.place, patience, batches.close)
+
+
+class _Steps(_Porters):
+    def __init__(self, allocation: CurrentJob, seats: Sequence[NodeRequest]) -> None:
+        super().__init__(allocation.engine, seats, allocation.identity)
+        self._allocation = allocation
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by free)
+        self._steps: list[subprocess.Popen[bytes]] = []
+        self._notice_due: float | None = None
+
+    def begin(self) -> None:
+        allocation, numbers = self._allocation, [node_number(seat.node) for seat in self.members]
+        while allocation.paused and not self.unwanted:
+            self.pause(1)
+        if allocation.expired:
+            raise PlacementError(
+                f"Slurm job {allocation.job}, which this process is in, is at its time limit."
+            )
+        if max(numbers) >= len(allocation.places):
+            raise PlacementError(f"Slurm job {allocation.job} has no more than {len(allocation.places)}.")
+        self._output.close()
+        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed by free)
+        places = [allocation.places[number] for number in numbers]
+        neighbours = itertools.groupby(enumerate(places), lambda entry: (entry[1][0], entry[1][1] - entry[0]))
+        for (seat, (group, first)), *others in (list(run) for _, run in neighbours if not self.unwanted):
+            with tempfile.TemporaryFile(buffering=0) as orders:
+                os.pwrite(orders.fileno(), bundle().agent_input(self._briefing), 0)
+                step = subprocess.Popen(
+                    script.step(self.engine, 1 + len(others), group, first),
+                    stdin=orders,
+                    stdout=self._output,
+                    stderr=self._output,
+                    env={**allocation.env, SEAT_VARIABLE: f"SLURM_PROCID+{seat}"},
+                    start_new_session=True,
+                )
+            self._steps.append(step)
+        self._notice_due = time.monotonic() if allocation.watches_clock else None
+
+    def output(self, offset: int) -> bytes:
+        return b"".join(pieces(self._output, offset))
+
+    def problem(self, waiting: Sequence[NodeRequest]) -> str:
+        if any(step.poll() is not None for step in self._steps):
+            self.read()
+            return last_words(self.lines) or "srun has ended"
+        if not waiting and self._notice_due is not None and time.monotonic() >= self._notice_due:
+            self._watch_clock()
+        return ""
+
+    def _watch_clock(self) -> None:
+        """Someone else's allocation has no signal ahead of its time limit. That limit may have moved."""
+        lead, left = self.members[0].resources.grace + script.NOTICE_MARGIN, None
+        with contextlib.suppress(PlacementError):
+            left = commands.look_up(self._allocation.job).seconds_left
+        self._notice_due = None if left is None or left <= lead else time.monotonic() + left - lead
+        if left is not None and left <= lead:
+            self._allocation.expired = True
+            for step in self._steps:
+                step.send_signal(signal.SIGUSR1)
+
+    def free(self) -> None:
+        steps, self._steps = self._steps, []
+        for step in steps:
+            try:
+                step.wait(1)
+            except subprocess.TimeoutExpired:
+                step.terminate()
+                step.wait()
+        with self._reading:
+            self._output.close()

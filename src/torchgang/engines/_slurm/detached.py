@@ -1,0 +1,121 @@
+"""Detached jobs on Slurm. The batch script is the head, and the record is on the shared file system."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from torchgang._runtime.loop import Timeouts
+from torchgang._runtime.placement import Pool
+from torchgang._spec.errors import PlacementError
+from torchgang._spec.options import State
+from torchgang.engines._shared.allocation import runs
+from torchgang.engines._shared.bundle import bundle
+from torchgang.engines._shared.detached import Departure, Site, Standing
+from torchgang.engines._shared.identity import new_identity
+from torchgang.engines._slurm import commands as commands
+from torchgang.engines._slurm import script as script
+from torchgang.engines._slurm.allocations import BY_A_PERSON, CurrentJob, last_words, make_spool, not_started
+
+if TYPE_CHECKING:
+    from torchgang.engines._slurm.engine import Slurm
+
+_KINDS = {"TIME": "timeout", "PREEMPT": "preempted", "OUT_OF_MEMORY": "out_of_memory"}
+
+
+@dataclass
+class _InBatchJob(Site):
+    engine: Slurm
+    identity: str = field(repr=False)
+    patience: Timeouts
+    places: Sequence[tuple[int | None, int]] | None
+
+    may_return: ClassVar[bool] = True
+
+    def open(self) -> Pool:
+        self._allocation = CurrentJob(self.engine, self.identity, places=self.places)
+        return self._allocation.open(self.patience)
+
+    def was_cancelled(self, spool: Path) -> bool:
+        return any(map(BY_A_PERSON.search, _last_lines(spool)))
+
+    def preempted(self, tell: Callable[[str], None]) -> None:
+        self._allocation.paused = True
+        tell(f"waiting for Slurm to start job {self._allocation.job} again")
+        threading.Thread(target=self._requeue, args=[tell], daemon=True).start()
+
+    def _requeue(self, tell: Callable[[str], None]) -> None:
+        allocation = self._allocation
+        try:
+            # One that Slurm is ending already must not be revived: a person may have cancelled it.
+            if commands.look_up(allocation.job).state == "RUNNING":
+                commands.call("scontrol", "requeue", allocation.job)
+        except PlacementError as error:
+            tell(f"the job cannot be requeued: {error}")
+            allocation.expired, allocation.paused = True, False
+
+
+def depart(engine: Slurm, departure: Departure) -> dict[str, Any]:
+    plan, spool = departure.plan, departure.spool
+    requests = [node.resources for node in plan.nodes]
+    groups = runs(requests)
+    places = [(group, place) for group, (_, nodes) in enumerate(groups) for place in range(len(nodes))]
+    # The head has found the nodes' interpreter, which is its own.
+    site = _InBatchJob(
+        replace(engine, python=None), new_identity(), engine._patience(), places if groups[1:] else None
+    )
+    stream = itertools.chain([bundle().data], departure.commission(site))
+    make_spool(spool, {"bootstrap.py": [bundle().bootstrap.encode()], "input": stream})
+    cluster = commands.cluster_name()
+    job = commands.submit(
+        spool, script.for_head(engine, plan.nodes, plan.options, spool), requests, engine.partition
+    )
+    kept = f"It is Slurm job {job}. Its logs and results are kept in RECORD"
+    return {"engine": "slurm", "cluster": cluster, "job": job, "spool": str(spool), "kept": kept}
+
+
+def _last_lines(spool: Path) -> list[str]:
+    with contextlib.suppress(OSError):
+        return (spool / script.OUTPUT).read_text(errors="replace").splitlines()[-200:]
+    return []
+
+
+class SlurmOutpost:
+    def __init__(self, place: Mapping[str, Any]) -> None:
+        # Clusters may share their home folders, and each has its own job of that number.
+        if (here := commands.cluster_name()) != place["cluster"]:
+            raise PlacementError(
+                f"Slurm job {place['job']} is on the cluster {place['cluster']}, not on {here}. Ask there."
+            )
+        self._job, self._spool = place["job"], Path(place["spool"])
+        self._ended = False
+
+    def standing(self) -> Standing:
+        queued = commands.look_up(self._job)
+        if queued.hopeless:
+            return Standing(queued.describe(self._job), State.FAILED, "placement")
+        if not queued.ended:
+            return Standing(queued.describe(self._job) if queued.state == "PENDING" else "")
+        self._ended, lines = True, _last_lines(self._spool)
+        if queued.state == "CANCELLED" or (queued.state == "GONE" and any(map(BY_A_PERSON.search, lines))):
+            return Standing(ending=State.CANCELLED)
+        if queued.state == "FAILED" or not lines:
+            return Standing(
+                not_started(self._job, queued.state, self._spool, lines), State.FAILED, "placement"
+            )
+        said = f"Slurm job {self._job} has ended ({queued.state}): {last_words(lines)}"
+        return Standing(
+            said, State.FAILED, next((kind for sign, kind in _KINDS.items() if sign in said), "node_lost")
+        )
+
+    def remove(self) -> None:
+        if not self._ended:
+            commands.call("scancel", self._job)
+
+    def connect(self) -> None:
+        return None

@@ -1,0 +1,148 @@
+"""The text of batch scripts, and srun's arguments. Nothing here talks to Slurm."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torchgang._control.plans import NodePlan, Resources
+from torchgang._protocol.startup import SEAT_VARIABLE
+from torchgang._spec.errors import UsageError
+from torchgang._spec.options import JobOptions
+from torchgang.engines._shared.allocation import runs
+from torchgang.engines._shared.bundle import bundle
+from torchgang.engines._shared.remote import python_choices
+
+if TYPE_CHECKING:
+    from torchgang.engines._slurm.engine import Slurm
+
+OUTPUT = "output"
+NOTICE_MARGIN = 10  # seconds from the end of the grace period to the time limit
+_Directives = Mapping[str, str | float | bool]
+
+
+def for_porters(engine: Slurm, requests: Sequence[Resources], spool: Path) -> str:
+    """The caller asks for a new job itself, if it needs one."""
+    groups = runs(requests)
+    lines = _start(
+        engine, [(request, str(len(nodes))) for request, nodes in groups], {"no-requeue": True}, spool
+    )
+    if len(groups) > 1:
+        lines.append('unset "${!SLURM_MEM_PER@}"')  # srun takes those of two components for a conflict
+    porter = shlex.join(bundle().arguments_in(str(spool), "porter", engine.scratch))
+    for number, (_, nodes) in enumerate(groups):
+        step = [*srun(len(nodes), number if len(groups) > 1 else None), "--input=none"]
+        lines.append(f'{SEAT_VARIABLE}=SLURM_PROCID+{nodes.start} {shlex.join(step)} "$python" {porter} &')
+    return "\n".join([*lines, "wait\n"])
+
+
+def for_head(engine: Slurm, nodes: Sequence[NodePlan], options: JobOptions, spool: Path) -> str:
+    groups = [(request, str(len(members))) for request, members in runs([node.resources for node in nodes])]
+    life = {"requeue" if options.disruptions_allowed else "no-requeue": True}
+    if options.fewest_workers:
+        groups = [(groups[0][0], f"{math.ceil(options.fewest_workers / nodes[0].workers)}-{len(nodes)}")]
+        life |= {"no-kill": True, "ntasks-per-node": False}  # with that, Slurm gives only the fewest nodes
+    head = shlex.join(bundle().arguments_in(str(spool), "head", engine.scratch))
+    return "\n".join([*_start(engine, groups, life, spool), f'exec "$python" {head}\n'])
+
+
+def srun(nodes: int, group: int | None, first: int | None = None) -> list[str]:
+    """One task on each node, which no limit on binding or on waiting applies to."""
+    words = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--export=ALL"]
+    words += ["--cpu-bind=none", "--mpi=none", "--kill-on-bad-exit=0", "--wait=0", "--no-kill", "--whole"]
+    words += [] if group is None else [f"--het-group={group}"]
+    return words + ([] if first is None else ["--overlap", f"--relative={first}"])
+
+
+def step(engine: Slurm, nodes: int, group: int | None, first: int) -> list[str]:
+    """In an allocation. The bundle comes on its input."""
+    return [
+        *srun(nodes, group, first),
+        *_gpus_of_all_tasks(),
+        engine.python or sys.executable,
+        *bundle().arguments("porter", engine.scratch),
+    ]
+
+
+def render_steps(engine: Slurm, nodes: int) -> str:
+    return f"{SEAT_VARIABLE}=SLURM_PROCID+0 {bundle().show(step(engine, nodes, None, 0))}\n"
+
+
+def _gpus_of_all_tasks() -> list[str]:
+    """An allocation that has its GPUs by the task would give our one task only its own."""
+    kind, _, each = os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")
+    tasks = [int(count) for count in re.findall(r"(?:^|,)(\d+)", os.environ.get("SLURM_TASKS_PER_NODE", ""))]
+    if not (each.isdecimal() and tasks):
+        return []
+    return [f"--gres=gpu:{kind}{':' * bool(kind)}{int(each) * min(tasks)}"]
+
+
+def _start(
+    engine: Slurm, groups: Sequence[tuple[Resources, str]], life: _Directives, spool: Path
+) -> list[str]:
+    """Groups that differ are the components of a heterogeneous job."""
+    lines = ["#!/bin/bash"]
+    for number, (request, nodes) in enumerate(groups):
+        lines += ["#SBATCH hetjob"] if number else []
+        resources = _resources(engine, request)
+        directives = {
+            "job-name": f"torchgang-{spool.name[-8:]}",
+            "nodes": nodes,
+            "ntasks-per-node": 1,
+            **resources,
+            "output": _output_pattern(spool),
+            "open-mode": "append",
+            "signal": f"USR1@{min(65535, math.ceil(request.grace) + NOTICE_MARGIN)}",
+            **life,
+            **engine._queue_options(),
+        }
+        if (gpus := resources.get("gres")) and "gpu" not in str(directives["gres"]):
+            directives["gres"] = f"{gpus},{directives['gres']}"
+        lines += [_directive(name, value) for name, value in directives.items() if value is not False]
+    with contextlib.suppress(FileNotFoundError):
+        lines.append(f"cd {shlex.quote(os.getcwd())} 2>/dev/null")
+    lines += [
+        f"eval {shlex.quote(line)} || {{ echo 'line {number} of setup has failed' >&2; exit 1; }}"
+        for number, line in enumerate(engine.setup, 1)
+    ]
+    choices = python_choices(engine.python, bool(engine.setup))
+    found = " || ".join(f"command -v {shlex.quote(os.path.expanduser(choice))}" for choice in choices)
+    missing = shlex.quote(f"there is no {choices[-1]}. Name the nodes' interpreter with the `python` option")
+    return [*lines, f"python=$({found}) || {{ echo {missing} >&2; exit 1; }}"]
+
+
+def _output_pattern(spool: Path) -> str:
+    """Slurm reads the whole path as a pattern, its working folder included. A backslash turns that off."""
+    path = str(spool / OUTPUT)
+    if not re.search(r"[%\\]", path):
+        return OUTPUT
+    if re.search(r"[\n\r]", path):
+        raise UsageError(f"Slurm cannot write to {path!r}. Set TORCHGANG_HOME to a path with no line break.")
+    return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
+
+
+def _resources(engine: Slurm, request: Resources) -> _Directives:
+    given = " ".join(engine.sbatch or ())
+    wanted: dict[str, str | int] = (
+        {} if "cpus-per-gpu" in given else {"cpus-per-task": math.ceil(request.cpus or 1)}
+    )
+    if request.gpus and "gpus" not in given:
+        wanted["gres"] = ":".join(filter(None, ["gpu", engine.gpu_type, str(request.gpus)]))
+    if request.memory and "mem-per-" not in given:
+        wanted["mem"] = f"{math.ceil(request.memory / 2**20)}M"
+    return wanted
+
+
+def _directive(name: str, value: object) -> str:
+    if value is True:
+        return f"#SBATCH --{name}"
+    text = str(value)
+    quoted = '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'  # sbatch's own quoting, which is no shell's
+    return f"#SBATCH --{name}={text if re.fullmatch(r'[A-Za-z0-9_@:,./=+-]+', text) else quoted}"

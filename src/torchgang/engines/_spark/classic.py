@@ -1,0 +1,307 @@
+"""Classic Spark. The controller stays in the driver, and the agent of each task dials it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from torchgang._control.plans import JobPlan, NodePlan, Resources
+from torchgang._os import network
+from torchgang._os.devices import visible_gpus
+from torchgang._os.processes import cpu_count, describe_exit
+from torchgang._protocol.tls_listener import TlsListener
+from torchgang._runtime.loop import ControlLoop, Timeouts
+from torchgang._runtime.placement import JobInputs, NodeRequest, Observer, Placer, Pool, Release
+from torchgang._spec.errors import PlacementError
+from torchgang._spec.options import JobOptions
+from torchgang.engines._shared.bundle import bundle
+from torchgang.engines._shared.identity import new_identity
+from torchgang.engines._shared.piped import PipedAgent
+from torchgang.engines._spark import layout as layout
+from torchgang.engines._spark import stage as stage
+from torchgang.engines._spark.access import ACCESS_MODE_ADVICE
+from torchgang.engines._spark.feed import Feed
+from torchgang.engines._spark.growth import Ceiling, find_ceiling
+
+if TYPE_CHECKING:
+    from torchgang.engines._spark.engine import Spark
+
+# Executors register for a while after a session has started. The long wait is for the first one, and for
+# those that the settings promise, where the job's shape depends on their number.
+_REGISTERING, _LONGEST_REGISTERING = 10.0, 60.0
+_QUIET_WAIT = 5.0
+
+
+class Classic:
+    def __init__(self, engine: Spark, session: Any) -> None:
+        self._engine, self._session = engine, session
+        try:
+            self._context = session.sparkContext
+            if self._context._jsc is None:
+                raise PlacementError("The Spark session has been stopped. Start a new one.")
+            self._jvm_context = self._context._jsc.sc()
+            self._local = self._jvm_context.isLocal()
+        except PlacementError:
+            raise
+        except Exception as error:
+            problem = f"The session's SparkContext cannot be used. {stage.explain(error)}"
+            raise PlacementError(f"{problem}. {ACCESS_MODE_ADVICE}.") from error
+        self._setting: layout.Setting = self._context._conf.get
+        self._gatherings: dict[str, _Gathering] = {}
+        self._callers_properties: Any = None
+
+    def nodes(self, options: JobOptions) -> tuple[NodePlan, ...]:
+        slot = layout.Slot.of(self._setting)
+        if self._local and not slot.gpus:  # its tasks are given none, and see all of the driver's
+            slot = replace(slot, gpus=min(1, len(self._driver_gpus())))
+        sizes = layout.node_sizes(options, slot)
+        driver_slots = self._driver_slots(options, slot) if self._engine.include_driver else 0
+        wanted, flexible = len(sizes) - driver_slots, bool(driver_slots or options.fewest_workers)
+        slots = self._executor_slots(slot, wanted, _LONGEST_REGISTERING if flexible else _REGISTERING)
+        ceiling = self._ceiling(slot)
+        if ceiling and (slots < wanted or not slots):
+            slots = max(slots, ceiling.slots)
+        elif wanted > 0 and not slots:
+            slots = math.inf  # no executor has come yet, and nothing tells how many will
+        if slots + driver_slots < (fewest := layout.fewest_nodes(options, sizes)):
+            have = ceiling.limit if ceiling and ceiling.on_demand else f"the cluster has {slots:g}"
+            have += f" and the driver {driver_slots}" if driver_slots else ""
+            raise layout.too_few_slots(options, slot, fewest, have, offer_driver=not driver_slots)
+        on_driver = 0
+        if driver_slots:
+            executors = max(1, self._jvm_context.getExecutorIds().size())
+            on_driver = layout.driver_share(len(sizes), slots, executors, driver_slots)
+        names = [f"driver-{number}" for number in range(on_driver)]
+        names += [f"task-{number}" for number in range(len(sizes) - on_driver)]
+        granted = Resources(gpus=math.ceil(slot.gpus))
+        return tuple(
+            NodePlan(name, size, cpus=slot.cpus, resources=granted)
+            for name, size in zip(names, sizes, strict=True)
+        )
+
+    def lanes(self, options: JobOptions) -> Iterator[tuple[NodePlan, ...]]:
+        """Only the first may use the driver."""
+        yield (first := self.nodes(options))
+        slots = self._executor_slots(layout.Slot.of(self._setting), 1)
+        slots -= sum(node.name.startswith("task-") for node in first)
+        shares_gpus = self._local and self._driver_gpus()
+        while (slots := slots - len(first)) >= 0 and not shares_gpus:
+            yield tuple(replace(node, name=f"task-{number}") for number, node in enumerate(first))
+
+    def slots(self, most: int) -> int:
+        return int(min(most, self._executor_slots(layout.Slot.of(self._setting), 1)))
+
+    def open(self) -> Pool:
+        return _Pool(self._place, self._engine._patience(), self._note_caller)
+
+    def _note_caller(self) -> None:
+        """Spark keeps these for each thread: the scheduler pool, the job group, and a notebook's context."""
+        with contextlib.suppress(Exception):  # the session may be gone, which the stage will say
+            self._callers_properties = self._jvm_context.getLocalProperties().clone()
+
+    def _present_slots(self) -> int:
+        """Spark's own count for barrier stages. Its `defaultParallelism` is never below 2."""
+        profile = self._jvm_context.resourceProfileManager().defaultResourceProfile()
+        return int(self._jvm_context.maxNumConcurrentTasks(profile))
+
+    def _ceiling(self, slot: layout.Slot) -> Ceiling | None:
+        if self._local:
+            return None
+        executors = self._jvm_context.getExecutorIds().size()
+        return find_ceiling(self._setting, slot, self._present_slots() // executors if executors else None)
+
+    def _executor_slots(self, slot: layout.Slot, wanted: int, longest: float = _LONGEST_REGISTERING) -> float:
+        """Those that there are, or that the cluster would add on demand."""
+        ceiling, slots, changed_at = self._ceiling(slot), self._present_slots(), 0.0
+        if ceiling and ceiling.on_demand:
+            return max(slots, ceiling.slots)
+        wanted = max(wanted, 1)  # a session that has just started should not leave all to the driver
+        while slots < min(wanted, ceiling.slots if ceiling else wanted) and not self._local:
+            patience = _REGISTERING if slots and not ceiling else longest
+            if time.time() > max(self._context.startTime / 1000 + patience, changed_at + _REGISTERING / 2):
+                break
+            time.sleep(0.1)  # Spark has no call that waits for an executor
+            if (now := self._present_slots()) != slots:
+                slots, changed_at = now, time.time()
+        return float(slots)
+
+    def shortage(self, tasks: int) -> str:
+        """What to add to the reason for waiting, if the cluster is too small as yet."""
+        with contextlib.suppress(Exception):  # the session may be gone
+            if (slots := self._present_slots()) < tasks:
+                ceiling = self._ceiling(layout.Slot.of(self._setting))
+                prospect = f", and {ceiling.prospect}" if ceiling else ""
+                return f": the cluster has {slots} slot{'s' * (slots != 1)} so far{prospect}"
+        return ""
+
+    def _driver_gpus(self) -> Sequence[str]:
+        assigned = self._context.resources.get("gpu")
+        if assigned and "CUDA_VISIBLE_DEVICES" not in os.environ:
+            return list(assigned.addresses)
+        return visible_gpus(os.environ)
+
+    def _driver_slots(self, options: JobOptions, slot: layout.Slot) -> int:
+        slots = max(1, int(cpu_count() // slot.cpus))
+        if options.gpus_per_worker:
+            slots = min(slots, math.floor(len(self._driver_gpus()) / slot.gpus))
+            if not slots:
+                raise PlacementError(
+                    f"include_driver needs {slot.gpus:g} GPUs on the driver, as a task has, but it has "
+                    f"{len(self._driver_gpus())}. Leave out include_driver."
+                )
+        return slots
+
+    def _place(self, seats: Sequence[NodeRequest]) -> list[Release]:
+        tasks = [seat for seat in seats if seat.node.startswith("task-") and not seat.feed]
+        # A stage starts and dies whole, so each node of an elastic job has its own.
+        batches = [[seat] for seat in tasks if seat.alone] + [[seat for seat in tasks if not seat.alone]]
+        stages = [(batch, _Stage(self, batch)) for batch in batches if batch]
+        releases: dict[str, Release] = {
+            seat.node: running.release for batch, running in stages for seat in batch
+        }
+        releases.update((seat.node, self._feed(seat)) for seat in seats if seat.feed)
+        return [releases.get(seat.node) or self._start_on_driver(seat) for seat in seats]
+
+    def _feed(self, seat: NodeRequest) -> Release:
+        """A node that is lost takes its rows with it, and only a whole new stage brings them back."""
+        key = seat.feed.key
+        if (gathering := self._gatherings.get(key)) is None or gathering.stage:
+            if gathering and gathering.stage:
+                gathering.stage.abandon()
+            gathering = self._gatherings[key] = _Gathering()
+        gathering.seats[number := int(seat.node.split("-")[1])] = seat
+        if len(gathering.seats) == seat.feed.tasks:
+            gathering.stage = _Stage(self, [seat for _, seat in sorted(gathering.seats.items())])
+
+        def release(lost: bool) -> str:
+            del gathering.seats[number]
+            if not gathering.seats and self._gatherings.get(key) is gathering:
+                del self._gatherings[key]
+            return gathering.stage.release(lost) if gathering.stage else ""
+
+        return release
+
+    def _start_on_driver(self, seat: NodeRequest) -> Release:
+        def explain(code: int | None, errors: list[str]) -> str:
+            refused = code == 1 and errors
+            return f"on the driver, {errors[-1] if refused else f'the agent {describe_exit(code or 0)}'}"
+
+        env = dict(os.environ)
+        if gpus := self._driver_gpus():
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        command = [sys.executable, *bundle().arguments("remote-agent", self._engine.scratch)]
+        return PipedAgent(seat, command, b"", self._engine._briefing(), explain, env).release
+
+    def run_stage(self, tag: str, tasks: int, feed: Feed | None, identity: str, port: int) -> None:
+        engine = self._engine
+        known_to_spark = (self._setting("spark.driver.host") or "127.0.0.1").strip("[]")
+        hosts = list(dict.fromkeys([known_to_spark, *network.own_addresses()]))
+        briefing = replace(engine._briefing(), hosts=hosts, port=port, identity=identity)
+        order = stage.agent_order(self._session, briefing, engine.python, engine.scratch, feed)
+        gpus = self._driver_gpus() if self._local else ()
+        self._label_thread(tag, f"torchgang: {tasks} nodes")
+        task = stage.task("agent", **order, gpus=list(gpus))
+        # A barrier stage makes no cluster grow, and dynamic allocation refuses it. A plain one will do: no
+        # worker starts until all agents are there, Spark takes no executor from a running task, and
+        # `start_timeout` gives back a gang that is only half placed.
+        ceiling = self._ceiling(layout.Slot.of(self._setting))
+        barrier = not (ceiling and ceiling.on_demand) and self._present_slots() >= tasks
+        if feed:
+            feed.rows().mapInArrow(task, "nothing long", barrier=barrier).collect()
+        else:
+            partitions = self._context.parallelize([], tasks)
+            (partitions.barrier() if barrier else partitions).mapPartitions(task).collect()
+
+    def _label_thread(self, tag: str, description: str) -> None:
+        """The stage stays in the caller's job group, so that cancelling a notebook's cell reaches it."""
+        if self._callers_properties is not None:
+            self._jvm_context.setLocalProperties(self._callers_properties.clone())
+        if hasattr(self._context, "addJobTag"):
+            self._context.addJobTag(tag)
+            self._context.setJobDescription(description)
+            self._context.setInterruptOnCancel(True)
+        else:  # before Spark 3.5, only a group of its own can be cancelled
+            self._context.setJobGroup(tag, description, interruptOnCancel=True)
+
+    def cancel_stage(self, tag: str) -> None:
+        with contextlib.suppress(Exception):  # the session may be gone
+            if hasattr(self._context, "addJobTag"):
+                self._context.cancelJobsWithTag(tag)
+            else:
+                self._context.cancelJobGroup(tag)
+
+
+class _Pool(ControlLoop):
+    """It calls `on_submit` in the caller's own thread."""
+
+    def __init__(self, place: Placer, patience: Timeouts, on_submit: Callable[[], None]) -> None:
+        super().__init__(place, patience)
+        self._on_submit = on_submit
+
+    def submit(self, plan: JobPlan, inputs: JobInputs, observer: Observer, idle_time: float) -> None:
+        self._on_submit()
+        super().submit(plan, inputs, observer, idle_time)
+
+
+@dataclass
+class _Gathering:
+    seats: dict[int, NodeRequest] = field(default_factory=dict)
+    stage: _Stage | None = None
+
+
+class _Stage:
+    def __init__(self, cluster: Classic, seats: Sequence[NodeRequest]) -> None:
+        self._cluster, self._seats, self._tag = cluster, seats, stage.new_tag()
+        self._held = len(seats)
+        self._error: str | None = None
+        self._unwanted, self._ended = threading.Event(), threading.Event()
+        self._identity = new_identity()
+        self._door = TlsListener(self._identity, cluster._engine._port_list(), [seat.fill for seat in seats])
+        for target in (self._run, self._supervise):
+            threading.Thread(target=target, name="torchgang-spark", daemon=True).start()
+
+    def release(self, lost: bool) -> str:
+        self._held -= 1
+        if not self._held or not self._door.arrived:
+            self._unwanted.set()
+        if not self._held:
+            self._ended.wait(5)  # a session that stops before the stage does complains at length
+        return self._error or "its Spark task or its executor ended"
+
+    def abandon(self) -> None:
+        self._unwanted.set()
+
+    def _run(self) -> None:
+        try:
+            self._cluster.run_stage(
+                self._tag, len(self._seats), self._seats[0].feed, self._identity, self._door.port
+            )
+        except Exception as error:
+            self._error = stage.explain(error)
+        self._ended.set()
+        self._unwanted.set()
+        for seat in self._seats:
+            seat.give_up(self._error or "its Spark task ended before its agent had started")
+
+    def _supervise(self) -> None:
+        if not self._unwanted.wait(_QUIET_WAIT) and not self._door.arrived:
+            tasks = f"{len(self._seats)} tasks at once" if len(self._seats) > 1 else "a task"
+            work = "compute the DataFrame, and to " if self._seats[0].feed else ""
+            shortage = self._cluster.shortage(len(self._seats))
+            for seat in self._seats:
+                seat.wait(f"waiting for Spark to {work}start {tasks}{shortage}")
+        self._unwanted.wait()
+        self._door.close()
+        # Tasks end by themselves when their agents do, which spares Spark's Python workers.
+        # A cancel is repeated, because Spark ignores one that gets ahead of its job.
+        delay = 2.0 if self._door.arrived else 0.0
+        while not self._ended.wait(delay):
+            self._cluster.cancel_stage(self._tag)
+            delay = 1.0

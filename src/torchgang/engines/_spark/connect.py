@@ -1,0 +1,400 @@
+"""Spark Connect. It offers a closure in and rows out, so each job is one stage with its controller inside."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+import pickle
+import queue
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field, replace
+from typing import IO, TYPE_CHECKING, Any
+
+from torchgang._control.plans import JobPlan, NodePlan, Outcome, Report, Resources
+from torchgang._control.restarts import DISRUPTIONS, RestartPolicy
+from torchgang._os.sync import SafeEvent
+from torchgang._protocol.frames import Decoder, pieces
+from torchgang._protocol.messages import Failure, Started
+from torchgang._runtime import cluster_checkpoints
+from torchgang._runtime.event_log import Kept, replay
+from torchgang._runtime.placement import JobInputs, Observer, Pool
+from torchgang._runtime.standalone import Commission
+from torchgang._spec.errors import PlacementError, UsageError
+from torchgang._spec.options import JobOptions, State
+from torchgang.engines._shared.identity import new_identity
+from torchgang.engines._spark import layout as layout
+from torchgang.engines._spark import stage as stage
+from torchgang.engines._spark.access import access_advice, hides_settings, read_setting
+from torchgang.engines._spark.growth import Ceiling, allocates_dynamically, find_ceiling
+
+if TYPE_CHECKING:
+    from torchgang.engines._spark.engine import Spark
+
+_AFTERLIFE = 5.0  # for Spark to kill the other tasks of a stage that has failed
+MOST_CARGO = 100 << 20  # a request may have 128 MiB, unless the server allows more
+_TRIAL_TIME = 4.0
+_OCCUPY_TIME = 1.5
+_LONGEST_COUNT = 45.0
+_FIRST_HOLD, _LONGEST_HOLD = 2, 16  # whole seconds
+_MOST_LANES = 64
+_MOST_UNASKED_BYTES = 256 << 20  # a downloaded dataset must not cost the job its result
+
+
+class _Query:
+    """Runs in a thread of its own, so that it can be interrupted."""
+
+    def __init__(self, session: Any, work: Callable[[], None], tags: Collection[str] = ()) -> None:
+        """`tags` are the caller's own, by which it can interrupt this too."""
+        self.error: Exception | None = None
+        self.ended = threading.Event()
+        self._session, self._tag = session, stage.new_tag()
+        threading.Thread(target=self._run, args=[work, tags], name="torchgang-spark", daemon=True).start()
+
+    def _run(self, work: Callable[[], None], tags: Collection[str]) -> None:
+        try:
+            for tag in (*tags, self._tag):
+                self._session.addTag(tag)
+            work()
+        except Exception as error:
+            self.error = error
+        self.ended.set()
+
+    def interrupt(self) -> None:
+        """Again and again, because the server ignores one that gets ahead of its query."""
+        for tries in range(60):
+            if self.ended.wait(0.5 if tries else 0.01):
+                return
+            with contextlib.suppress(Exception):
+                self._session.interruptTag(self._tag)
+
+
+class Connect:
+    def __init__(self, engine: Spark, session: Any) -> None:
+        self._engine, self._session = engine, session
+        self._patience = min(engine.start_timeout, _LONGEST_COUNT)
+        self.advice = access_advice(session)  # now, since after a failure the server may be gone
+
+    def nodes(self, options: JobOptions) -> tuple[NodePlan, ...]:
+        if self._engine.include_driver:
+            raise UsageError(
+                f"Spark Connect runs no code on the driver. Leave out include_driver{self.advice}."
+            )
+        if not hasattr(self._session, "addTag"):
+            raise UsageError(
+                "Spark Connect needs pyspark 3.5 or newer. Upgrade it, or use a classic session."
+            )
+        if allocates_dynamically(self._setting):
+            raise PlacementError(
+                "Over Spark Connect a job is a barrier stage, which Spark refuses while "
+                "spark.dynamicAllocation.enabled is true. Set it to false on the server, "
+                "or use a classic session."
+            )
+        slot = layout.Slot.of(self._setting)
+        if options.gpus_per_worker and not slot.gpus:
+            raise PlacementError(
+                f"gpus_per_worker={options.gpus_per_worker:g}, but spark.task.resource.gpu.amount is unset "
+                f"or hidden, so tasks get no GPU. Set it on the server, or ask for none{self.advice}."
+            )
+        sizes, ceiling = layout.node_sizes(options, slot), self.ceiling()
+        slots = fewest = layout.fewest_nodes(options, sizes)
+        if ceiling is None or ceiling.slots < fewest:
+            if (slots := self._slots_up_to(len(sizes))) < fewest:
+                have = ceiling.limit if ceiling and ceiling.on_demand else f"the cluster has {slots} free"
+                raise layout.too_few_slots(options, slot, fewest, have, False)
+        elif fewest < len(sizes):
+            slots = max(fewest, self._slots_up_to(len(sizes)))
+        return tuple(
+            NodePlan(f"task-{number}", size, cpus=slot.cpus, resources=Resources(gpus=math.ceil(slot.gpus)))
+            for number, size in enumerate(sizes[:slots])
+        )
+
+    def lanes(self, options: JobOptions) -> Iterator[tuple[NodePlan, ...]]:
+        yield (nodes := self.nodes(options))
+        if (most := self._most_slots(_MOST_LANES * len(nodes))) >= 2 * len(nodes):
+            yield from itertools.repeat(nodes, self._count_slots(most) // len(nodes) - 1)
+
+    def slots(self, most: int) -> int:
+        return self._slots_up_to(most)
+
+    def open(self) -> Pool:
+        self._engine._patience()
+        return _Stages(self)
+
+    def ceiling(self) -> Ceiling | None:
+        """None unless a job that does not fit now is worth a wait."""
+        if hides_settings(self._session):
+            return Ceiling(math.inf, "serverless compute", True)
+        found = find_ceiling(self._setting, layout.Slot.of(self._setting))
+        return found if found and (found.on_demand or found.slots < math.inf) else None
+
+    def make_room(self, tasks: int, tell: Callable[[str], object], unwanted: threading.Event) -> None:
+        """Returns once so many tasks can run at once. A barrier stage makes no cluster grow.
+
+        Plain tasks do. Those that start hold their slots until a set time, so the others keep waiting.
+        """
+        if (ceiling := self.ceiling()) is None or ceiling.slots < tasks:
+            return  # they have been counted
+        if self._ask(self._occupying(tasks, 0.0, barrier=True), _TRIAL_TIME) is not None:
+            return
+        wanted = f"{tasks} tasks at once" if tasks > 1 else "a task"
+        grows = f", and {ceiling.prospect}" if ceiling.on_demand else ""
+        tell(f"waiting for Spark to start {wanted}: too few slots are free so far{grows}")
+        seconds = _FIRST_HOLD
+        while not unwanted.is_set():
+            # By the server's clock, which its executors share and the caller may not.
+            times = self._session.range(0, tasks, 1, tasks).selectExpr(f"unix_timestamp() + {seconds}")
+            held = times.mapInArrow(stage.task("hold", seconds=seconds), "in_time boolean")
+            if all(row.in_time for row in held.collect()):
+                return
+            seconds = min(2 * seconds, _LONGEST_HOLD)
+
+    def _setting(self, name: str) -> str | None:
+        return read_setting(self._session, name)
+
+    def _slots_up_to(self, wanted: int) -> int:
+        """No call tells, and Spark retries a barrier stage that is too large for ten minutes.
+
+        So a stage that does nothing goes first. If that does not start, plain tasks count the slots.
+        """
+        if self._ask(self._occupying(wanted, 0.0, barrier=True), _TRIAL_TIME) is not None:
+            return wanted
+        if not (most := self._most_slots(wanted)):
+            return 0
+        # The first count may be too low, while executors and their Pythons are starting.
+        return wanted if self._count_slots(most) == wanted else self._count_slots(most)
+
+    def _most_slots(self, wanted: int) -> int:
+        """There are never more than Spark's default number of partitions, unless that was set."""
+        if self._setting("spark.default.parallelism") is not None:
+            return wanted
+        partitions = self._session.range(1 << 16).selectExpr("spark_partition_id() AS number")
+        rows = self._ask(partitions.selectExpr("max(number) + 1"), self._patience)
+        return min(wanted, rows[0][0]) if rows else 0
+
+    def _count_slots(self, most: int) -> int:
+        rows = self._ask(self._occupying(most, _OCCUPY_TIME, barrier=False), self._patience) or []
+        at_once: dict[str, int] = {}
+        for row in rows:  # clocks are compared only within a host
+            beside = sum(other.host == row.host and other.start <= row.start < other.end for other in rows)
+            at_once[row.host] = max(at_once.get(row.host, 0), beside)
+        return sum(at_once.values())
+
+    def _occupying(self, tasks: int, seconds: float, barrier: bool) -> Any:
+        return self._session.range(0, tasks, 1, tasks).mapInArrow(
+            stage.task("occupy", seconds=seconds), "host string, start double, end double", barrier=barrier
+        )
+
+    def _ask(self, frame: Any, patience: float) -> list[Any] | None:
+        rows: list[Any] = []
+        query = _Query(self._session, lambda: rows.extend(frame.collect()))
+        try:
+            in_time = query.ended.wait(patience)
+        finally:
+            query.interrupt()
+        if in_time and query.error:
+            problem = f"the job could not start: {stage.explain(query.error)}{self.advice}"
+            raise PlacementError(problem) from query.error
+        return rows if in_time else None
+
+    def run(self, plan: JobPlan, inputs: JobInputs, observer: Observer) -> Outcome | None:
+        engine, identity, tasks = self._engine, new_identity(), len(plan.nodes)
+        files = [inputs.payloads[0], inputs.contents, *(table.file for table in inputs.tables)]
+        if (size := sum(os.fstat(file.fileno()).st_size for file in files if file)) > MOST_CARGO:
+            problem = (
+                f"its code and arguments take {size >> 20} MiB, and Spark Connect carries "
+                f"{MOST_CARGO >> 20}. Shard large data from a Spark DataFrame or a URL"
+            )
+            return _failed("placement", problem)
+        # No node can be replaced within a stage, so disruptions end it.
+        workers = sum(node.workers for node in plan.nodes)
+        options = replace(plan.options, workers=workers, fewest_workers=None, max_disruptions=0)
+        if inputs.renew_login:
+            renewed = {name: value for name, value in inputs.renew_login().items() if name in plan.inherited}
+            plan = replace(plan, inherited={**plan.inherited, **renewed})
+        plan = replace(plan, options=options, most_unasked_bytes=_MOST_UNASKED_BYTES, rejoin_timeout=0)
+        commission = Commission(
+            plan,
+            _read(inputs.payloads[0]),
+            _read(inputs.contents),
+            inputs.places,
+            inputs.checkpoints.policy,
+            identity,
+            engine._port_list(),
+            engine._patience(),
+            [(table.layout, b"".join(pieces(table.file))) for table in inputs.tables],
+        )
+        briefing = replace(engine._briefing(), identity=identity)
+        feed = next(iter(inputs.feeds.values()), None)
+        order = stage.agent_order(self._session, briefing, engine.python, engine.scratch, feed)
+        held = (
+            cluster_checkpoints.name_for(plan.id)
+            if plan.first_attempt and not options.checkpoint_dir
+            else None
+        )
+        task = stage.task("whole_job", **order, commission=pickle.dumps(commission), held=held)
+        rows = feed.rows() if feed else self._session.range(0, tasks, 1, tasks)
+        frame = rows.mapInArrow(task, "number long, data binary", barrier=True)
+        decoder, outcome, kept = Decoder(), None, dict[str, list[bytes]]()
+        for row in sorted(frame.collect()):
+            for message, body in decoder.feed(bytes(row.data)):
+                outcome = replay(message, body, observer) or outcome
+                if isinstance(message, Kept):
+                    kept.setdefault(message.name, []).append(body)
+        try:
+            for name, bodies in kept.items():
+                inputs.checkpoints.adopt(name, bodies)
+        except OSError as error:
+            observer.tell(f"a checkpoint could not be stored in {inputs.checkpoints.where}: {error.strerror}")
+        return outcome
+
+
+def _read(file: IO[bytes] | None) -> bytes | None:
+    return None if file is None else b"".join(pieces(file))
+
+
+def _failed(kind: str, summary: str, note: str = "") -> Outcome:
+    return Outcome(State.FAILED, 0, (Report(Failure(kind, summary, note=note)),))
+
+
+@dataclass(frozen=True)
+class _Submission:
+    inputs: JobInputs
+    observer: Observer
+    tags: Collection[str]  # of the caller's thread
+    news: queue.SimpleQueue[Outcome | None] = field(default_factory=queue.SimpleQueue)  # None: there is room
+
+
+class _Stages:
+    """A `Pool` that holds nothing between jobs."""
+
+    def __init__(self, cluster: Connect) -> None:
+        self._cluster = cluster
+        self._lock = threading.Lock()
+        self._news: dict[str, queue.SimpleQueue[Outcome | None]] = {}
+        self._idle = SafeEvent()
+        self._idle.set()
+
+    def submit(self, plan: JobPlan, inputs: JobInputs, observer: Observer, idle_time: float) -> None:
+        job = _Submission(inputs, observer, tuple(self._cluster._session.getTags()))
+        with self._lock:
+            self._idle.clear()
+            self._news[plan.id] = job.news
+        threading.Thread(target=self._supervise, args=(plan, job), name="torchgang", daemon=True).start()
+
+    def _supervise(self, plan: JobPlan, job: _Submission) -> None:
+        options, recovery, start = plan.options, RestartPolicy(plan.options), time.monotonic()
+        outcome = self._await_room(plan, job) or self._run_stage(plan, job)
+        while outcome.reports and (root := outcome.reports[0].failure).kind in DISRUPTIONS:
+            restart = None if "maxResultSize" in root.summary else recovery.after(root, 0, saved=False)
+            if restart is None:
+                break
+            job.observer.retrying(outcome, restart.text)
+            plan = replace(plan, first_attempt=outcome.attempt + 1)
+            if cancelled := _next(job, _AFTERLIFE + restart.delay):
+                outcome = replace(cancelled, attempt=plan.first_attempt)
+                break
+            left = options.timeout and max(0.001, options.timeout - (time.monotonic() - start))
+            plan = replace(plan, options=replace(options, timeout=left))
+            outcome = self._await_room(plan, job) or self._run_stage(plan, job)
+        job.inputs.close()
+        job.observer.done(outcome)
+        with self._lock:
+            del self._news[plan.id]
+            if not self._news:
+                self._idle.set()
+
+    def _await_room(self, plan: JobPlan, job: _Submission) -> Outcome | None:
+        """Returns how the job has ended, if it has."""
+        cluster, unwanted, reasons = self._cluster, threading.Event(), list[str]()
+
+        def tell(reason: str) -> None:
+            if not unwanted.is_set():
+                reasons.append(reason)
+                job.observer.waiting(reason)
+
+        def run() -> None:
+            try:
+                cluster.make_room(len(plan.nodes), tell, unwanted)
+                job.news.put(None)
+            except PlacementError as error:
+                job.news.put(_failed("placement", str(error).removeprefix("the job could not start: ")))
+            except Exception as error:
+                job.news.put(_failed("placement", stage.explain(error) + cluster.advice))
+
+        query, patience = _Query(cluster._session, run, job.tags), cluster._engine.start_timeout
+        timeout = plan.options.timeout or math.inf
+        try:
+            outcome = job.news.get(timeout=min(patience, timeout))
+        except queue.Empty:
+            why = "".join(f" It was {reason}." for reason in reasons)
+            late = f"its tasks did not start within {patience:g} s.{why}"
+            outcome = _failed("placement", f"{late} The engine's `start_timeout` option allows more")
+            if timeout < patience:
+                outcome = _timed_out(timeout)
+        unwanted.set()
+        query.interrupt()
+        return outcome and replace(outcome, attempt=plan.first_attempt)
+
+    def _run_stage(self, plan: JobPlan, job: _Submission) -> Outcome:
+        options, unwanted = plan.options, threading.Event()
+
+        def run() -> None:
+            try:
+                outcome = self._cluster.run(plan, job.inputs, job.observer) or self._aborted(None)
+            except Exception as error:
+                outcome = self._aborted(error)
+            if not unwanted.is_set():
+                job.news.put(outcome)
+
+        job.observer.started(Started(plan.id, plan.first_attempt, [], []))  # as far as can be known
+        query = _Query(self._cluster._session, run, job.tags)
+        # The controller enforces the timeout. This is for a stage that never starts.
+        outcome = _next(job, options.timeout and options.timeout + options.grace_period + 30)
+        outcome = outcome or _timed_out(options.timeout or 0)
+        unwanted.set()
+        query.interrupt()
+        return replace(outcome, attempt=max(outcome.attempt, plan.first_attempt))
+
+    def _aborted(self, error: Exception | None) -> Outcome:
+        if error is None:
+            return _failed("node_lost", "the controller in Spark's first task ended without a word")
+        if "maxResultSize" in str(error):
+            return _failed(
+                "node_lost",
+                "the job's logs, results and outputs exceed spark.driver.maxResultSize, and Spark Connect "
+                "has no other way back",
+                "Raise it on the server, or write large results to storage.",
+            )
+        kind = "placement" if stage.refusal(error) else "node_lost"
+        return _failed(kind, stage.explain(error) + self._cluster.advice)
+
+    def cancel(self, job: str, signal: str) -> None:
+        if news := self._news.get(job):
+            news.put(Outcome(State.CANCELLED, 0))
+
+    def look(self, job: str) -> None:
+        raise UsageError("Spark Connect has no way to reach a running job, so it cannot show stacks.")
+
+    def hold(self, change: int) -> None:
+        pass
+
+    def retire(self) -> threading.Event:
+        return self._idle
+
+    def abandon(self) -> None:
+        pass
+
+
+def _next(job: _Submission, timeout: float | None) -> Outcome | None:
+    try:
+        return job.news.get(timeout=timeout)
+    except queue.Empty:
+        return None
+
+
+def _timed_out(timeout: float) -> Outcome:
+    return _failed("timeout", f"ran longer than its timeout of {timeout:g} s")

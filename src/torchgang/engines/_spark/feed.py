@@ -1,0 +1,90 @@
+"""Bringing DataFrames to a job's nodes, as the input of the very tasks that are those nodes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from torchgang._control.plans import NodePlan
+from torchgang._spec.errors import UsageError
+from torchgang._spec.options import JobOptions
+from torchgang.engines._spark.engine import is_connect
+
+if TYPE_CHECKING:
+    from torchgang._data.frames import Frame
+
+
+@dataclass(frozen=True)
+class Feed:
+    key: str  # the same where nodes need not be placed again
+    tasks: int
+    frames: Sequence[Frame]
+
+    def order(self) -> list[dict[str, str]]:
+        """For each frame, its columns' names in the stage and for the user."""
+        return [
+            {f"f{number}_{place}": name for place, name in enumerate(frame.names)}
+            for number, frame in enumerate(self.frames)
+        ]
+
+    def schemas(self) -> list[bytes]:
+        """For a task that gets no batch to take them from."""
+        import pyarrow
+        from pyspark.sql.pandas.types import to_arrow_type
+
+        kinds = ([to_arrow_type(field.dataType) for field in frame.data.schema] for frame in self.frames)
+        fields = (zip(frame.names, each, strict=True) for frame, each in zip(self.frames, kinds, strict=True))
+        return [pyarrow.schema(list(each)).serialize().to_pybytes() for each in fields]
+
+    def rows(self) -> Any:
+        """One partition for each task. The column `frame` says whose a row is."""
+        from pyspark.sql.functions import lit
+
+        parts = [
+            frame.data.toDF(*names).withColumn("frame", lit(number))
+            for number, (frame, names) in enumerate(zip(self.frames, self.order(), strict=True))
+        ]
+        if self.frames[0].keeps_partitions:
+            return parts[0]
+        # Spark runs no task for a frame that it finds to be empty, so one row is no frame's.
+        parts.append(self.frames[0].data.sparkSession.range(0, 1, 1, 1).select(lit(-1).alias("frame")))
+        whole = functools.reduce(lambda left, right: left.unionByName(right, allowMissingColumns=True), parts)
+        return whole.repartition(self.tasks)
+
+
+def attach(
+    nodes: Sequence[NodePlan], options: JobOptions, frames: Sequence[Frame], role: int
+) -> tuple[tuple[NodePlan, ...], Feed]:
+    """The role's nodes get names of their own, so that none that was placed without the feed is used."""
+    fed = [node for node in nodes if node.role == role]
+    problem = None
+    if options.fewest_workers:
+        problem = "a range of workers. Give one number"
+    elif not all(node.name.startswith("task-") for node in fed):
+        problem = "include_driver, as its rows never pass through the driver. Leave that out"
+    elif len({node.workers for node in fed}) > 1:
+        problem = f"nodes of unequal size. Make `workers` a multiple of {fed[0].workers}"
+    elif not hasattr(frames[0].data, "offset"):  # which came with barrier mode for Arrow
+        problem = "this pyspark. Upgrade it to 3.5 or newer"
+    if problem:
+        raise UsageError(f"The shard of a Spark DataFrame does not go with {problem}.")
+    feed = Feed("".join(frame.key for frame in frames) + f"x{len(fed)}", len(fed), tuple(frames))
+    names = {node.name: f"task-{number}-of-{feed.key}" for number, node in enumerate(fed)}
+    return tuple(replace(node, name=names.get(node.name, node.name)) for node in nodes), feed
+
+
+def count_partitions(data: Any) -> int:
+    from pyspark.sql.functions import lit
+
+    if not is_connect(data):
+        return int(data.rdd.getNumPartitions())
+
+    def one_row(batches: Any) -> Any:
+        import pyarrow
+
+        sum(1 for _ in batches)
+        yield pyarrow.RecordBatch.from_pydict({"one": [1]})
+
+    return int(data.select(lit(0)).mapInArrow(one_row, "one long").count())

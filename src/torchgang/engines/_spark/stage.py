@@ -1,0 +1,67 @@
+"""What classic Spark and Spark Connect share: a task's orders, and the reading of its errors."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from torchgang._protocol.startup import AgentSettings
+from torchgang.engines._shared.bundle import bundle, source
+from torchgang.engines._spark.access import read_setting
+from torchgang.engines._spark.feed import Feed
+
+_MARKER = "<torchgang>"
+
+
+def task(name: str, **order: Any) -> Callable[[Any], Any]:
+    """A function of _spark_task.py, in a form that a node without torchgang can unpickle."""
+    text = source("engines/_spark/task.py")
+    order["marker"] = _MARKER
+
+    def run(rows: Any) -> Any:
+        names: dict[str, Any] = {"__name__": "torchgang_task"}
+        exec(compile(text, "<torchgang task>", "exec"), names)
+        return names[name](order, rows)
+
+    return run
+
+
+def agent_order(
+    session: Any, briefing: AgentSettings, python: str | None, scratch: str | None, feed: Feed | None
+) -> dict[str, Any]:
+    return {
+        "briefing": vars(briefing),
+        "bundle": bundle().data,
+        "arguments": {role: bundle().arguments(role, scratch) for role in ("remote-agent", "controller")},
+        "python": python,
+        "scratch": scratch,
+        "frames": feed.order() if feed else [],
+        "schemas": feed.schemas() if feed else [],
+        "own_thread_count": read_setting(session, "spark.executorEnv.OMP_NUM_THREADS") is not None,
+    }
+
+
+def new_tag() -> str:
+    return f"torchgang-{os.urandom(6).hex()}"
+
+
+def refusal(error: BaseException) -> str | None:
+    """Why a task could not start its agent, if that is what ended the stage."""
+    found = re.findall(f"{_MARKER}(.*?){_MARKER}", str(error))
+    return found[-1] if found else None
+
+
+def explain(error: BaseException) -> str:
+    """Spark's own reason, without the JVM's stack."""
+    text = str(error)
+    if versions := re.search(r"Python in worker has different version.*", text):
+        return f"Spark says: {versions[0].rstrip('.')}"
+    if refused := re.search(r'(?m)^\tdetails = "(.+?)"?$', text):  # by a gateway, in gRPC's own form
+        text = refused[1]
+    lines = [line.strip() for line in text.splitlines() if line.strip() and not line.startswith("\t")]
+    raised = [line for line in lines if re.match(r"[\w.]+(Error|Exception): ", line) and "apache" not in line]
+    aborted = [line.partition("stage failure: ")[2] for line in lines if "stage failure: " in line]
+    said = (raised or aborted or [" ".join(lines[:2]) or type(error).__name__])[0]
+    return refusal(error) or f"Spark says: {said[:600].rstrip('.')}"
