@@ -39,12 +39,12 @@ class Swarm(RemoteEngine):
 
     events: str = os.devnull
     secure: bool = True  # False: plain streams, as the engines have that bring their own encryption
-    _lingers: ClassVar[bool] = False
+    shares_pool: ClassVar[bool] = False
 
-    def _nodes(self, options, env):
+    def plan(self, options, env):
         return requested_nodes(options, options.workers_per_node)
 
-    def _open(self):
+    def open(self):
         children = []
 
         def place(seats):
@@ -88,15 +88,15 @@ class Agent:
         if not isinstance(order, m.AttemptMessage):
             return
         send, key = self.link.send, (order.job, order.attempt)
-        if isinstance(order, m.Survey):
-            send(m.Surveyed(*key, {each.token: dict.fromkeys(each.addresses, "") for each in order.beacons}))
+        if isinstance(order, m.Probe):
+            send(m.Probed(*key, {each.token: dict.fromkeys(each.addresses, "") for each in order.beacons}))
         elif isinstance(order, m.Prepare):
             self.key, self.ranks, self.room = key, [], order.window
-            send(m.Want(*key, self.host, f"/tmp/{self.host}", []))
+            send(m.MissingFiles(*key, self.host, f"/tmp/{self.host}", []))
             send(m.Ready(*key, 1, 29500 if order.store_host else 0))
         elif isinstance(order, m.Start):
             self.start(order)
-        elif isinstance(order, m.Taken):
+        elif isinstance(order, m.WindowUpdate):
             self.room += order.size
             self.flood()
         elif isinstance(order, m.Poll):

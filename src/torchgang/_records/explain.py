@@ -12,7 +12,7 @@ from pathlib import Path
 
 from torchgang._control.plans import Report
 from torchgang._control.restarts import RESIZE
-from torchgang._worker.stacks import LIBRARY
+from torchgang._protocol.stacks import LIBRARY
 
 _MOST_LINES = 24
 _MOST_ATTEMPTS = 12

@@ -15,7 +15,7 @@ import types
 import warnings
 from typing import Any
 
-from torchgang._worker.stacks import LIBRARY
+from torchgang._protocol.stacks import LIBRARY
 
 # A copy of these would not be what the process's own functions use.
 _PROCESS_WIDE = {

@@ -1,8 +1,8 @@
 """A working folder for each trial on the caller's own machine, so that none sees another's files.
 
 As on a node, the project lies at its whole path below a root, and `..` means what it did. Code and small
-files are copies from the start of the search. The rest are links, which `_worker/targets/links.py` replaces before
-a write.
+files are copies from the start of the search. The rest are links, which
+`_worker/targets/links.py` replaces before a write.
 """
 
 from __future__ import annotations

@@ -16,9 +16,9 @@ from types import FrameType
 from typing import Any
 
 from torchgang._protocol.messages import Message, Poll, Polled, View
+from torchgang._protocol.stacks import Line, describe
 from torchgang._worker import checkpoints
 from torchgang._worker.channel import DUMP, Channel
-from torchgang._worker.stacks import Line, describe
 
 _WAITING_IN = os.path.join("torch", "distributed", "distributed_c10d.py")
 # Functions that wait for the other ranks in native code, by the end of their file's path.

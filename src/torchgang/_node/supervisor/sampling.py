@@ -9,8 +9,8 @@ from dataclasses import replace
 from torchgang._node.supervisor.stopping import Worker
 from torchgang._os import process_tree
 from torchgang._os.reactor import Reactor, Timer
+from torchgang._protocol import stacks
 from torchgang._protocol.messages import Poll, Polled, View
-from torchgang._worker import stacks
 from torchgang._worker.channel import DUMP
 
 _ANSWER_TIME, _DUMP_TIME = 1.0, 0.25

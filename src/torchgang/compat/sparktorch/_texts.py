@@ -16,8 +16,8 @@ from typing import Any
 
 from pyspark import cloudpickle
 
+from torchgang._protocol.stacks import LIBRARY
 from torchgang._spec.errors import UsageError
-from torchgang._worker.stacks import LIBRARY
 
 _MODEL, _RECIPE = "torchgang model 1\n", "torchgang recipe 1\n"
 _lock = threading.Lock()
