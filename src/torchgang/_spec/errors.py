@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -78,7 +80,23 @@ def require(module: str, user: str, extra: str) -> Any:
 
 def warn(text: str) -> None:
     """At the user's own line, however deep in torchgang this is called."""
-    frame, level, own = sys._getframe(), 1, os.path.dirname(__file__) + os.sep
+    frame, level, own = sys._getframe(), 1, os.path.dirname(os.path.dirname(__file__)) + os.sep
     while frame.f_back and frame.f_code.co_filename.startswith(own):
         frame, level = frame.f_back, level + 1
     warnings.warn(text, RuntimeWarning, stacklevel=level)
+
+
+def log_error(action: str) -> None:
+    """Log the exception that is being handled, for whoever debugs torchgang."""
+    import logging  # slow to import, and seldom needed
+
+    logging.getLogger("torchgang").debug("Could not %s", action, exc_info=True)
+
+
+@contextlib.contextmanager
+def logged(action: str) -> Iterator[None]:
+    """Survive any error of code that is not ours, and log it."""
+    try:
+        yield
+    except Exception:
+        log_error(action)
