@@ -83,7 +83,7 @@ def search() -> None:
     best = {}
 
     def ours(on: str) -> None:
-        gang = tg.Gang(2, on=on, env={"FIRST_RUN": os.urandom(4).hex()})  # so that no template is warm
+        gang = tg.Gang(2, on=on, env={"FIRST_RUN": os.urandom(4).hex()})  # so that no fork server is warm
         study = gang.tune(
             workloads.digits, GRID, maximize=True, sampler="grid", fixed=data, parallel=1, show="nothing"
         )

@@ -66,7 +66,7 @@ def sum_of_ranks(offset=1):
 
 
 def lineage():
-    """The ids of a warm worker's supervisor, template and agent."""
+    """The ids of a warm worker's supervisor, fork server and agent."""
     supervisor = psutil.Process().parent()
     return supervisor.pid, supervisor.ppid(), supervisor.parent().ppid()
 

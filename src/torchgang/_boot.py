@@ -16,11 +16,11 @@ _ROLES = {
     "head": "torchgang._client.detached.head",
     "pod-head": "torchgang._client.detached.mirror",
     "kubernetes-janitor": "torchgang.engines._kubernetes.api",
-    "template": "torchgang._node.forkserver.server",
+    "forkserver": "torchgang._node.forkserver.server",
     "supervisor": "torchgang._node.supervisor.main",
     "store": "torchgang._node.supervisor.store",
     "worker": "torchgang._worker.entry",
-    "guest": "torchgang._worker.elastic.guest",
+    "elastic-worker": "torchgang._worker.elastic.worker",
 }
 
 

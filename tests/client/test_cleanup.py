@@ -55,9 +55,9 @@ def assert_gone(processes, port):
 
 
 @pytest.mark.parametrize("warm", [True, False], ids=["warm", "fresh"])
-@pytest.mark.parametrize("ending", ["success", "failure", "cancel", "supervisor", "template", "agent"])
+@pytest.mark.parametrize("ending", ["success", "failure", "cancel", "supervisor", "forkserver", "agent"])
 def test_nothing_of_the_job_is_left_and_a_rerun_works(write, ending, warm):
-    if ending == "template" and not warm:
+    if ending == "forkserver" and not warm:
         ending = "store"
     gang = tg.Gang(workers=2, warm=warm)
     job = gang.submit(write("messy.py", MESSY))
@@ -75,7 +75,7 @@ def test_nothing_of_the_job_is_left_and_a_rerun_works(write, ending, warm):
         next(child for child in supervisor.children() if "store" in child.cmdline()).kill()
     else:
         above = supervisor.parents()
-        {"supervisor": supervisor, "template": above[0], "agent": above[1 if warm else 0]}[ending].kill()
+        {"supervisor": supervisor, "forkserver": above[0], "agent": above[1 if warm else 0]}[ending].kill()
     assert_gone(processes, port)
 
     expected = {"success": "succeeded", "cancel": "cancelled"}.get(ending, "failed")
@@ -87,7 +87,7 @@ def test_nothing_of_the_job_is_left_and_a_rerun_works(write, ending, warm):
     assert gang.run(lambda: "again") == "again"
 
 
-@pytest.mark.parametrize("victim", [1, 2], ids=["template", "agent"])
+@pytest.mark.parametrize("victim", [1, 2], ids=["forkserver", "agent"])
 @pytest.mark.slow
 def test_a_run_right_after_an_idle_process_is_killed(victim):
     gang = tg.Gang(workers=2)

@@ -208,7 +208,7 @@ def test_a_job_can_be_watched_and_cancelled():
 
 
 def test_a_job_can_be_cancelled_before_it_starts():
-    job = two.options(env={"ONLY_HERE": "so that no template is ready"}).submit(Path("ran").touch)
+    job = two.options(env={"ONLY_HERE": "so that no fork server is ready"}).submit(Path("ran").touch)
     job.cancel()
     assert job.status().state == "cancelled" and not Path("ran").exists()
 

@@ -104,7 +104,7 @@ def test_each_job_is_a_run_with_its_outcome_and_no_secret(mlflow):
 def test_a_search_has_nested_runs_and_stays_warm(mlflow):
     def trial(lr):
         train(lr, fails=lr == 2)
-        return {"loss": lr, "template": int(Path(f"/proc/{os.getppid()}/stat").read_text().split()[3])}
+        return {"loss": lr, "server": int(Path(f"/proc/{os.getppid()}/stat").read_text().split()[3])}
 
     gang = tg.Gang(1, log_to=["mlflow", "tensorboard"])
     study = gang.tune(trial, {"lr": [1, 2, 3]}, minimize="loss", sampler="grid", parallel=1, show="nothing")
@@ -116,7 +116,7 @@ def test_a_search_has_nested_runs_and_stays_warm(mlflow):
         "2": "FAILED",
         "3": "FINISHED",
     }
-    assert len({trial.metrics["template"] for trial in study.trials if trial.state == "succeeded"}) == 1
+    assert len({trial.metrics["server"] for trial in study.trials if trial.state == "succeeded"}) == 1
     (folder,) = Path("runs").iterdir()
     assert events(folder / f"trial-{study.best_trial.number}")[1:] == ({"lr": 1}, "succeeded")
 

@@ -22,7 +22,7 @@ def announce():
 
 
 def processes(attempt, rank, workers=2):
-    """The worker, its supervisor, its template and its agent."""
+    """The worker, its supervisor, its fork server and its agent."""
     wait_for_files(*(f"{attempt}-{other}" for other in range(workers)))
     return json.loads(Path(f"{attempt}-{rank}").read_text())
 
@@ -76,8 +76,8 @@ def test_fifty_restarts_leave_no_more_memory_or_descriptors():
         attempt, total = tg.context().attempt, sum_of_ranks()
         assert (tg.load_checkpoint() or 0) == attempt or rank()
         if attempt in (10, 50) and rank() == 0:
-            _, template, agent = map(psutil.Process, lineage())
-            used = [(each.num_fds(), each.memory_info().rss) for each in (template, agent, agent.parent())]
+            _, server, agent = map(psutil.Process, lineage())
+            used = [(each.num_fds(), each.memory_info().rss) for each in (server, agent, agent.parent())]
             Path(f"used-{attempt}").write_text(json.dumps(used))
         tg.save_checkpoint(attempt + 1)
         assert attempt == 50 or rank()

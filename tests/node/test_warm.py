@@ -21,7 +21,7 @@ import torchgang as tg
 two = tg.Gang(workers=2)
 
 
-def test_runs_share_a_template_but_no_process_or_state(trains):
+def test_runs_share_a_fork_server_but_no_process_or_state(trains):
     def look():
         seen, torch.left_behind = hasattr(torch, "left_behind"), True
         return os.getpid(), lineage()[1], seen, "torch._dynamo" in sys.modules
@@ -31,7 +31,7 @@ def test_runs_share_a_template_but_no_process_or_state(trains):
     assert second[2:] == (False, True)
 
 
-def test_the_template_imports_what_it_is_told_to(monkeypatch):
+def test_the_fork_server_imports_what_it_is_told_to(monkeypatch):
     monkeypatch.setenv("TORCHGANG_PRELOAD", "no_such_package, colorsys")
     assert two.run(lambda: ("colorsys" in sys.modules, "torch._dynamo" in sys.modules)) == (True, False)
 
@@ -45,7 +45,7 @@ def test_every_worker_draws_its_own_random_numbers():
 
 
 def test_whatever_the_caller_has_done_with_torch(trains):
-    template = two.run(lineage)[1]
+    server = two.run(lineage)[1]
     model = torch.nn.Linear(500, 500)
     model(torch.ones(500, 500)).sum().backward()
     torch.optim.Adam(model.parameters()).step()
@@ -58,7 +58,7 @@ def test_whatever_the_caller_has_done_with_torch(trains):
         return sum_of_ranks(), torch.is_grad_enabled(), lineage()[1]
 
     with torch.no_grad():
-        assert two.run(train) == (3, True, template)
+        assert two.run(train) == (3, True, server)
 
 
 def test_variables_read_at_import_take_effect(monkeypatch):
@@ -95,18 +95,18 @@ def test_an_edit_shows_in_the_next_run(write, monkeypatch, tmp_path):
 
 
 def test_an_install_shows_in_the_next_run(write, monkeypatch, tmp_path):
-    """Torch imports tqdm, so the template holds the old one."""
+    """Torch imports tqdm, so the fork server holds the old one."""
     assert two.run(lambda: "tqdm" in sys.modules)
     (tmp_path / "site").mkdir()
     monkeypatch.syspath_prepend(tmp_path / "site")
     before = two.run(lineage)[1]
     shutil.copytree(Path(importlib.import_module("tqdm").__file__).parent, tmp_path / "site/tqdm")
     write("site/tqdm-99.dist-info/METADATA", "Name: tqdm\nVersion: 99\n")
-    template, source = two.run(lambda: (lineage()[1], sys.modules["tqdm"].__file__))
-    assert template != before and source.startswith(str(tmp_path))
+    server, source = two.run(lambda: (lineage()[1], sys.modules["tqdm"].__file__))
+    assert server != before and source.startswith(str(tmp_path))
 
 
-def test_a_users_module_shadows_one_that_the_template_has_loaded(write, monkeypatch, tmp_path):
+def test_a_users_module_shadows_one_that_the_fork_server_has_loaded(write, monkeypatch, tmp_path):
     write("sympy.py", "MINE = True")
     monkeypatch.syspath_prepend(tmp_path)
     assert two.run(lambda: __import__("sympy").MINE)
@@ -166,17 +166,17 @@ def test_nothing_is_lost_at_exit(write, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_the_template_never_asks_about_cuda(write, tmp_path):
+def test_the_fork_server_never_asks_about_cuda(write, tmp_path):
     """Every call that would initialise CUDA in a CUDA build is recorded, in any build."""
     write(
         "spy/sitecustomize.py",
         f"""
         import os, sys
-        if sys.argv[1:2] == ["template"]:
-            calls, template = {str(tmp_path / "calls")!r}, os.getpid()
+        if sys.argv[1:2] == ["forkserver"]:
+            calls, server = {str(tmp_path / "calls")!r}, os.getpid()
             open(calls, "w").close()
             def spy(frame, event, arg):
-                if os.getpid() != template:
+                if os.getpid() != server:
                     sys.settrace(None)
                 code = frame.f_code
                 if code.co_name in ("is_available", "_lazy_init", "device_count", "current_device"):

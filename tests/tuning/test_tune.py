@@ -23,7 +23,7 @@ single = tg.Gang(1, cpus_per_worker=1)
 
 @pytest.fixture(autouse=True)
 def _shared_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("OLDPWD", str(tmp_path))  # any other variable would need a new template
+    monkeypatch.setenv("OLDPWD", str(tmp_path))  # any other variable would need a new fork server
 
 
 def shared():

@@ -25,7 +25,7 @@ from torchgang._client.targets import resolve
 from torchgang._records.feed import NOTICE, Piece
 from torchgang._spec.errors import Error, PlacementError
 from torchgang._spec.options import JobOptions, State, show_size
-from torchgang._worker import checkup
+from torchgang._worker.targets import checkup
 from torchgang.engines import Engine
 
 _START_TIMEOUT = 60.0

@@ -1,1 +1,1 @@
-"""What runs on a node: the agent, its templates, and a supervisor for each attempt."""
+"""What runs on a node: the agent, its fork servers, and a supervisor for each attempt."""

@@ -20,7 +20,7 @@ from torchgang._worker import carried, gpu
 from torchgang._worker.channel import Channel, current
 
 if TYPE_CHECKING:
-    from torchgang._worker.elastic.guest_link import GuestLink
+    from torchgang._worker.elastic.link import GuestLink
 
 # For the watcher.
 busy = waiting_for_peers = False

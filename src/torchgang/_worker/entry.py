@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from torchgang._protocol.messages import EXCEPTION, Assignment, Failed, Finished, UsesCuda
-from torchgang._worker import checkpoints, failures, gpu, group, imports, leaving, stops, watch
+from torchgang._worker import checkpoints, failures, gpu, group, imports, shutdown, stops, watch
 from torchgang._worker.channel import Channel, receive_assignment
 from torchgang._worker.patches import pytorch
 from torchgang._worker.targets import links, scripts, warm
@@ -39,7 +39,7 @@ def run_warm(assignment: Assignment, fd: int, env: Mapping[str, str]) -> NoRetur
 
 
 def _leave(channel: Channel) -> NoReturn:
-    leaving.wind_down(wait_for_threads=True)
+    shutdown.wind_down(wait_for_threads=True)
     if channel.mine:
         channel.send(Finished(*channel.key, channel.rank))
         if _in_a_group():
@@ -57,7 +57,7 @@ def _keep_serving(channel: Channel) -> None:
     if channel.mine and channel.assignment.program.backend == "rpc":
         channel.send(Finished(*channel.key, channel.rank))
         channel.wait_for_release(None)
-        leaving.wind_down(wait_for_threads=False)
+        shutdown.wind_down(wait_for_threads=False)
         os._exit(0)
 
 
@@ -91,7 +91,7 @@ def _run_target(channel: Channel) -> None:
 def _run(channel: Channel) -> None:
     """Returns only if the target has ended well."""
     assignment = channel.assignment
-    leaving.mark_start()
+    shutdown.mark_start()
     faulthandler.enable(file=2)
     channel.listen([stops.hear, checkpoints.hear, watch.Watcher(channel).hear])
     pytorch.install(store_port=os.environ.get("MASTER_PORT") if "RANK" in assignment.worker.env else None)
@@ -121,5 +121,5 @@ def _run(channel: Channel) -> None:
             )
             failures.send_exception(error, channel.writer(EXCEPTION))
         failures.call_users_hook(error)
-    leaving.wind_down(wait_for_threads=False)
+    shutdown.wind_down(wait_for_threads=False)
     os._exit(code)

@@ -15,7 +15,7 @@ from typing import NoReturn
 from torchgang._os.processes import BOOT
 from torchgang._protocol.messages import Failure
 from torchgang._spec.options import show_size
-from torchgang._worker import leaving
+from torchgang._worker import shutdown
 from torchgang._worker.patches import frameworks
 
 _OWN_CODE = (os.path.join(os.path.dirname(BOOT), "_"), "<frozen runpy>")
@@ -128,5 +128,5 @@ def leave_as_python_would(error: BaseException) -> NoReturn:
         sys.excepthook(type(error), error, error.__traceback__)
     elif not isinstance(error.code, int):
         print(error.code, file=sys.stderr)
-    leaving.wind_down(wait_for_threads=False)
+    shutdown.wind_down(wait_for_threads=False)
     os._exit(exit_code(error))

@@ -1,4 +1,4 @@
-"""The agent's templates, and the rule for when one may serve a job."""
+"""The agent's fork servers, and the rule for when one may serve a job."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from torchgang._protocol.messages import Prepare
 
 _MOST_IDLE = 3
 # These change often, or as a side effect of an import in the caller, and mean nothing to the
-# template's own imports. Workers still get the job's values.
+# fork server's own imports. Workers still get the job's values.
 _HARMLESS = frozenset(
     {
         "_",
@@ -70,10 +70,10 @@ class ForkServer:
         self._set_by_imports: dict[str, str] = {}
         with theirs:
             library_path = (folder for folder, _ in installed)
-            self.pid = spawn(command("template", os.getpid(), theirs.fileno(), *library_path), env, theirs)
+            self.pid = spawn(command("forkserver", os.getpid(), theirs.fileno(), *library_path), env, theirs)
 
     def suits(self, env: Mapping[str, str], installed: Installed) -> bool:
-        """Whether importing torch in `env` would give what this template has."""
+        """Whether importing torch in `env` would give what this fork server has."""
         differing = {name for name in {*env, *self._env} if env.get(name) != self._env.get(name)} - _HARMLESS
         differing = {
             name for name in differing if not name.startswith(("MLFLOW_", "_MLFLOW_", "DATABRICKS_"))
@@ -83,12 +83,12 @@ class ForkServer:
         )
 
     def fork_supervisor(self, link: socket.socket) -> None:
-        # If the template is dead, the link closes unanswered, which the agent handles.
+        # If the fork server is dead, the link closes unanswered, which the agent handles.
         with contextlib.suppress(OSError):
             socket.send_fds(self.connection, [b"k"], [link.fileno()])
 
     def listen(self) -> bool:
-        """Take what the template has said. Returns False if it is gone."""
+        """Take what the fork server has said. Returns False if it is gone."""
         try:
             data = self.connection.recv(65536)
         except OSError:
@@ -106,7 +106,7 @@ class ForkServers:
         self._by_last_use: list[ForkServer] = []
 
     def pids(self) -> set[int]:
-        return {template.pid for template in self._by_last_use}
+        return {server.pid for server in self._by_last_use}
 
     def choose(self, order: Prepare, in_use: list[ForkServer | None]) -> ForkServer:
         python_path = order.env.get("PYTHONPATH", "").split(os.pathsep) if "PYTHONPATH" in order.env else []
@@ -124,18 +124,18 @@ class ForkServers:
         self._by_last_use.append(chosen)
         return chosen
 
-    def end(self, template: ForkServer) -> None:
-        if template in self._by_last_use:
-            self._by_last_use.remove(template)
-            self._reactor.watch(template.connection.fileno())
-            template.connection.close()
-            process_tree.send([template.pid], signal.SIGKILL)
+    def end(self, server: ForkServer) -> None:
+        if server in self._by_last_use:
+            self._by_last_use.remove(server)
+            self._reactor.watch(server.connection.fileno())
+            server.connection.close()
+            process_tree.send([server.pid], signal.SIGKILL)
 
     def end_all(self) -> None:
-        for template in list(self._by_last_use):
-            self.end(template)
+        for server in list(self._by_last_use):
+            self.end(server)
 
-    def _listen_to(self, template: ForkServer) -> None:
-        if not template.listen():
-            self.end(template)
-            self._on_death(template)
+    def _listen_to(self, server: ForkServer) -> None:
+        if not server.listen():
+            self.end(server)
+            self._on_death(server)

@@ -27,7 +27,7 @@ from torchgang._worker.stops import NOTICES
 
 _PRELOADED = "torch._dynamo"  # the first optimizer imports it, which takes as long as torch itself
 _OPTIONAL = ("numpy.random", "torchgang._serialize.values", "torchgang._worker.targets.functions")
-_SKIPPED = "TORCHGANG_SKIPPED_PRELOADS"  # from a template to the one that takes its place
+_SKIPPED = "TORCHGANG_SKIPPED_PRELOADS"  # from a fork server to the one that takes its place
 
 
 def _preload(library_path: list[str], skipped: Sequence[str]) -> str | None:
@@ -37,7 +37,7 @@ def _preload(library_path: list[str], skipped: Sequence[str]) -> str | None:
     gc.disable()  # there is nothing to collect yet, and looking costs a tenth of the time
     importlib.import_module("torch.distributed").TCPStore  # noqa: B018 (absent from some builds)
     if cuda_has_started():
-        sys.exit("CUDA has started with torch")  # the agent then does without a template
+        sys.exit("CUDA has started with torch")  # the agent then does without a fork server
     for name in (*os.environ.get("TORCHGANG_PRELOAD", _PRELOADED).replace(",", " ").split(), *_OPTIONAL):
         with contextlib.suppress(Exception):
             if name not in skipped:

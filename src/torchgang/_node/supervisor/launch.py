@@ -25,7 +25,7 @@ class Launch:
     stdout: int
     stderr: int
     channel: int
-    library_fds: set[int]  # opened by the template's imports, and so to be kept
+    library_fds: set[int]  # opened by the fork server's imports, and so to be kept
     warm: bool
 
 

@@ -2,7 +2,7 @@
 
 Every process that the attempt starts stays below its supervisor, so jobs that share an agent are
 cleaned up apart. And as the supervisor is a process of its own, it can still do that when the agent
-or the template has been killed.
+or the fork server has been killed.
 """
 
 from __future__ import annotations
@@ -75,7 +75,7 @@ class Supervisor:
     _stopper: Stopper
 
     def __init__(self, fd: int, preloaded: Mapping[str, str] | None, remark: str) -> None:
-        """`preloaded` is None outside a template, else the variables that its imports have set."""
+        """`preloaded` is None outside a fork server, else the variables that its imports have set."""
         self._preloaded, self._remark = preloaded, remark
         self._library_fds = process_tree.open_descriptors() - {fd}
         self._reactor = Reactor()

@@ -12,7 +12,7 @@ from typing import Any
 
 from torchgang._os.processes import BOOT, describe_exit
 from torchgang._protocol.messages import Failed, Failure, ProtocolError, decode
-from torchgang._worker.elastic import guest_link
+from torchgang._worker.elastic import link
 
 _SPEAK_AFTER = 1.5
 
@@ -36,7 +36,7 @@ def run_agent(
             options.module = options.run_path = options.no_python = False
             options.training_script, options.training_script_args = (
                 BOOT,
-                ["guest", reports, kind, name, *args],
+                ["elastic-worker", reports, kind, name, *args],
             )
         _watch_starts(reports, waiting, relay)
         try:
@@ -70,9 +70,7 @@ def _watch_starts(reports: str, waiting: str | None, relay: Any) -> None:
             if spec.rdzv_handler.get_backend() == "static"
             else 0
         )
-        relay.begin(
-            guest_link.address(reports), worker_group.store, worker_group.group_rank, workers, restarts
-        )
+        relay.begin(link.address(reports), worker_group.store, worker_group.group_rank, workers, restarts)
         return original(agent, worker_group)
 
     LocalElasticAgent._start_workers = start_workers

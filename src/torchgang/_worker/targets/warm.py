@@ -1,4 +1,4 @@
-"""Making a fork of the template behave like a new process."""
+"""Making a fork of the fork server behave like a new process."""
 
 from __future__ import annotations
 
@@ -42,14 +42,14 @@ def freshen(env: Mapping[str, str]) -> None:
         del os.environ[name]
     os.environ.update({name: value for name, value in env.items() if os.environ.get(name) != value})
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    # The template resolved relative PYTHONPATH entries against its own folder.
+    # The fork server resolved relative PYTHONPATH entries against its own folder.
     python_path = env["PYTHONPATH"].split(os.pathsep) if env.get("PYTHONPATH") else []
     stale = {os.path.normpath(os.path.join("/", entry)) for entry in python_path}
     sys.path[:] = [*map(os.path.abspath, python_path), *(entry for entry in sys.path if entry not in stale)]
     importlib.invalidate_caches()
     imports.distrust_recent_bytecode()
     sys.modules["torch"].default_generator.seed()
-    # Up to torch 2.3 it remembers the count that the template saw, with other GPUs visible.
+    # Up to torch 2.3 it remembers the count that the fork server saw, with other GPUs visible.
     getattr(sys.modules["torch"].cuda.device_count, "cache_clear", lambda: None)()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()

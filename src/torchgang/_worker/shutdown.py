@@ -38,7 +38,7 @@ def wind_down(wait_for_threads: bool) -> None:
 def _drop_users_modules() -> None:
     """Libraries stay, because threads of theirs may still be running."""
     installed = (sys.prefix, sys.base_prefix)
-    # Newest first, and no further than the template's, to leave their pages untouched.
+    # Newest first, and no further than the fork server's, to leave their pages untouched.
     for name in reversed(list(sys.modules)):
         if name == __name__:
             break
@@ -51,7 +51,7 @@ def _drop_users_modules() -> None:
 
 
 def _finish_files(action: str) -> None:
-    # The template's objects are frozen, so only what this worker made is looked at.
+    # The fork server's objects are frozen, so only what this worker made is looked at.
     everything = gc.get_objects()
     file_types = {kind for kind in set(map(type, everything)) if _FILE in kind.__mro__}
     files = [item for item in everything if type(item) in file_types]

@@ -10,8 +10,8 @@ import sys
 import time
 
 from torchgang._protocol.messages import Failed, encode
-from torchgang._worker import checkpoints, failures, leaving
-from torchgang._worker.elastic.guest_link import GuestLink
+from torchgang._worker import checkpoints, failures, shutdown
+from torchgang._worker.elastic.link import GuestLink
 from torchgang._worker.patches import pytorch
 from torchgang._worker.targets import scripts
 
@@ -20,7 +20,7 @@ def main(args: list[str]) -> None:
     reports, kind, name, *script_args = args
     pid, rank = os.getpid(), int(os.environ["RANK"])
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-    leaving.mark_start()
+    shutdown.mark_start()
     checkpoints.guest = GuestLink(reports, rank, attempt, checkpoints.hear)
     faulthandler.enable(file=2)
     pytorch.install(store_port=os.environ["MASTER_PORT"])
@@ -40,5 +40,5 @@ def main(args: list[str]) -> None:
         with contextlib.suppress(OSError), open(f"{reports}/{time.monotonic_ns():020}-{rank}", "wb") as file:
             file.write(encode(report))
         failures.call_users_hook(error)
-        leaving.wind_down(wait_for_threads=False)
+        shutdown.wind_down(wait_for_threads=False)
         os._exit(failures.exit_code(error))

@@ -18,7 +18,7 @@ from torchgang._worker.checkpoints import load_checkpoint, save_checkpoint
 from torchgang._worker.context import context
 from torchgang._worker.group import join_group
 
-PATIENCE = 15.0
+TIMEOUT = 15.0
 _CPU_BYTES, _GPU_BYTES = 8 << 20, 128 << 20
 _MEASURING_TIME = 0.5
 _NVIDIA = "0x10de"
@@ -82,7 +82,7 @@ def _try_gpus(torch: Any) -> tuple[list[str], str]:
 
 
 def exercise() -> dict[str, Any]:
-    join_group("auto", datetime.timedelta(seconds=PATIENCE))
+    join_group("auto", datetime.timedelta(seconds=TIMEOUT))
     found = _reduce()
     try:
         return {**found, "device": context().device, "training_problem": _train()}
