@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from shard_support import all_ranks, as_rank, flat, numbered, small_windows
 
 import torchgang as tg
-from torchgang._data import files
+from torchgang._data.sources import files
 
 
 def save(path, table, rows_at_once=5):

@@ -15,7 +15,8 @@ from shard_support import as_rank, flat, ids, numbered, small_windows
 from torch.utils.data import DataLoader, default_collate
 
 import torchgang as tg
-from torchgang._data import part, sources, steps
+from torchgang._data import part, steps
+from torchgang._data.sources import memory
 from torchgang._serialize import tables
 
 VECTOR = pyarrow.struct(
@@ -52,14 +53,14 @@ def test_all_ranks_take_equal_steps_and_the_counts_are_true(counts, size, drop_l
 @given(st.integers(0, 120), st.lists(st.integers(1, 3), min_size=1, max_size=4))
 def test_each_node_is_sent_its_own_rows_and_no_others(tmp_path_factory, rows, nodes):
     with small_windows():
-        sources_ = [sources.open_source(numbered(rows, first), None) for first in (0, 1000)]
+        sources_ = [memory.open_table(numbered(rows, first), None) for first in (0, 1000)]
         sent = [tables.Table(0, *reversed(source.whole())) for source in sources_]
     path, ranks, found = tmp_path_factory.getbasetemp() / "node", sum(nodes), []
     for number in range(len(nodes)):
         own = range(sum(nodes[:number]), sum(nodes[: number + 1]))
         path.write_bytes(b"".join(flat(tables.for_node(table, own, ranks, True) for table in sent)))
         for rank in own:
-            first, second = (part.Part(*tables.find(str(path), table, rank)[:3]) for table in range(2))
+            first, second = (part.TablePart(*tables.find(str(path), table, rank)[:3]) for table in range(2))
             mine = first.take(range(first.rows))["id"]
             assert mine.tolist() == as_rank(numbered(rows), rank, ranks)[:]["id"].tolist()
             assert second.take(range(second.rows))["id"].equal(mine + 1000)

@@ -1,7 +1,5 @@
 """The types of column that a shard takes, and what each becomes in a batch."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -163,9 +161,8 @@ def _stored_type(kind: Any) -> Any:
         if in_order and _stored_type(kind.value_type) == kind.value_type:
             return kind
         raise _Unsupported
-    if isinstance(kind, pyarrow.BaseExtensionType) and not kind.extension_name.startswith(
-        ("arrow", "pandas")
-    ):
+    is_extension = isinstance(kind, pyarrow.BaseExtensionType)
+    if is_extension and not kind.extension_name.startswith(("arrow", "pandas")):
         return _stored_type(kind.storage_type)
     if types.is_dictionary(kind):
         return _stored_type(kind.value_type)

@@ -57,7 +57,7 @@ class Epochs:
 
         try:
             for taken, batch in enumerate(batches, 1):  # noqa: B007 (read by `count`)
-                self._steps, self._taken = steps, count
+                self.watch(steps, count)
                 yield batch
         finally:
             taken = None

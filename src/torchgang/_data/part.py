@@ -1,7 +1,5 @@
 """A rank's rows, in a mapped file. They are read a window at a time, so memory does not grow with them."""
 
-from __future__ import annotations
-
 import bisect
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,7 +18,7 @@ _RUNS_AT_ONCE = 64  # the system maps far more than a run's own pages
 Batch = dict[str, Any]
 
 
-class Part:
+class TablePart:
     def __init__(self, path: str, start: int = 0, size: int | None = None) -> None:
         """The file has an Arrow stream at `start`, in a `stored_schema`."""
         self._file = open(path, "rb")  # noqa: SIM115 (closed with the part)
@@ -39,7 +37,7 @@ class Part:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a DataLoader's children, where they are not forked."""
-        return Part, (f"/proc/{os.getpid()}/fd/{self._file.fileno()}", *self._place)
+        return TablePart, (f"/proc/{os.getpid()}/fd/{self._file.fileno()}", *self._place)
 
     def __del__(self) -> None:
         if hasattr(self, "_file"):
@@ -83,8 +81,7 @@ class Part:
                     name: columns.picker(window.column(name), self._shapes[name]) for name in self._readable
                 }
                 chosen = order[:size]
-                batch = {name: pick(chosen) for name, pick in pickers.items()}
-                yield self._completed(batch) if self._problems else batch
+                yield self._completed({name: pick(chosen) for name, pick in pickers.items()})
             order = order[size:]
 
     def _completed(self, batch: Batch) -> Batch:
@@ -113,9 +110,8 @@ class Part:
                 ]
 
     def _copied(self, runs: Sequence[range]) -> Any:
-        (batch,) = (
-            pyarrow.Table.from_batches(self._slices(runs, self._readable)).combine_chunks().to_batches()
-        )
+        table = pyarrow.Table.from_batches(self._slices(runs, self._readable))
+        (batch,) = table.combine_chunks().to_batches()
         self._stream.let_go()
         return batch
 

@@ -1,7 +1,5 @@
 """Columns that cannot be read. Each is an error only for the code that reads it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, NoReturn
 

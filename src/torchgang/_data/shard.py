@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import itertools
 import multiprocessing.context
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
-from torchgang._data import hugging_face, lightning, loaders, steps
+from torchgang._data import steps
 from torchgang._data.epochs import Epochs
 from torchgang._data.refusals import Guarded, Unreadable
 from torchgang._spec.errors import Error, UsageError, require
 from torchgang._spec.options import refuse, whole
 
 if TYPE_CHECKING:
-    from torchgang._data.frames import Frame
-    from torchgang._data.opening import Opened
-    from torchgang._data.sources import Source
+    from torchgang._data.opening import OpenShard
+    from torchgang._data.sources.base import Source
+    from torchgang._data.sources.frames import Frame
 
 _ROWS_AT_ONCE = 64
+_Item = TypeVar("_Item")
 
 
 def shard(data: Any, /, columns: Sequence[str] | None = None) -> Shard:
@@ -38,17 +40,21 @@ def shard(data: Any, /, columns: Sequence[str] | None = None) -> Shard:
         if not names or len(set(names)) < len(names):
             refuse("columns", columns, "give a list of names, each once")
         columns = list(map(str, names))
-    from torchgang._data import files, frames, sources
+    from torchgang._data.sources import files, frames, memory
 
     made = Shard()
     if frames.is_frame(data):
         made._source = frames.Frame(data, columns)
     else:
-        made._source = files.open_files(data, columns) or sources.open_source(data, columns)
+        made._source = files.open_files(data, columns) or memory.open_table(data, columns)
     return made
 
 
-class Shard(loaders.Dataset[dict[str, Any]]):
+class Dataset(Generic[_Item]):
+    """Stands in as a base until torch is imported. Only one with the same root can take its place."""
+
+
+class Shard(Dataset[dict[str, Any]]):
     """A worker's part of a table, from `tg.shard`. Its length is that of this rank's rows.
 
     A row or a batch is a dict by column. Numbers, arrays and ML vectors are tensors. In a batch, strings,
@@ -58,16 +64,10 @@ class Shard(loaders.Dataset[dict[str, Any]]):
     __module__ = "torchgang"
 
     _source: Source | Frame | None = None
-    _opened: Opened | None = None
+    _opened: OpenShard | None = None
 
     def __init__(self) -> None:
         self._epochs = Epochs()
-
-    @classmethod
-    def _of(cls, opened: Opened) -> Shard:
-        made = cls()
-        made._take(opened)
-        return made
 
     def __repr__(self) -> str:
         if self._opened is None:
@@ -127,15 +127,14 @@ class Shard(loaders.Dataset[dict[str, Any]]):
             drop_last: Give only full batches, and leave out the other rows.
             seed: For the order.
         """
-        return Batches(
-            self, whole("size", size), bool(drop_last), whole("seed", seed, 0) if shuffle else None
-        )
+        size, order = whole("size", size), whole("seed", seed, 0) if shuffle else None
+        return Batches(self, size, bool(drop_last), order)
 
     def set_epoch(self, epoch: int) -> None:
         """The next shuffled pass has that epoch's order. `tg.load_checkpoint` does this by itself."""
         self._epochs.choose(whole("epoch", epoch, 0))
 
-    def _open(self) -> Opened:
+    def _open(self) -> OpenShard:
         if self._opened is not None:
             return self._opened
         if self._source is None:
@@ -144,7 +143,7 @@ class Shard(loaders.Dataset[dict[str, Any]]):
 
         return self._take(opening.open_here(self._source))
 
-    def _take(self, opened: Opened) -> Opened:
+    def _take(self, opened: OpenShard) -> OpenShard:
         self._opened = opened
         self._epochs.keep_as(f"{sum(opened.counts)}x{len(opened.part.names)}")
         return opened
@@ -157,11 +156,11 @@ class Shard(loaders.Dataset[dict[str, Any]]):
 
     def _read(self, sizes: Iterable[int], key: Sequence[int] | None) -> Iterator[dict[str, Any]]:
         """The children of a DataLoader take turns, as it does with them, so the order is the same."""
-        opened, (child, children, _) = self._open(), loaders.own_turn()
+        opened, (child, children, _) = self._open(), _own_turn()
         turns = (turn % children == child for turn in itertools.count())
         return opened.part.batches(sizes, turns, key and [*key, opened.rank])
 
-    def _settle(self, plan: steps.Plan, how: str) -> None:
+    def _check_plan(self, plan: steps.Plan, how: str) -> None:
         """Refuse an epoch that cannot be, and say once if it does not have every row once."""
         opened = self._open()
         if not plan.steps or not min(opened.counts):
@@ -181,7 +180,14 @@ class Shard(loaders.Dataset[dict[str, Any]]):
             )
 
 
-class Passes(loaders.Dataset[dict[str, Any]]):
+def from_open(opened: OpenShard) -> Shard:
+    """The shard that a worker gets for one in a call."""
+    made = Shard()
+    made._take(opened)
+    return made
+
+
+class Passes(Dataset[dict[str, Any]]):
     """Epochs over a shard, with the same number of batches on every rank.
 
     A rank with fewer rows than another makes its last batches smaller. For Accelerate, which gathers the
@@ -223,7 +229,7 @@ class Passes(loaders.Dataset[dict[str, Any]]):
             yield from self.shard._read(self.sizes(), [self.seed, int(self.given_epoch[0]), 0])
         else:
             # What a child counts is lost with it, so its loader's seed makes the order new.
-            epochs, (_, _, loaders_seed) = self.shard._epochs, loaders.own_turn()
+            epochs, (_, _, loaders_seed) = self.shard._epochs, _own_turn()
             batches = self.shard._read(self.sizes(), [self.seed, epochs.begin(), loaders_seed])
             yield from epochs.follow(batches, self.plan.steps)
 
@@ -238,7 +244,7 @@ class Batches(Passes):
 
     def __init__(self, rows: Shard, size: int, drop_last: bool, seed: int | None) -> None:
         super().__init__(rows, size, drop_last, seed)
-        rows._settle(self.plan, f"batches({size}{', drop_last=True' * drop_last})")
+        rows._check_plan(self.plan, f"batches({size}, drop_last=True)" if drop_last else f"batches({size})")
 
     @property
     def dropped(self) -> int:
@@ -265,7 +271,7 @@ class LoaderRows(Passes):
 
     def __init__(self, rows: Shard, size: int, drop_last: bool, seed: int | None) -> None:
         super().__init__(rows, size, drop_last, seed)
-        rows._settle(self.plan, "a DataLoader")
+        rows._check_plan(self.plan, "a DataLoader")
 
     def __len__(self) -> int:
         """Programs divide by this, so it has no rows that `gather_for_metrics` leaves out."""
@@ -276,15 +282,36 @@ class LoaderRows(Passes):
         return self.shard[index]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return loaders.Rows(map(_rows, self._batches()))
+        return Rows(map(_rows, self._batches()))
+
+
+class Rows(Iterator[Any]):
+    """The rows of batches, which can say where each batch ends."""
+
+    def __init__(self, batches: Iterator[list[Any]]) -> None:
+        self._batches = batches
+        self._left: collections.deque[Any] = collections.deque()
+
+    def left_in_batch(self) -> int:
+        if not self._left:
+            self._left.extend(next(self._batches, ()))
+        return len(self._left)
+
+    def __next__(self) -> Any:
+        if not self._left and not self.left_in_batch():
+            raise StopIteration
+        return self._left.popleft()
+
+
+def _own_turn() -> tuple[int, int, int]:
+    """This child's number among a DataLoader's, how many they are, and a seed that they share."""
+    from torch.utils.data import get_worker_info
+
+    info = get_worker_info()
+    return (0, 1, 0) if info is None else (info.id, info.num_workers, (info.seed - info.id) % 2**64)
 
 
 def _rows(batch: dict[str, Any]) -> list[dict[str, Any]]:
     kind = Guarded if isinstance(batch, Guarded) else dict
     cells = (itertools.repeat(each) if isinstance(each, Unreadable) else each for each in batch.values())
     return [kind(zip(batch, values, strict=True)) for values in zip(*cells, strict=False)]
-
-
-loaders.adapt(Shard, Passes, LoaderRows)
-hugging_face.adapt(Shard, Passes)
-lightning.adapt(Shard, Passes)

@@ -1,7 +1,5 @@
 """Cutting ranks' rows into the same number of batches. It needs no word between the ranks."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

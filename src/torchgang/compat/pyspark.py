@@ -69,7 +69,7 @@ class TorchDistributor:
         if self.local_mode:
             raise UsageError("_train_on_dataframe runs on the executors. Pass local_mode=False.")
         rows = shard(spark_dataframe)
-        from torchgang._data.frames import Frame  # needs pyarrow
+        from torchgang._data.sources.frames import Frame  # needs pyarrow
 
         if not isinstance(frame := rows._source, Frame) or not callable(train_function):
             raise UsageError("_train_on_dataframe takes a function, and then a Spark DataFrame.")

@@ -13,7 +13,7 @@ from torchgang._spec.errors import PlacementError, UsageError
 from torchgang._spec.options import JobOptions
 
 if TYPE_CHECKING:
-    from torchgang._data.frames import Frame
+    from torchgang._data.sources.frames import Frame
     from torchgang.engines._shared.detached import Departure, SchedulerJob
 
 

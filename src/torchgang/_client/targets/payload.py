@@ -27,8 +27,8 @@ from torchgang._spec.errors import UsageError
 from torchgang._worker.targets import restore
 
 if TYPE_CHECKING:
-    from torchgang._data.frames import Frame
-    from torchgang._data.sources import Source
+    from torchgang._data.sources.base import Source
+    from torchgang._data.sources.frames import Frame
 
 _registry_lock = threading.RLock()
 
@@ -101,19 +101,22 @@ class CallPickler(values.Pickler):
         """One that goes to the workers stays as it is."""
 
     def _reduce_shard(self, source: Source | Frame | None) -> tuple[Any, ...]:
-        from torchgang._data import frames, opening
+        from torchgang._data import opening, shard
+        from torchgang._data.sources.frames import Frame
 
         if source is None:
             raise UsageError(
                 "A shard that a worker has got, or a pickle, cannot be passed on. Call tg.shard again."
             )
-        if isinstance(source, frames.Frame):
+        if isinstance(source, Frame):
+            opened = values.Call(opening.open_fed, len(self.frames), source.problems)
             self.frames.append(source)
-            return opening.fed, (len(self.frames) - 1, source.problems)
-        if not source.travels:
-            return opening.read_there, (source,)
-        self.tables.append(source)
-        return opening.sent, (len(self.tables) - 1, source.count())
+        elif source.travels:
+            opened = values.Call(opening.open_sent, len(self.tables), source.count())
+            self.tables.append(source)
+        else:
+            opened = values.Call(opening.open_here, source)
+        return shard.from_open, (opened,)
 
 
 class _Rest:

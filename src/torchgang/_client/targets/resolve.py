@@ -19,8 +19,8 @@ from torchgang._spec.options import JobOptions, Module, check_path
 from torchgang._tracking import parameters
 
 if TYPE_CHECKING:
-    from torchgang._data.frames import Frame
-    from torchgang._data.sources import Source
+    from torchgang._data.sources.base import Source
+    from torchgang._data.sources.frames import Frame
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from torchgang.engines._base import Capabilities
 from torchgang.engines._shared.remote import RemoteEngine, text_option
 
 if TYPE_CHECKING:
-    from torchgang._data.frames import Frame
+    from torchgang._data.sources.frames import Frame
     from torchgang.engines._spark.classic import Classic
     from torchgang.engines._spark.connect import Connect
 

@@ -13,7 +13,7 @@ from torchgang._spec.options import JobOptions
 from torchgang.engines._spark.engine import is_connect
 
 if TYPE_CHECKING:
-    from torchgang._data.frames import Frame
+    from torchgang._data.sources.frames import Frame
 
 
 @dataclass(frozen=True)

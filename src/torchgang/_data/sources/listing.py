@@ -1,7 +1,5 @@
 """Finding the files that a path, a pattern or a URL stands for. All trouble is an `OSError`."""
 
-from __future__ import annotations
-
 import contextlib
 import fnmatch
 import json
@@ -18,6 +16,7 @@ from pyarrow.fs import FileSelector, FileType
 _WILDCARD = re.compile(r"[*?[]")
 _FIRST_BYTES = {b"PAR1": "parquet", b"ARRO": "arrow", b"\xff\xff\xff\xff": "stream"}
 _PARQUET, _ARROW = (".parquet", ".parq", ".pq"), (".arrow", ".arrows", ".feather", ".ipc")
+_READABLE = _PARQUET + _ARROW
 # Skipping one of these, as a README is skipped, could lose rows.
 _OTHER_ROWS = (".csv", ".tsv", ".jsonl", ".ndjson", ".orc", ".avro", ".gz", ".bz2", ".zst", ".zip")
 _MANAGED = {
@@ -28,15 +27,18 @@ _MANAGED = {
 }
 
 
-class File(NamedTuple):
+class DataFile(NamedTuple):
     system: Any
     info: Any
     format: str
     folders: list[str]  # whose names may give columns
 
+    def open(self) -> Any:
+        return self.system.open_input_file(self.info.path)
 
-def find(places: Sequence[str]) -> list[File]:
-    found: list[File] = []
+
+def find(places: Sequence[str]) -> list[DataFile]:
+    found: list[DataFile] = []
     seen: set[str] = set()
     for place in places:
         system, root, pattern = _split(place)
@@ -56,7 +58,7 @@ def find(places: Sequence[str]) -> list[File]:
         _refuse_managed(system, matches, infos)
         for info in infos:
             if kind := _format(system, info, is_named and matches[0].is_file):
-                found.append(File(system, info, kind, info.path[top:].split("/")[:-1]))
+                found.append(DataFile(system, info, kind, info.path[top:].split("/")[:-1]))
     if not found:
         raise OSError("it holds no such files")
     _refuse_copies(found)
@@ -88,13 +90,14 @@ def _matches(system: Any, info: Any, pattern: Sequence[str]) -> Iterator[Any]:
         yield from _matches(system, plain, rest)
     elif name == "**":
         yield from _matches(system, info, rest)
-        for child in system.get_file_info(FileSelector(info.path)) if rest else ():
-            if not _is_hidden(child.base_name):
-                yield from _matches(system, child, pattern)
+        if rest:
+            for child in system.get_file_info(FileSelector(info.path)):
+                if not _is_hidden(child.base_name):
+                    yield from _matches(system, child, pattern)
     elif _WILDCARD.search(name):
         for child in _listed(system, info.path, recursive=False):
             own = child.base_name
-            is_meant = own[0] == name[0] or (own[0] == "_" and name.lower().endswith(_PARQUET + _ARROW))
+            is_meant = own[0] == name[0] or (own[0] == "_" and name.lower().endswith(_READABLE))
             if fnmatch.fnmatchcase(own, name) and (is_meant or not _is_hidden(own)):
                 yield from _matches(system, child, rest)
 
@@ -117,9 +120,7 @@ def _listed(system: Any, folder: str, recursive: bool) -> list[Any]:
         known = {info.path for info in infos}
         for inner in [folder, *(info.path for info in infos if recursive and not info.is_file)]:
             names = os.listdir(inner) if os.path.isdir(inner) else ()
-            paths = {
-                posixpath.join(inner, name) for name in names if name.lower().endswith(_PARQUET + _ARROW)
-            }
+            paths = {posixpath.join(inner, name) for name in names if name.lower().endswith(_READABLE)}
             infos += [pyarrow.fs.FileInfo(path, FileType.File) for path in paths - known]
     return infos
 
@@ -200,8 +201,8 @@ def _format(system: Any, info: Any, is_named: bool) -> str | None:
     return kind
 
 
-def _refuse_copies(files: Sequence[File]) -> None:
-    formats: dict[str, File] = {}
+def _refuse_copies(files: Sequence[DataFile]) -> None:
+    formats: dict[str, DataFile] = {}
     for file in files:
         other = formats.setdefault(posixpath.splitext(file.info.path)[0], file)
         if other.format != file.format:

@@ -1,100 +1,39 @@
-"""What every source of rows can do, and tables in memory as one."""
-
-from __future__ import annotations
+"""Tables that the caller holds or can stream, as a source: pandas, Arrow and Hugging Face datasets."""
 
 import contextlib
 import functools
-import threading
-from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import pyarrow
 
 from torchgang._data import columns, refusals
-from torchgang._data.spool import Piece, digest, spool
-from torchgang._serialize.tables import Deal, Layout
+from torchgang._data.sources.base import ROWS_AT_ONCE, Source, checked, chosen, numbered, readable
+from torchgang._data.spool import Piece, spool
+from torchgang._serialize.tables import Deal
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import suggest
-
-_ROWS_AT_ONCE = 4096
-
-
-class Source:
-    """Rows that can be read by their numbers."""
-
-    travels = True  # False: each worker reads its own
-
-    def __init__(self, strict: bool) -> None:
-        self._strict = strict  # the user has named the columns, and so will read them all
-        self._lock = threading.Lock()
-        self._whole: tuple[IO[bytes], Layout] | None = None
-
-    @functools.cached_property
-    def description(self) -> str:
-        """A sample of the data. Stored checkpoints and searches are compared by it, so it may not change."""
-        return self._describe()
-
-    def identity(self) -> str:
-        """Changes whenever the rows that a job would get do."""
-        return self._digest
-
-    @functools.cached_property
-    def _digest(self) -> str:
-        return digest(self.whole()[0])
-
-    def _describe(self) -> str:
-        raise NotImplementedError
-
-    def count(self) -> int:
-        raise NotImplementedError
-
-    def schema(self) -> Any:
-        raise NotImplementedError
-
-    def read(self, deal: Deal, rank: int) -> Iterator[Piece]:
-        """In order. It may leave out batches in which the rank has no row."""
-        raise NotImplementedError
-
-    def deal(self, ranks: int) -> Deal:
-        """For ranks that read the source themselves."""
-        return Deal(self.count(), ranks)
-
-    def spool(self, deal: Deal, rank: int) -> tuple[IO[bytes], Layout]:
-        return spool(self.read(deal, rank), self.schema(), strict=self._strict, hand=(deal, rank))
-
-    def whole(self) -> tuple[IO[bytes], Layout]:
-        """It is read once, however many jobs use it."""
-        with self._lock:
-            self._whole = self._whole or self.spool(Deal(self.count(), 1), 0)
-            return self._whole
-
-    def __del__(self) -> None:
-        if whole := getattr(self, "_whole", None):
-            whole[0].close()
 
 
 class _InMemory(Source):
     def __init__(self, table: Any, strict: bool) -> None:
         super().__init__(strict)
-        self._table, self._schema = table, checked(table.schema, strict)
+        self._table, self.schema = table, checked(table.schema, strict)
 
-    def _describe(self) -> str:
+    @functools.cached_property
+    def description(self) -> str:
         rows = self._table.num_rows
-        table = self._table.select(readable(self._schema))
+        table = self._table.select(readable(self.schema))
         sample = [table.slice(at, 1).to_pylist() for at in range(0, rows, rows // 16 + 1)]
-        return f"{rows} {self._schema} {sample}"
+        return f"{rows} {self.schema} {sample}"
 
     def count(self) -> int:
         return int(self._table.num_rows)
-
-    def schema(self) -> Any:
-        return self._schema
 
     def read(self, deal: Deal, rank: int) -> Iterator[Piece]:
         return numbered(self._table.to_batches())
 
 
-def open_source(data: Any, names: Sequence[str] | None) -> Source:
+def open_table(data: Any, names: Sequence[str] | None) -> Source:
     strict = names is not None
     if hasattr(data, "iloc") and hasattr(data, "columns"):
         labels = list(map(str, data.columns))
@@ -173,36 +112,6 @@ def _from_hugging_face(dataset: Any, names: Sequence[str] | None) -> Any:
     if names is None and shown.get("columns") and not shown.get("output_all_columns"):
         have = shown["columns"]
     schema = pyarrow.schema(map(dataset.features.arrow_schema.field, chosen(have, names)))
-    tables = (table.select(schema.names) for table in dataset.with_format("arrow").iter(_ROWS_AT_ONCE))
+    tables = (table.select(schema.names) for table in dataset.with_format("arrow").iter(ROWS_AT_ONCE))
     batches = (batch for table in tables for batch in table.cast(schema).to_batches())
     return pyarrow.RecordBatchReader.from_batches(schema, batches)
-
-
-def numbered(batches: Iterable[Any], first: int = 0) -> Iterator[Piece]:
-    for batch in batches:
-        yield first, batch
-        first += len(batch)
-
-
-def chosen(have: Sequence[str], names: Sequence[str] | None) -> list[str]:
-    for name in have if names is None else names:
-        if name not in have:
-            raise UsageError(f"columns= names {name!r}, but there is no such column. {suggest(name, have)}")
-        if have.count(name) > 1:
-            refusals.refuse(name, "is there twice. Rename one")
-    if not have:
-        raise UsageError("shard() was given a table with no columns.")
-    return list(have if names is None else names)
-
-
-def checked(schema: Any, strict: bool) -> Any:
-    """The stored schema. Raises `UsageError` if a column that is sure to be read cannot be."""
-    stored = columns.stored_schema(schema)
-    if strict or not readable(stored):
-        refusals.refuse_any(columns.problems(stored))
-    return stored
-
-
-def readable(schema: Any) -> list[str]:
-    problems = columns.problems(schema)
-    return [name for name in schema.names if name not in problems]

@@ -1,8 +1,7 @@
 """Parquet and Arrow files as a source."""
 
-from __future__ import annotations
-
 import contextlib
+import functools
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -12,14 +11,14 @@ import pyarrow
 import pyarrow.dataset
 import pyarrow.parquet
 
-from torchgang._data import columns, folder_keys, listing
-from torchgang._data.sources import Source, checked, chosen, numbered, readable
+from torchgang._data import columns
+from torchgang._data.sources import folder_keys, listing
+from torchgang._data.sources.base import ROWS_AT_ONCE, Source, checked, chosen, numbered, readable
 from torchgang._data.spool import Piece
 from torchgang._serialize.tables import Deal
 from torchgang._spec.errors import UsageError
 from torchgang._spec.options import check_path, without_secrets
 
-_ROWS_AT_ONCE = 4096
 _SMALL_BYTES = 1 << 30  # every rank can afford to read all of it
 _FEWEST_RUNS = 64  # for each rank
 
@@ -38,15 +37,15 @@ def _absolute(place: str) -> str:
     return os.path.abspath(os.path.expanduser(place))
 
 
-class _Opened(NamedTuple):
-    file: listing.File
+class _Inspected(NamedTuple):
+    file: listing.DataFile
     schema: Any
     groups: list[int]  # the rows of each stretch that can be read by itself
     keys: dict[str, str | None]
 
 
 class _Contents(NamedTuple):
-    files: list[_Opened]
+    files: list[_Inspected]
     keys: dict[str, Any]  # each one's value for each file
     schema: Any
 
@@ -55,25 +54,24 @@ class _Files(Source):
     def __init__(self, places: Sequence[str], names: Sequence[str] | None) -> None:
         super().__init__(names is not None)
         self._places, self._names = places, names
-        self._contents: _Contents | None = None
         self.travels = "://" not in places[0]
         if self.travels:
-            self.schema()
-            self._contents = None  # the files may change until they are read
+            self._inspect()  # only as a check: the files may change until they are read
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Files, (self._places, self._names)
 
-    def _describe(self) -> str:
+    @functools.cached_property
+    def description(self) -> str:
         if not self.travels:
             return f"{list(map(without_secrets, self._places))} {self._names}"
-        files, wanted, sample, left = self._open().files, readable(self.schema()), [], 16
+        files, wanted, sample, left = self._contents.files, readable(self.schema), [], 16
         keys = _keys(files, lambda name, texts: folder_keys.guessed(texts))
         kinds = {field.name: field.type for each in files for field in each.schema}
         kinds |= {name: values.type for name, values in keys.items()}
         kinds |= {field.name: field.type for field in files[0].schema}
         with self._explained():
-            for _, batch in self._read(keys, wanted, lambda rows: bool(rows)):
+            for _, batch in self._read(keys, wanted, bool):
                 if len(batch):
                     sample.append(batch.slice(0, left).to_pylist())
                 if (left := left - len(batch)) <= 0:
@@ -93,14 +91,15 @@ class _Files(Source):
         return hashlib.sha256(repr(found).encode()).hexdigest()
 
     def count(self) -> int:
-        return sum(sum(each.groups) for each in self._open().files)
+        return sum(sum(each.groups) for each in self._contents.files)
 
+    @functools.cached_property
     def schema(self) -> Any:
-        return self._open().schema
+        return self._contents.schema
 
     def deal(self, ranks: int) -> Deal:
         """A row group is read whole, so a large table is dealt in runs, which let a rank skip most."""
-        files = self._open().files
+        files = self._contents.files
         groups = sum(len(each.groups) for each in files)
         if ranks == 1 or groups <= _FEWEST_RUNS or sum(each.file.info.size for each in files) <= _SMALL_BYTES:
             return super().deal(ranks)
@@ -109,36 +108,36 @@ class _Files(Source):
 
     def read(self, deal: Deal, rank: int) -> Iterator[Piece]:
         with self._explained():
-            yield from self._read(
-                self._open().keys, self.schema().names, lambda rows: bool(deal.places(rank, rows))
-            )
+            keys, names = self._contents.keys, self.schema.names
+            yield from self._read(keys, names, lambda rows: deal.places(rank, rows))
 
-    def _read(
-        self, keys: dict[str, Any], names: list[str], is_wanted: Callable[[range], bool]
-    ) -> Iterator[Piece]:
-        first, wanted = 0, set(readable(self.schema()))
-        for number, opened in enumerate(self._open().files):
+    def _read(self, keys: dict[str, Any], names: list[str], needs: Callable[[range], Any]) -> Iterator[Piece]:
+        first, wanted = 0, set(readable(self.schema))
+        for number, opened in enumerate(self._contents.files):
             starts = {}
             for group, rows in enumerate(opened.groups):
-                if is_wanted(range(first, first + rows)):
+                if needs(range(first, first + rows)):
                     starts[group] = first
                 first += rows
             own = {name: values[number] for name, values in keys.items()}
-            for at, batch in _read_file(opened, starts, wanted) if starts else ():
-                yield at, _completed(batch, names, own)
+            if starts:
+                for at, batch in _read_file(opened, starts, wanted):
+                    yield at, _completed(batch, names, own)
 
-    def _open(self) -> _Contents:
-        if self._contents is None:
-            with self._explained():
-                files = list(map(_open_file, listing.find(self._places)))
-            keys = _keys(files, lambda name, texts: folder_keys.typed(name, texts, files[0].schema))
-            names = [*files[0].schema.names, *(name for name in keys if name not in files[0].schema.names)]
-            more = dict.fromkeys(name for each in files for name in each.schema.names)
-            names += [name for name in more if name not in names]
-            have = [name for name in names if not name.startswith("__index_level_")]  # pandas' index
-            fields = [_field(name, files, keys.get(name)) for name in chosen(have, self._names)]
-            self._contents = _Contents(files, keys, checked(pyarrow.schema(fields), self._strict))
-        return self._contents
+    @functools.cached_property
+    def _contents(self) -> _Contents:
+        return self._inspect()
+
+    def _inspect(self) -> _Contents:
+        with self._explained():
+            files = list(map(_inspect_file, listing.find(self._places)))
+        keys = _keys(files, lambda name, texts: folder_keys.typed(name, texts, files[0].schema))
+        names = list(files[0].schema.names)
+        more = dict.fromkeys([*keys, *(name for each in files for name in each.schema.names)])
+        names += [name for name in more if name not in names]
+        have = [name for name in names if not name.startswith("__index_level_")]  # pandas' index
+        fields = [_field(name, files, keys.get(name)) for name in chosen(have, self._names)]
+        return _Contents(files, keys, checked(pyarrow.schema(fields), self._strict))
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -156,29 +155,25 @@ class _Files(Source):
             raise UsageError(text) from None
 
 
-def _open_file(file: listing.File) -> _Opened:
+def _inspect_file(file: listing.DataFile) -> _Inspected:
     keys = folder_keys.parse(file.folders)
     if file.format == "stream":
-        with _opened(file) as source:
+        with file.open() as source:
             reader = pyarrow.ipc.open_stream(source)
-            return _Opened(file, reader.schema, [sum(map(len, reader))], keys)
+            return _Inspected(file, reader.schema, [sum(map(len, reader))], keys)
     if file.format == "arrow":
         fragment = pyarrow.dataset.IpcFileFormat().make_fragment(file.info.path, file.system)
-        return _Opened(file, fragment.physical_schema, [fragment.count_rows()], keys)
+        return _Inspected(file, fragment.physical_schema, [fragment.count_rows()], keys)
     fragment = pyarrow.dataset.ParquetFileFormat().make_fragment(file.info.path, file.system)
-    return _Opened(file, fragment.physical_schema, [group.num_rows for group in fragment.row_groups], keys)
+    return _Inspected(file, fragment.physical_schema, [group.num_rows for group in fragment.row_groups], keys)
 
 
-def _opened(file: listing.File) -> Any:
-    return file.system.open_input_file(file.info.path)
-
-
-def _keys(files: Sequence[_Opened], typed: Callable[[str, list[str | None]], Any]) -> dict[str, Any]:
+def _keys(files: Sequence[_Inspected], typed: Callable[[str, list[str | None]], Any]) -> dict[str, Any]:
     names = dict.fromkeys(name for each in files for name in each.keys)
     return {name: typed(name, [each.keys.get(name) for each in files]) for name in names}
 
 
-def _field(name: str, files: Sequence[_Opened], key: Any) -> Any:
+def _field(name: str, files: Sequence[_Inspected], key: Any) -> Any:
     """In the type that holds every file's values. A file without rows has no say."""
     paths: dict[Any, str] = {}  # a file of each type
     for each in [each for each in files if any(each.groups)] or files:
@@ -195,13 +190,13 @@ def _field(name: str, files: Sequence[_Opened], key: Any) -> Any:
     return columns.refused(name, f"is {one} in {paths[one]}, but {other} in {paths[other]}. Give it one type")
 
 
-def _read_file(opened: _Opened, starts: dict[int, int], wanted: set[str]) -> Iterator[Piece]:
+def _read_file(opened: _Inspected, starts: dict[int, int], wanted: set[str]) -> Iterator[Piece]:
     """The groups that start at those rows. Not through a scanner, which reads ahead without bounds."""
     names = [name for name in opened.schema.names if name in wanted]
-    with _opened(opened.file) as source:
+    with opened.file.open() as source:
         if opened.file.format == "parquet":
             reader = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
-            groups = (reader.iter_batches(_ROWS_AT_ONCE, [group], names) for group in starts)
+            groups = (reader.iter_batches(ROWS_AT_ONCE, [group], names) for group in starts)
         elif opened.file.format == "arrow":
             reader = pyarrow.ipc.open_file(source)
             groups = (map(reader.get_batch, range(reader.num_record_batches)) for _ in starts)
@@ -218,13 +213,6 @@ def _read_file(opened: _Opened, starts: dict[int, int], wanted: set[str]) -> Ite
 
 def _completed(batch: Any, names: Sequence[str], keys: dict[str, Any]) -> Any:
     """With the columns that its folders give. One that a file lacks is all nulls."""
-    places = {name: place for place, name in enumerate(batch.schema.names)}
-    arrays = [
-        batch.column(places[name])
-        if name in places
-        else pyarrow.repeat(keys[name], len(batch))
-        if name in keys
-        else pyarrow.nulls(len(batch))
-        for name in names
-    ]
+    own = dict(zip(batch.schema.names, batch.columns, strict=True))
+    arrays = [own[name] if name in own else pyarrow.repeat(keys.get(name), len(batch)) for name in names]
     return pyarrow.RecordBatch.from_arrays(arrays, names)

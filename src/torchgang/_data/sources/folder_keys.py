@@ -1,7 +1,5 @@
 """Columns that the names of folders give, as `day=3/` does."""
 
-from __future__ import annotations
-
 import contextlib
 import urllib.parse
 from collections.abc import Sequence
@@ -31,9 +29,8 @@ def typed(name: str, texts: Sequence[str | None], schema: Any) -> Any:
             values = array.cast(kind)
             spellings = zip(texts, values.cast(pyarrow.string()).to_pylist(), values.to_pylist(), strict=True)
             # No writer spells the number 7 as "007", nor in two ways.
-            if all(text in (arrows, str(value)) for text, arrows, value in spellings) and len(
-                values.unique()
-            ) == len(array.unique()):
+            is_plain = all(text in (arrows, str(value)) for text, arrows, value in spellings)
+            if is_plain and len(values.unique()) == len(array.unique()):
                 return values
     return array
 

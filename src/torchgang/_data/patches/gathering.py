@@ -1,7 +1,5 @@
 """`gather_for_metrics` for shards: each row once, in the table's order, from batches of any sizes."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

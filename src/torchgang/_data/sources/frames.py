@@ -1,7 +1,5 @@
 """A Spark DataFrame as a source. Its rows reach the nodes through Spark's own tasks."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib
@@ -11,7 +9,8 @@ import urllib.parse
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torchgang._data import columns, refusals, sources
+from torchgang._data import columns, refusals
+from torchgang._data.sources.base import chosen
 
 _READABLE = re.compile(
     r"vector|(array<)*(boolean|(tiny|small|big)?int|float|double|decimal\(.*\)|(string|(var)?char).*?|binary)>*"
@@ -34,7 +33,7 @@ class Frame:
         data = data.to_spark() if hasattr(type(data), "to_spark") else data
         self.key = os.urandom(4).hex()
         self.keeps_partitions = False
-        self.names = sources.chosen(data.columns, names)
+        self.names = chosen(data.columns, names)
         places = {name: data.columns.index(name) for name in self.names}
         kinds = {name: data.schema[place].dataType.simpleString() for name, place in places.items()}
         self.problems = {
@@ -62,9 +61,8 @@ class Frame:
             plans = dict(re.findall(r"(?ms)^== (\w+) [\w ]+ ==\n(.*?)(?=^== |\Z)", _explained(self.data)))
         seen: dict[str, int] = {}
         plan = _COUNTERS.sub(lambda found: f"#{seen.setdefault(found[0], len(seen))}", plans["Analyzed"])
-        rows = (
-            self.data.collect() if plans["Optimized"].startswith("LocalRelation") else None
-        )  # needs no slot
+        is_local = plans["Optimized"].startswith("LocalRelation")  # and so needs no slot
+        rows = self.data.collect() if is_local else None
         files = list(map(_stamp, sorted(self.data.inputFiles())))
         return hashlib.sha256(repr((self.names, plan, files, rows)).encode()).hexdigest()
 

@@ -1,0 +1,1 @@
+"""Changes that make libraries take shards. Nothing changes for any other dataset."""
