@@ -105,7 +105,7 @@ class Agent:
         elif isinstance(order, m.Stop | m.Release) and key == self.key:
             self.note(f"Stop {order.attempt}")
             for rank in self.ranks if isinstance(order, m.Stop) else ():
-                self.fail(rank, "raised RuntimeError: Connection closed by peer", echo=True)
+                self.fail(rank, "raised RuntimeError: Connection closed by peer", secondary=True)
             self.key = None
             send(m.Ended(*key))
         elif isinstance(order, m.Collect):
@@ -138,8 +138,8 @@ class Agent:
         self.note("Failed 0", alone=True)
         self.fail(self.ranks.pop(), "raised KeyError: 'label'")
 
-    def fail(self, rank, summary, echo=False):
-        self.link.send(m.Failed(*self.key, m.Failure("exception", summary, rank, TRACEBACK, 1, echo)))
+    def fail(self, rank, summary, secondary=False):
+        self.link.send(m.Failed(*self.key, m.Failure("exception", summary, rank, TRACEBACK, 1, secondary)))
 
 
 def main():

@@ -5,18 +5,9 @@ from collections import defaultdict, deque
 from dataclasses import replace
 
 from torchgang._control.controller import Controller
-from torchgang._control.plans import (
-    Done,
-    Heard,
-    JobPlan,
-    NodeDown,
-    NodePlan,
-    NodeUp,
-    Place,
-    Send,
-    Submitted,
-    Tick,
-)
+from torchgang._control.interface import Heard, NodeDown, NodeUp, Place, Send, Submitted, Tick
+from torchgang._control.plans import JobPlan, NodePlan, RolePlan
+from torchgang._protocol.events import Done
 from torchgang._protocol.manifests import Code
 from torchgang._protocol.messages import (
     Beacon,
@@ -50,7 +41,13 @@ def plan(name="j", inherited=None, remote=False, **given):
     nodes = tuple(
         NodePlan(f"n{i}", size, "m", "127.0.0.1", GPUS) for i, size in enumerate(options.node_sizes())
     )
-    made = JobPlan(name, options, nodes, Program("script", "x.py", "/"), inherited=inherited or {})
+    made = JobPlan(
+        name,
+        options,
+        nodes,
+        (RolePlan("default", options, Program("script", "x.py", "/")),),
+        inherited=inherited or {},
+    )
     if remote:
         nodes = tuple(NodePlan(node.name, node.workers) for node in nodes)
         return replace(made, nodes=nodes, remote=True, code=Code({}, [], {}))

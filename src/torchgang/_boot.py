@@ -11,7 +11,7 @@ import sys
 _ROLES = {
     "agent": "torchgang._node.agent.local",
     "remote-agent": "torchgang._node.agent.remote",
-    "controller": "torchgang._runtime.standalone",
+    "controller": "torchgang.engines._spark.head",
     "porter": "torchgang._node.agent.listener",
     "head": "torchgang._client.detached.head",
     "pod-head": "torchgang._client.detached.mirror",

@@ -13,10 +13,10 @@ from world import plan
 
 import torchgang as tg
 from torchgang._client.code import credentials, snapshot
-from torchgang._control.plans import Report
 from torchgang._node.agent import cache
 from torchgang._node.agent.workspace import Workspace
 from torchgang._protocol import manifests
+from torchgang._protocol.events import Report
 from torchgang._protocol.frames import pieces
 from torchgang._protocol.messages import Collect, Failure, Output, Program
 from torchgang._records import hints

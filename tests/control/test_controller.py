@@ -9,7 +9,9 @@ from world import GPUS, World, plan
 
 from torchgang._control.attempt import CULPRIT_WAIT
 from torchgang._control.gpus import Ledger, device_index, gpus_needed
-from torchgang._control.plans import CancelRequested, Heard, NodePlan, Retrying, Waiting
+from torchgang._control.interface import CancelRequested, Heard
+from torchgang._control.plans import NodePlan
+from torchgang._protocol.events import Retrying, Waiting
 from torchgang._protocol.messages import Collect, Failed, Failure, Finished, Prepare, Release, Start, Stop
 from torchgang._spec.options import State
 
@@ -52,7 +54,9 @@ def test_every_job_ends_exactly_once_whatever_happens(jobs, remote, data):
         elif what in ("finish", "fail") and world.workers():
             key, rank = data.draw(st.sampled_from(world.workers()))
             failure = (
-                Failure("exception", "x", rank, echo=data.draw(st.booleans())) if what == "fail" else None
+                Failure("exception", "x", rank, secondary=data.draw(st.booleans()))
+                if what == "fail"
+                else None
             )
             troubled.update([key[:2]] if failure else [])
             world.end_worker(key, rank, failure)
@@ -109,7 +113,7 @@ def test_the_culprit_is_blamed_in_any_order_of_arrival(order, culprit, death, ab
         victim = (
             Failure("signal", "", rank, exit_code=-6)
             if aborts[rank]
-            else Failure("exception", "", rank, echo=True)
+            else Failure("exception", "", rank, secondary=True)
         )
         failure = Failure(death[0], "", rank, exit_code=death[1]) if rank == culprit else victim
         world.end_worker(("j", 0, f"n{rank}"), rank, failure)
@@ -123,7 +127,7 @@ def test_the_culprit_is_blamed_in_any_order_of_arrival(order, culprit, death, ab
 
 def test_victims_alone_stop_the_job_after_a_wait():
     world = running(workers=2)
-    world.end_worker(("j", 0, "n0"), 0, Failure("exception", "", 0, echo=True))
+    world.end_worker(("j", 0, "n0"), 0, Failure("exception", "", 0, secondary=True))
     world.deliver_all()
     world.advance(CULPRIT_WAIT - 0.1)
     assert not world.orders(Stop) and world.controller.deadline() == CULPRIT_WAIT

@@ -4,8 +4,9 @@ import pytest
 from world import World, machine, plan
 
 import torchgang as tg
-from torchgang._control.plans import Began, NodeDown, Retrying
+from torchgang._control.interface import NodeDown
 from torchgang._control.restarts import RestartPolicy
+from torchgang._protocol.events import Began, Retrying
 from torchgang._protocol.messages import Failure, StopAt
 from torchgang._spec.options import JobOptions, State
 
@@ -65,13 +66,13 @@ def test_an_elastic_job_starts_with_what_there_is_but_not_with_less_than_its_lea
 
 
 @pytest.mark.parametrize("flaw", ["no torch", "unreachable"])
-def test_a_node_that_returns_broken_costs_one_restart_and_not_the_job(flaw):
+def test_a_node_that_returns_broken_does_not_disturb_the_job(flaw):
     world = started(["n0"], workers=(1, 2))
     world.machines["n0"] = machine("n0", has_torch=flaw != "no torch")
     world.blocked = lambda node, address: node == "n0"
     world.unreachable.clear()
     world.pass_time(200)
-    assert sizes(world) == [1, 1] and list(world.runs) == [("j", 1, "n1")]
+    assert sizes(world) == [1] and list(world.runs) == [("j", 0, "n1")]
 
 
 def test_a_job_that_is_finishing_does_not_grow():

@@ -158,7 +158,7 @@ def test_a_job_that_finishes_before_it_is_told_to_stop_has_finished(capsys):
 
     job = two_nodes().submit(train)
     os.kill(processes(0, 1)[-1], signal.SIGTERM)
-    wait_until(lambda: job._progress._feed)
+    wait_until(lambda: job._handle.has_output)
     Path("go").touch()
     assert job.result() == "done" and "has got a preemption notice (SIGTERM)" in capsys.readouterr().err
 

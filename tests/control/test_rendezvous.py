@@ -6,7 +6,9 @@ import pytest
 from world import World, machine, plan
 
 from torchgang._control import routes
-from torchgang._control.plans import CancelRequested, NodeDown, NodePending, Place, Resources, Waiting
+from torchgang._control.interface import CancelRequested, NodeDown, NodePending, Place
+from torchgang._control.plans import Resources
+from torchgang._protocol.events import Waiting
 from torchgang._protocol.messages import Beacon, Collect, Prepare, Probe, Start, Stop
 from torchgang._spec.options import State
 
@@ -15,7 +17,8 @@ def submitted(machines=None, blocked=None, python_version=None, **options):
     world = World()
     world.machines, world.blocked = machines or {}, blocked or world.blocked
     job = plan(remote=True, **{"workers": 2, "workers_per_node": 1, **options})
-    world.submit(replace(job, program=replace(job.program, kind="function"), python_version=python_version))
+    role = replace(job.roles[0], program=replace(job.roles[0].program, kind="function"))
+    world.submit(replace(job, roles=(role,), python_version=python_version))
     return world
 
 

@@ -54,7 +54,9 @@ def test_strangers_are_dropped_and_the_agent_still_gets_in(door):
 
     agent, reactor, heard = tls.dial(["127.0.0.1"], door.port, identity, 0), Reactor(), []
     body = os.urandom(1 << 20)
-    Link(reactor, agent, print, reactor.stop).stream((Chunk("j", 0, "result"), body) for _ in range(20))
+    link = Link(reactor, agent, print, reactor.stop)
+    for _ in range(20):
+        link.send(Chunk("j", 0, "result"), body)
 
     def hear(message, data):
         heard.append(data)

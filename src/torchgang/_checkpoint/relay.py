@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import os
 import socket
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +20,8 @@ from torchgang._checkpoint.store import Checkpoints, Policy
 from torchgang._os.reactor import Reactor
 from torchgang._protocol.link import Link, socket_pair
 from torchgang._protocol.messages import Chunk, Load, Message, Save
+from torchgang._protocol.window import Sender
+from torchgang._spec.errors import say
 
 _PIECE = 512 << 10  # etcd takes little more
 _WINDOW = 32  # so many pieces may wait in the store
@@ -43,7 +45,7 @@ class CheckpointRelay:
         """
         self.close()
         if node == 0 and self._claims and (announcement := self._checkpoints.claim()):
-            _tell(announcement)
+            say(announcement)
         self._attempt = _RelayedAttempt(
             address, store, f"{_KEY}/{restarts}", self._checkpoints if node == 0 else None, workers
         )
@@ -64,7 +66,7 @@ class _RelayedAttempt:
         with contextlib.suppress(AttributeError, RuntimeError):
             self._store = store.clone()
         self._ended = threading.Event()
-        self._vault: CheckpointService | None = None
+        self._service: CheckpointService | None = None
         self._links: list[Link] = []
         self._threads: list[threading.Thread] = []
         self._relayed: list[socket.socket] = []
@@ -73,8 +75,9 @@ class _RelayedAttempt:
         self._listener = socket.create_server(address, family=socket.AF_UNIX)
         if checkpoints:
             self._reactor = Reactor()
-            self._vault = CheckpointService(checkpoints, self._reactor, _tell)
-            self._vault.workers = workers
+            self._service = CheckpointService(checkpoints, self._reactor, say, say)
+            self._reader = self._reactor.executor("relay", say)
+            self._service.workers = workers
             self._serving = self._start(self._reactor.run)
             self._store.set(f"{self._key}/kept", "1")
             self._start(self._accept_from_nodes)
@@ -85,12 +88,13 @@ class _RelayedAttempt:
         self._ended.set()
         with self._listener, contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
-        if vault := self._vault:
-            self._reactor.post(vault.end_attempt)
-            self._reactor.post(lambda: vault.close(self._reactor.stop))
+        if service := self._service:
+            self._reactor.post(service.end_attempt)
+            self._reactor.post(lambda: service.close(self._reactor.stop))
             self._serving.join()
             for link in self._links:
                 link.close()
+            self._reader.close()
             self._reactor.close()
         for connection in self._relayed:
             with contextlib.suppress(OSError):
@@ -112,14 +116,14 @@ class _RelayedAttempt:
     def _accept_from_workers(self) -> None:
         while True:
             connection = self._listener.accept()[0]
-            if self._vault:
+            if self._service:
                 self._serve(connection)
             elif self._wait_for(f"{self._key}/kept", _FIRST_ANSWER):
                 number = self._store.add(f"{self._key}/workers", 1)
                 self._store.set(f"{self._key}/{number}", "1")
                 self._join(connection, f"{self._key}/{number}/up", f"{self._key}/{number}/down")
             else:
-                _tell("the first node keeps no checkpoints. Start it with torchgang too")
+                say("the first node keeps no checkpoints. Start it with torchgang too")
                 connection.close()
 
     def _accept_from_nodes(self) -> None:
@@ -131,19 +135,18 @@ class _RelayedAttempt:
             self._join(theirs, f"{self._key}/{number}/down", f"{self._key}/{number}/up")
 
     def _serve(self, connection: socket.socket) -> None:
-        vault = self._vault
-        assert vault is not None
+        service = self._service
+        assert service is not None
 
         def open_link() -> None:
             def hear(message: Message, body: bytes) -> None:
                 if isinstance(message, Chunk):
-                    vault.receive(message.rank, body)
-                elif isinstance(message, Save):
-                    vault.save(message, link)
-                elif isinstance(message, Load):
-                    vault.load(message, link)
+                    service.receive(message, body)
+                elif isinstance(message, Save | Load):
+                    service.answer(message, sender)
 
-            link = Link(self._reactor, connection, hear, lambda: None)
+            link = Link(self._reactor, connection, hear, lambda: None, lambda: sender.resume())
+            sender: Sender = Sender(link, self._reader, math.inf)  # a worker reads for itself
             self._links.append(link)
 
         self._reactor.post(open_link)
@@ -179,16 +182,12 @@ class _RelayedAttempt:
             self._store.set(key, "")
         return data
 
-    def _wait_for(self, key: str, patience: float = float("inf")) -> bool:
+    def _wait_for(self, key: str, timeout: float = math.inf) -> bool:
         """A store's own `wait` cannot be ended, and blocks all other use of its connection."""
         pause = _SHORTEST_LOOK
         while not self._store.check([key]):
-            patience -= pause
-            if self._ended.wait(pause) or patience < 0:
+            timeout -= pause
+            if self._ended.wait(pause) or timeout < 0:
                 return False
             pause = min(_LONGEST_LOOK, pause * 1.5)
         return True
-
-
-def _tell(text: str) -> None:
-    print(f"torchgang: {text}", file=sys.stderr, flush=True)

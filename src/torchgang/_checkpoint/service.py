@@ -1,4 +1,4 @@
-"""Serving one job's saves and loads. Storage may be slow, so it is touched only in a thread of its own."""
+"""Serving one job's saves and loads. Disks and storage are touched only in a thread of its own."""
 
 from __future__ import annotations
 
@@ -6,33 +6,117 @@ import contextlib
 import functools
 import itertools
 import json
-import queue
 import tempfile
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import IO
 
-from torchgang._checkpoint.store import Checkpoints, Found, Part
-from torchgang._os.reactor import Callback, Reactor
+from torchgang._checkpoint.store import Checkpoints, Found, PartFile
+from torchgang._os.reactor import Callback, Reactor, Timer
 from torchgang._protocol.frames import pieces
-from torchgang._protocol.link import Link
 from torchgang._protocol.messages import CHECKPOINT, Chunk, Load, Loaded, Save, Saved
+from torchgang._protocol.window import Sender
+from torchgang._spec.errors import logged
 
+LONGEST_SILENCE = 60.0  # of storage, after which a job that has ended stops waiting for it
+_SILENCE_TO_TELL, _WAIT_TO_TELL = 30, 2  # seconds: while the job runs, and at its end
 _STAYS = "The one before it stands"
-_Offer = tuple[Save, IO[bytes] | OSError, Link]
+
+_Offer = tuple[Save, IO[bytes] | OSError, Sender]
 
 
 class CheckpointService:
     """Its methods are for the reactor's thread."""
 
-    def __init__(self, checkpoints: Checkpoints, reactor: Reactor, tell: Callable[[str], object]) -> None:
+    def __init__(
+        self,
+        checkpoints: Checkpoints,
+        reactor: Reactor,
+        tell: Callable[[str], object],
+        on_error: Callable[[Exception], object],
+    ) -> None:
         self.workers = 1
-        self._checkpoints, self._post, self._tell = checkpoints, reactor.post, tell
+        self.longest_silence = LONGEST_SILENCE
+        self._checkpoints, self._reactor, self._tell, self._on_error = checkpoints, reactor, tell, on_error
+        self._executor = reactor.executor("checkpoints", self._task_failed)
+        self._server = _Server(checkpoints, reactor.post, tell)
+        self._used = False
+        self._tasks = self._silence = self._moved = self._closing_for = 0
+        self._timer: Timer | None = None
+        self._on_closed: Callback | None = None
+
+    def receive(self, chunk: Chunk, body: bytes, then: Callback | None = None) -> None:
+        self._run(functools.partial(self._server.receive, chunk.rank, body), then)
+
+    def answer(self, request: Save | Load, sender: Sender) -> None:
+        if isinstance(request, Save):
+            self._run(functools.partial(self._server.save, request, sender, self.workers))
+        else:
+            self._run(functools.partial(self._server.load, request, sender, self.workers))
+
+    def end_attempt(self) -> None:
+        if self._used:
+            self._run(self._server.end_attempt)
+
+    def close(self, then: Callback) -> None:
+        """`then` is called once all has been stored, or no byte has moved for `longest_silence`."""
+        self._on_closed, self._silence = then, 0
+        if self._used or self._checkpoints.is_open:
+            self._run(self._server.close)
+        else:
+            self._finish()
+
+    def _run(self, work: Callback, then: Callback | None = None) -> None:
+        self._used, self._tasks = True, self._tasks + 1
+        self._timer = self._timer or self._reactor.later(1, self._watch)
+        self._executor.run(work, lambda _: self._task_done(then))
+
+    def _task_failed(self, error: Exception) -> None:
+        self._on_error(error)
+        self._task_done(None)
+
+    def _task_done(self, then: Callback | None) -> None:
+        self._tasks, self._silence = self._tasks - 1, 0
+        if then:
+            then()
+        if not self._tasks:
+            self._finish()
+
+    def _watch(self) -> None:
+        """Once a second, while there is work."""
+        self._timer = self._reactor.later(1, self._watch) if self._tasks else None
+        moved, self._moved = self._moved != self._checkpoints.pieces_moved, self._checkpoints.pieces_moved
+        self._silence = 0 if moved or not self._tasks else self._silence + 1
+        self._closing_for += bool(self._on_closed)
+        storage = f"the checkpoint storage at {self._checkpoints.where}"
+        if self._on_closed and self._silence >= self.longest_silence:
+            self._tell(f"gave up on {storage}, which does not answer. Its newest whole checkpoint stands")
+            self._finish()
+        elif self._closing_for == _WAIT_TO_TELL:
+            self._tell(f"waiting for {storage}")
+        elif self._silence == _SILENCE_TO_TELL:
+            self._tell(f"waiting for {storage}, which has not answered for {self._silence} s")
+
+    def _finish(self) -> None:
+        if then := self._on_closed:
+            self._on_closed = None
+            self._executor.close()
+            if self._timer:
+                self._timer.cancel()
+            then()
+
+
+class _Server:
+    """The part that may block."""
+
+    def __init__(
+        self, checkpoints: Checkpoints, post: Callable[[Callback], object], tell: Callable[[str], object]
+    ) -> None:
+        self._checkpoints, self._post = checkpoints, post
+        self._tell: Callable[[str], object] = lambda text: post(functools.partial(tell, text))
         self._arriving: dict[int, IO[bytes] | OSError] = {}
         self._waiting: dict[int, deque[_Offer]] = {}  # for the other ranks' parts
-        self._tasks: queue.SimpleQueue[Callback | None] | None = None
-        self._found: tuple[Found | None] | None = None  # the thread's own, as is the next
+        self._found: tuple[Found | None] | None = None  # its files close with their last reference
         self._announced = ""
 
     def receive(self, rank: int, data: bytes) -> None:
@@ -46,64 +130,55 @@ class CheckpointService:
             _close(self._arriving.get(rank))
             self._arriving[rank] = OSError(f"{error.strerror} in {tempfile.gettempdir()}, where it waits")
 
-    def save(self, request: Save, link: Link) -> None:
+    def save(self, request: Save, sender: Sender, workers: int) -> None:
         spool = self._arriving.pop(request.rank, OSError("nothing of it arrived"))
         if not request.digest:
             _close(spool)
             spool = OSError(f"rank {request.rank} could not write its part")
         if request.per_rank:
-            self._waiting.setdefault(request.rank, deque()).append((request, spool, link))
-            if len(self._waiting) == self.workers:
-                offers = [self._waiting[rank].popleft() for rank in range(self.workers)]
+            self._waiting.setdefault(request.rank, deque()).append((request, spool, sender))
+            if len(self._waiting) == workers:
+                offers = [self._waiting[rank].popleft() for rank in range(workers)]
                 self._waiting = {rank: later for rank, later in self._waiting.items() if later}
-                self._run(functools.partial(self._commit, offers))
+                self._commit(offers)
         elif request.digest:
-            self._run(functools.partial(self._commit, [(request, spool, link)]))
+            self._commit([(request, spool, sender)])
 
-    def load(self, request: Load, link: Link) -> None:
-        self._run(functools.partial(self._fetch, request, link, self.workers))
+    def load(self, request: Load, sender: Sender, workers: int) -> None:
+        key, where = (request.job, request.attempt, request.rank), self._checkpoints.where
+        reply, bodies = Loaded(*key), iter(list[bytes]())
+        try:
+            self._found = self._found or (self._checkpoints.newest(self._tell),)
+        except Exception as error:  # each of fsspec's file systems has errors of its own
+            reply = Loaded(*key, problem=f"{where}: {self._checkpoints.reason(error)}")
+        found = self._found and self._found[0]
+        if found and found.per_rank and len(found.parts) != workers:
+            sizes = f"by each of {len(found.parts)} ranks, and there are now {workers}"
+            reply = Loaded(*key, problem=f"{found.name} was saved {sizes}. Save without per_rank to resize")
+        elif found:
+            index = request.rank if found.per_rank else 0
+            file, digest = found.parts[index]
+            reply = Loaded(*key, digest, carried=json.dumps(found.carried[index]))
+            bodies = bodies if digest == request.have else pieces(file)
+            if self._announced != found.name and request.attempt:
+                self._announced = found.name
+                self._tell(f"resuming from {where}/{found.name}")
+        self._post(functools.partial(_answer, sender, reply, bodies))
 
     def end_attempt(self) -> None:
-        spools = [
-            *self._arriving.values(),
-            *(spool for offers in self._waiting.values() for _, spool, _ in offers),
-        ]
-        if spools:
+        waiting = (spool for offers in self._waiting.values() for _, spool, _ in offers)
+        if spools := [*self._arriving.values(), *waiting]:
             self._tell(f"a checkpoint was cut short. {_STAYS}")
         for spool in spools:
             _close(spool)
-        self._arriving, self._waiting = {}, {}
-        if self._tasks:
-            self._run(self._forget)
+        self._arriving, self._waiting, self._found, self._announced = {}, {}, None, ""
 
-    def close(self, then: Callback) -> None:
-        """`then` is called once all that was asked for has been stored."""
-
-        def finish() -> None:
-            self._forget()
+    def close(self) -> None:
+        with logged("release the checkpoints' lock"):
             self._checkpoints.release()
-            self._post(then) if self._tasks else then()
-
-        if self._tasks or "://" in self._checkpoints.policy.location:
-            self._run(finish)
-        else:
-            finish()
-        if self._tasks:
-            self._tasks.put(None)
-
-    def _run(self, task: Callback) -> None:
-        if self._tasks is None:
-            tasks: queue.SimpleQueue[Callback | None] = queue.SimpleQueue()
-            try:
-                threading.Thread(target=_serve, args=[tasks], name="torchgang-vault", daemon=True).start()
-            except RuntimeError:  # Python is exiting, and a worker saves as it is stopped
-                task()
-                return
-            self._tasks = tasks
-        self._tasks.put(task)
 
     def _commit(self, offers: list[_Offer]) -> None:
-        first, parts, stored = offers[0][0], list[Part](), False
+        first, parts, stored = offers[0][0], list[PartFile](), False
         try:
             for request, spool, _ in offers:
                 if isinstance(spool, OSError):
@@ -111,58 +186,23 @@ class CheckpointService:
                 parts.append((spool, request.digest))
             carried = [json.loads(request.carried) for request, _, _ in offers]
             self._checkpoints.commit(parts, first.per_rank, first.job, first.attempt, carried)
-            stored = True
-            self._found = None
+            stored, self._found = True, None
         except Exception as error:
             where, reason = self._checkpoints.where, self._checkpoints.reason(error)
-            self._tell_later(f"a checkpoint could not be stored in {where}: {reason}. {_STAYS}")
-        for request, spool, link in offers:
+            self._tell(f"a checkpoint could not be stored in {where}: {reason}. {_STAYS}")
+        for request, spool, sender in offers:
             _close(spool)
             if request.digest:  # else its rank has gone on
                 reply = Saved(request.job, request.attempt, request.rank, stored)
-                self._post(functools.partial(link.send, reply))
-
-    def _fetch(self, request: Load, link: Link, workers: int) -> None:
-        key = request.job, request.attempt, request.rank
-        reply, bodies = Loaded(*key), iter(list[bytes]())
-        try:
-            self._found = self._found or (self._checkpoints.newest(self._tell_later),)
-        except Exception as error:
-            reply = Loaded(*key, problem=f"{self._checkpoints.where}: {self._checkpoints.reason(error)}")
-        if found := self._found and self._found[0]:
-            if found.per_rank and len(found.parts) != workers:
-                sizes = f"by each of {len(found.parts)} ranks, and there are now {workers}"
-                reply = Loaded(
-                    *key, problem=f"{found.name} was saved {sizes}. Save without per_rank to resize"
-                )
-            else:
-                index = request.rank if found.per_rank else 0
-                file, digest = found.parts[index]
-                reply = Loaded(*key, digest, carried=json.dumps(found.carried[index]))
-                bodies = bodies if digest == request.have else pieces(file)
-                if self._announced != found.name and request.attempt:
-                    self._announced = found.name
-                    self._tell_later(f"resuming from {self._checkpoints.where}/{found.name}")
-        self._post(functools.partial(_answer, link, reply, bodies))
-
-    def _forget(self) -> None:
-        """Files close with their last reference, which may be that of a transfer."""
-        self._found, self._announced = None, ""
-
-    def _tell_later(self, text: str) -> None:
-        self._post(functools.partial(self._tell, text))
+                self._post(functools.partial(sender.send, reply))
 
 
-def _serve(tasks: queue.SimpleQueue[Callback | None]) -> None:
-    for task in iter(tasks.get, None):
-        task()
+def _answer(sender: Sender, reply: Loaded, bodies: Iterator[bytes]) -> None:
+    sender.stream(zip(itertools.repeat(Chunk(reply.job, reply.attempt, CHECKPOINT, reply.rank)), bodies))
+    sender.send(reply)
 
 
-def _answer(link: Link, reply: Loaded, bodies: Iterator[bytes]) -> None:
-    link.stream(zip(itertools.repeat(Chunk(reply.job, reply.attempt, CHECKPOINT, reply.rank)), bodies))
-    link.send(reply)
-
-
-def _close(spool: object) -> None:
-    with contextlib.suppress(OSError, AttributeError):
-        spool.close()  # type: ignore[attr-defined]
+def _close(spool: IO[bytes] | OSError | None) -> None:
+    if spool is not None and not isinstance(spool, OSError):
+        with contextlib.suppress(OSError):
+            spool.close()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import json
 import os
 import shutil
@@ -12,7 +11,9 @@ import tempfile
 from collections.abc import Iterable
 from typing import IO, Any, Protocol
 
+from torchgang._os import locks
 from torchgang._os.lease import Entry, Lease
+from torchgang._spec.errors import logged
 
 _LOCK = "torchgang-lock-"
 # What a mount of an object store answers to a call that it lacks.
@@ -72,29 +73,24 @@ class _Folder:
 
     def remove(self, name: str) -> None:
         path = os.path.join(self._path, name)
-        shutil.rmtree(path) if os.path.isdir(path) else os.unlink(path)
+        if os.path.isdir(path):
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)
 
     def lock(self) -> bool:
         os.makedirs(self._path, exist_ok=True)
         if not os.access(self._path, os.W_OK):
             raise PermissionError("it cannot be written to")
-        self._lock = os.open(self._path, os.O_RDONLY)
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        except OSError:
-            pass  # a file system without such locks
-        return True
+        self._lock = locks.lock_folder(self._path, wait=False)
+        return self._lock is not None
 
     def is_lost(self) -> bool:
         return False
 
     def unlock(self) -> None:
         if self._lock is not None:
-            with contextlib.suppress(OSError):
-                fcntl.flock(self._lock, fcntl.LOCK_UN)  # forked children share the lock
-            os.close(self._lock)
+            locks.unlock(self._lock)
             self._lock = None
 
 
@@ -130,7 +126,7 @@ class _Url:
 
     def write(self, name: str, pieces: Iterable[bytes]) -> None:
         path = f"{self._root}/{name}"
-        with contextlib.suppress(Exception):  # an object store has no folders
+        with logged("make a folder"):  # an object store has no folders
             self._system.makedirs(path.rpartition("/")[0], exist_ok=True)
         # A manifest that is cut short fails to parse, so a store without atomic writes does no harm.
         with self._system.open(path, "wb") as file:
@@ -155,15 +151,15 @@ class _Url:
 class _LockFiles:
     """A lease's entries."""
 
-    def __init__(self, shelf: Storage) -> None:
-        self._shelf = shelf
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
 
     def read(self) -> dict[str, Entry]:
         entries: dict[str, Entry] = {}
         with contextlib.suppress(FileNotFoundError):
-            for name in (name for name in self._shelf.names() if name.startswith(_LOCK)):
+            for name in (name for name in self._storage.names() if name.startswith(_LOCK)):
                 try:
-                    with self._shelf.open(name) as file:
+                    with self._storage.open(name) as file:
                         entries[name.removeprefix(_LOCK)] = json.load(file)
                 except FileNotFoundError:
                     continue  # it has just been released
@@ -173,7 +169,7 @@ class _LockFiles:
 
     def write(self, token: str, entry: Entry | None) -> None:
         if entry is not None:
-            self._shelf.write(_LOCK + token, [json.dumps(entry).encode()])
+            self._storage.write(_LOCK + token, [json.dumps(entry).encode()])
             return
         with contextlib.suppress(FileNotFoundError):
-            self._shelf.remove(_LOCK + token)
+            self._storage.remove(_LOCK + token)

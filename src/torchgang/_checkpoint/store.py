@@ -17,7 +17,7 @@ from typing import IO, Any
 
 from torchgang._checkpoint.storage import Storage, storage_at
 from torchgang._protocol.frames import pieces
-from torchgang._spec.errors import UsageError
+from torchgang._spec.errors import UsageError, logged
 from torchgang._spec.options import without_secrets
 
 FORMAT = 2
@@ -26,10 +26,10 @@ _NAME = re.compile(r"torchgang-(\d{6,})")
 _MANIFEST = "manifest.json"
 _OURS = re.compile(r"(rank-\d+\.pt|manifest\.json)(\.part)?")
 
-Part = tuple[IO[bytes], str]  # a file, and its digest
+PartFile = tuple[IO[bytes], str]  # a file, and its digest
 
 
-class Refused(Exception):
+class _Unusable(Exception):
     """The text is for the user."""
 
 
@@ -48,7 +48,7 @@ class Policy:
 @dataclass(frozen=True)
 class Found:
     name: str
-    parts: list[Part]
+    parts: list[PartFile]
     per_rank: bool
     carried: list[Any]  # torchgang's own state, for each part
 
@@ -70,23 +70,24 @@ class Checkpoints:
     def __init__(self, policy: Policy) -> None:
         self.where = without_secrets(policy.location)
         self.policy = policy
+        self.pieces_moved = 0  # shows that slow storage is still at work
         self._damaged: set[str] = set()
 
     @functools.cached_property
-    def _shelf(self) -> Storage:
+    def _storage(self) -> Storage:
         return storage_at(self.policy.location)
 
     def claim(self) -> str | None:
         """Before a job starts. Returns what to announce, if it will resume."""
         option = f"checkpoint_dir={self.where!r}"
         try:
-            if not self._shelf.lock():
-                raise Refused("a job that still runs is using it. Give each job a folder of its own")
+            if not self._storage.lock():
+                raise _Unusable("a job that still runs is using it. Give each job a folder of its own")
             for name in self._names():
                 with contextlib.suppress(_Damaged):
                     manifest = self._manifest(name)
                     if changed := self._differences(manifest):
-                        raise Refused(
+                        raise _Unusable(
                             f"it holds checkpoints of job {manifest['job']}, which differed in "
                             f"{changed}. Give another folder, or force_resume=True (--force-resume)"
                         )
@@ -96,19 +97,23 @@ class Checkpoints:
             raise UsageError(f"{option}: {self.reason(error)}.") from None
         return None
 
+    @property
+    def is_open(self) -> bool:
+        return "_storage" in vars(self)
+
     def release(self) -> None:
-        if "_shelf" in vars(self):
-            self._shelf.unlock()
+        if self.is_open:
+            self._storage.unlock()
 
     def reason(self, error: Exception) -> str:
         text = getattr(error, "strerror", None) or str(error) or type(error).__name__
         return without_secrets(self.policy.location, text).rstrip(".")
 
     def commit(
-        self, parts: Sequence[Part], per_rank: bool, job: str, attempt: int, carried: Sequence[Any]
+        self, parts: Sequence[PartFile], per_rank: bool, job: str, attempt: int, carried: Sequence[Any]
     ) -> None:
-        if self._shelf.is_lost():
-            raise Refused("another job has taken the folder over, while this one was silent")
+        if self._storage.is_lost():
+            raise _Unusable("another job has taken the folder over, while this one was silent")
         earlier = self._names()
         name = f"torchgang-{_number(earlier[0]) + 1 if earlier else 1:06}"
         manifest = {
@@ -123,19 +128,19 @@ class Checkpoints:
         }
         try:
             for rank, part in enumerate(parts):
-                self._shelf.write(f"{name}/rank-{rank}.pt", _checked(part))
-            self._shelf.write(f"{name}/{_MANIFEST}", [json.dumps(manifest, indent=1).encode()])
+                self._storage.write(f"{name}/rank-{rank}.pt", self._checked(part))
+            self._storage.write(f"{name}/{_MANIFEST}", [json.dumps(manifest, indent=1).encode()])
         except Exception:
             self._remove(name)
             raise
-        with contextlib.suppress(Exception):  # the next commit tries again
+        with logged("remove old checkpoints"):  # the next commit tries again
             self._prune(earlier)
 
     def adopt(self, name: str, pieces: Iterable[bytes]) -> None:
         """A file of a checkpoint that a controller in the cluster has committed."""
         folder, _, file = name.partition("/")
         if _NAME.fullmatch(folder) and _OURS.fullmatch(file):
-            self._shelf.write(name, pieces)
+            self._storage.write(name, pieces)
 
     def newest(self, tell: Callable[[str], object]) -> Found | None:
         """Storage that cannot be reached raises, or the job would start over and prune what is there."""
@@ -157,16 +162,16 @@ class Checkpoints:
     def _names(self) -> list[str]:
         """The newest first."""
         try:
-            return sorted(filter(_NAME.fullmatch, self._shelf.names()), key=_number, reverse=True)
+            return sorted(filter(_NAME.fullmatch, self._storage.names()), key=_number, reverse=True)
         except FileNotFoundError:
             return []
 
     def _manifest(self, name: str) -> dict[str, Any]:
         try:
-            with self._shelf.open(f"{name}/{_MANIFEST}") as file:
+            with self._storage.open(f"{name}/{_MANIFEST}") as file:
                 manifest: dict[str, Any] = json.load(file)
             if manifest["format"] not in range(1, FORMAT + 1):
-                raise Refused(f"{name} has format {manifest['format']}. Upgrade torchgang to open it")
+                raise _Unusable(f"{name} has format {manifest['format']}. Upgrade torchgang to open it")
             manifest.setdefault("carried", [{} for _ in manifest["sha256"]])
             kinds = {"job": str, "fingerprint": dict, "per_rank": bool, "sha256": list, "carried": list}
             if (
@@ -184,13 +189,13 @@ class Checkpoints:
     def _differences(self, manifest: dict[str, Any]) -> str:
         return "" if self.policy.force else differences(self.policy.fingerprint, manifest["fingerprint"])
 
-    def _open_parts(self, name: str, digests: list[str]) -> list[Part]:
+    def _open_parts(self, name: str, digests: list[str]) -> list[PartFile]:
         parts = []
         with contextlib.ExitStack() as failed:
             for rank, digest in enumerate(digests):
                 try:
-                    parts.append((failed.enter_context(self._shelf.open(f"{name}/rank-{rank}.pt")), digest))
-                    for _ in _checked(parts[-1]):
+                    parts.append((failed.enter_context(self._storage.open(f"{name}/rank-{rank}.pt")), digest))
+                    for _ in self._checked(parts[-1]):
                         pass
                 except (FileNotFoundError, _Damaged):
                     raise _Damaged(f"rank-{rank}.pt is damaged or missing") from None
@@ -212,24 +217,24 @@ class Checkpoints:
 
     def _remove(self, name: str) -> None:
         """A file that the user has put beside ours stays."""
-        with contextlib.suppress(Exception):
-            self._shelf.remove(f"{name}/{_MANIFEST}")
-        with contextlib.suppress(Exception):
-            files = self._shelf.names(name)
+        with logged("remove a manifest"):
+            self._storage.remove(f"{name}/{_MANIFEST}")
+        with logged("remove a checkpoint"):
+            files = self._storage.names(name)
             ours = list(filter(_OURS.fullmatch, files))
             for part in [name] if ours == files else [f"{name}/{file}" for file in ours]:
-                self._shelf.remove(part)
+                self._storage.remove(part)
+
+    def _checked(self, part: PartFile) -> Iterator[bytes]:
+        file, digest = part
+        found = hashlib.sha256()
+        for piece in pieces(file):
+            found.update(piece)
+            self.pieces_moved += 1
+            yield piece
+        if found.hexdigest() != digest:
+            raise _Damaged("it was damaged on its way")
 
 
 def _number(name: str) -> int:
     return int(name.rpartition("-")[2])
-
-
-def _checked(part: Part) -> Iterator[bytes]:
-    file, digest = part
-    found = hashlib.sha256()
-    for piece in pieces(file):
-        found.update(piece)
-        yield piece
-    if found.hexdigest() != digest:
-        raise _Damaged("it was damaged on its way")

@@ -21,7 +21,9 @@ from torchgang._client.config import engine_fields
 from torchgang._client.display.console import Console
 from torchgang._client.display.status_line import printable
 from torchgang._client.job import Job
+from torchgang._client.request import Held, JobRequest
 from torchgang._client.targets import resolve
+from torchgang._control.plans import LaunchOptions
 from torchgang._records.feed import NOTICE, Piece
 from torchgang._spec.errors import Error, PlacementError
 from torchgang._spec.options import JobOptions, State, show_size
@@ -90,7 +92,7 @@ def _examine(engine: Engine, options: JobOptions) -> Iterator[Finding]:
         yield Finding("capacity", FAILED, str(error))
         return
     size = f"{_counted(options.workers, 'worker')} on {_counted(len(places), 'node')}"
-    held = launcher.Held(launcher.borrow(engine), places)
+    held = Held(launcher.borrow(engine), places)
     held.pool.hold(+1)
     try:
         try:
@@ -124,14 +126,14 @@ def _blamed(text: str) -> str:
     return "capacity" if any(sign in text for sign in lacks) else "nodes"
 
 
-def _run(engine: Engine, options: JobOptions, held: launcher.Held, target: Callable[[], Node]) -> list[Node]:
-    manner = launcher.Manner(returning=options.workers, display=_Notices(1))
-    job = launcher.launch(engine, options, resolve.function(target, (), {}), manner, held)
+def _run(engine: Engine, options: JobOptions, held: Held, target: Callable[[], Node]) -> list[Node]:
+    request = JobRequest(engine, options, resolve.function(target, (), {}), LaunchOptions(options.workers))
+    job = launcher.start(replace(request, held=held, display=_Notices(1)))
     try:
-        return _results_in_time(job, getattr(engine, "start_timeout", _START_TIMEOUT))
+        return _results_in_time(Job(job), getattr(engine, "start_timeout", _START_TIMEOUT))
     finally:
         job.cancel()
-        shutil.rmtree(job._record.folder, ignore_errors=True)
+        shutil.rmtree(job.record.folder, ignore_errors=True)
 
 
 def _results_in_time(job: Job[Node], patience: float) -> list[Node]:
@@ -217,7 +219,7 @@ def _gpus(nodes: Sequence[Node]) -> Finding:
     return Finding("GPUs", OK, f"{len(most)} x {most[0]} on each node" if most else "none, so jobs use CPUs")
 
 
-def _exercise(engine: Engine, options: JobOptions, held: launcher.Held) -> Iterator[Finding]:
+def _exercise(engine: Engine, options: JobOptions, held: Held) -> Iterator[Finding]:
     try:
         results = _run(engine, options, held, checkup.exercise)
     except Error as error:

@@ -14,7 +14,7 @@ from torchgang._cli.parser import Parser
 from torchgang._client.attached_job import AttachedJob
 from torchgang._client.display.console import Console, Display
 from torchgang._client.display.status_line import clock, printable
-from torchgang._client.job import Job, attach
+from torchgang._client.job import attach
 from torchgang._records import lookup
 from torchgang._records.feed import NOTICE, Piece
 from torchgang._records.record import Record
@@ -52,7 +52,7 @@ def _list(flags: argparse.Namespace) -> int:
     jobs = []
     for follower in (AttachedJob(record) for record in records if record.id not in hidden):
         try:
-            jobs.append(_describe(follower.record, follower.status.reason))
+            jobs.append(_describe(follower.record, follower.status().reason))
         except Exception as error:  # one damaged record must not hide the others
             problems.append(
                 error if isinstance(error, Error) else Error(f"job {follower.record.id}: {error!r}")
@@ -78,7 +78,7 @@ def _list(flags: argparse.Namespace) -> int:
 def _status(flags: argparse.Namespace) -> int:
     """Show a job's state, and why it waits or has failed."""
     follower = AttachedJob(lookup.find(flags.id))
-    job = _describe(follower.record, follower.status.reason)
+    job = _describe(follower.record, follower.status().reason)
     if flags.json:
         print(json.dumps(job, indent=2))
         return 0
@@ -96,7 +96,7 @@ def _logs(flags: argparse.Namespace) -> int:
     """Print a job's output from its start. With -f, exit with 1 if the job has not succeeded."""
     follower = AttachedJob(lookup.find(flags.id))
     record = follower.record
-    ranks = Job[None](follower)._select(flags.rank, flags.attempt, flags.role)[1]
+    ranks = follower.select(flags.rank, flags.attempt, flags.role)[1]
     chosen = flags.rank is not None or flags.role is not None
     if part := re.fullmatch(_HANDLE_WITH_REPLICAS, flags.id):
         chosen, numbers = True, [int(number) for number in re.findall(r"\d+", part[2] or "")]
@@ -108,7 +108,8 @@ def _logs(flags: argparse.Namespace) -> int:
 
     display: Display = _JsonLines(record) if flags.json else Console(1, label)
     if flags.follow:
-        status = Job[None](follower, display).wait()
+        follower.display = display
+        status = follower.wait()
         if status.state in (State.FAILED, State.CANCELLED):
             print(f"torchgang: {status.reason or 'the job was cancelled'}", file=sys.stderr)
         return int(status.state in (State.FAILED, State.CANCELLED))
@@ -130,8 +131,8 @@ def _cancel(flags: argparse.Namespace) -> int:
     """Stop a job, and return when it has ended."""
     follower = AttachedJob(lookup.find(flags.id))
     had_ended = follower.ended
-    Job[None](follower).cancel()
-    job = _describe(follower.record, follower.status.reason)
+    follower.cancel()
+    job = _describe(follower.record, follower.status().reason)
     said = f"had ended already: {job['state']}" if had_ended else f"has ended: {job['state']}"
     print(json.dumps(job, indent=2) if flags.json else f"Job {job['id']} {said}.")
     return 0

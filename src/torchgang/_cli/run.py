@@ -11,7 +11,6 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from torchgang._checkpoint.store import Policy
 from torchgang._cli import engine as engines
@@ -20,11 +19,13 @@ from torchgang._cli.flags import node_range, torchrun_values
 from torchgang._cli.logfiles import PREFIX_VARIABLE, LogFiles
 from torchgang._cli.options import configure, count_nodes, job_options, variables
 from torchgang._client import config, launcher
-from torchgang._client.job import Job
+from torchgang._client.handle import JobHandle
+from torchgang._client.request import JobRequest
 from torchgang._client.targets import resolve
 from torchgang._control import root_cause
-from torchgang._control.plans import Report, Torchrun
+from torchgang._control.plans import LaunchOptions, Torchrun
 from torchgang._os.processes import cpu_count
+from torchgang._protocol.events import Report
 from torchgang._protocol.messages import Failure, Program, Terminal
 from torchgang._records import results
 from torchgang._records.explain import explain
@@ -131,7 +132,7 @@ def _run_own(
     nodes, per_node = node_range(flags.nnodes)[1], workers_per_node(flags, engine)
     options = job_options(flags, settings, per_node)
     if flags.dry_run:
-        print(launcher.render(engine, options), end="")
+        print(launcher.describe(engine, options), end="")
         return 0
     if options.detach and (flags.log_dir or flags.redirects != "0" or flags.tee != "0"):
         raise UsageError(
@@ -151,16 +152,17 @@ def _run_own(
     torchrun = Torchrun(
         place.run_id, flags.role, host, port, files.folders, flags.virtual_local_rank, flags.signals_to_handle
     )
-    manner = launcher.Manner(
-        torchrun=torchrun, display=files, terminal=Terminal() if files.redirecting else None
+    terminal = Terminal() if files.redirecting else None
+    request = JobRequest(
+        engine, options, target, LaunchOptions(torchrun=torchrun), display=files, terminal=terminal
     )
     if options.detach:
-        print(launcher.launch(engine, options, target, manner).id)
+        print(launcher.submit(request).id)
         return 0
 
-    def start() -> Job[Any]:
-        job = launcher.launch(engine, options, target, manner)
-        files.hosts = job._progress.hosts
+    def start() -> JobHandle:
+        job = launcher.start(request)
+        files.hosts = job.hosts
         return job
 
     try:
@@ -189,44 +191,42 @@ def _run_under_torchs_agent(
         # Before 2.14, torch's agent knows neither the flag nor this macro.
         env[PREFIX_VARIABLE] = template.replace("${hostname}", socket.gethostname())
     options = JobOptions(grace_period=flags.shutdown_timeout + _AGENT_EXIT_TIME, warm=False, env=env)
-    manner = launcher.Manner(returning=1, ranked=False, job_id=job_id)
+    request = JobRequest(Local(), options, agent, LaunchOptions(1, ranked=False), job_id=job_id)
     try:
-        code, job = supervise(
-            flags.signals_to_handle, lambda: launcher.launch(Local(), options, agent, manner)
-        )
+        code, job = supervise(flags.signals_to_handle, lambda: launcher.start(request))
     except JobFailed as error:
         if error.rank is None:
             raise
         text = str(error).replace("rank 0 of 1", "torch's elastic agent", 1)
         raise JobFailed(text, kind=error.kind, host=error.host, job_id=error.job_id) from None
-    failures: list[Failure] = [] if code else job._take_result()
+    failures: list[Failure] = [] if code else job.take_result()
     if failures:
         reports = [
             Report(failure, socket.gethostname()) for failure in sorted(failures, key=root_cause.weight)
         ]
-        log = job._record.log(0, 0)
-        elsewhere = " Look at the other nodes' output." if reports[0].failure.echo else ""
+        log = job.record.log(0, 0)
+        elsewhere = " Look at the other nodes' output." if reports[0].failure.secondary else ""
         raise JobFailed(f"{explain(reports, None, log)}{elsewhere}\n\nLog: {log}")
     return code
 
 
-def supervise(signals: str, start: Callable[[], Job[Any]]) -> tuple[int, Job[Any]]:
+def supervise(signals: str, start: Callable[[], JobHandle]) -> tuple[int, JobHandle]:
     """Start the job and wait for it. A signal is passed on to it, and a second Ctrl-C kills it."""
     received: list[signal.Signals] = []
-    job: Job[Any] | None = None
+    job: JobHandle | None = None
 
     def pass_on(number: int, frame: object = None) -> None:
         impatient = number == signal.SIGINT and signal.SIGINT in received
         received.append(signal.Signals(number))
         if job:
-            job._progress.cancel("SIGKILL" if impatient else received[0].name)
+            job.stop("SIGKILL" if impatient else received[0].name)
 
     numbers = [signal.Signals[name] for name in map(str.strip, signals.split(",")) if name]
     previous = {number: signal.signal(number, pass_on) for number in numbers}
     try:
         job = start()
         if received:
-            job._progress.cancel(received[0].name)
+            job.stop(received[0].name)
         job.wait()
     finally:
         for number, handler in previous.items():
@@ -234,7 +234,7 @@ def supervise(signals: str, start: Callable[[], Job[Any]]) -> tuple[int, Job[Any
     if received:
         print(f"torchgang: stopped by {received[0].name}", file=sys.stderr)
         return 128 + received[0], job
-    results.raise_unless_succeeded(job._record, load_cause=False)
+    results.raise_unless_succeeded(job.record, load_cause=False)
     return 0, job
 
 

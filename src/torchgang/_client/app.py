@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 from torchgang._client import config, launcher
 from torchgang._client.gang import Argument, JobWideOptions, Script
 from torchgang._client.job import Job
+from torchgang._client.request import JobRequest
 from torchgang._client.targets import resolve
+from torchgang._control.plans import LaunchOptions
 from torchgang._spec.errors import UsageError
 from torchgang._spec.options import JobOptions, refuse, switch
 from torchgang.engines import Engine
@@ -107,7 +109,7 @@ def submit(
 ) -> Job[Any]:
     """Start an app and return at once. The options are those of `Gang` that hold for a whole job."""
     engine, settled, target = _resolve(app, on, profile, options)
-    return launcher.launch(engine, settled, target, launcher.Manner(returning=settled.workers))
+    return Job(launcher.submit(JobRequest(engine, settled, target, LaunchOptions(settled.workers))))
 
 
 def dry_run(
@@ -123,7 +125,7 @@ def dry_run(
     for part in target.parts:
         if part.target.payload:
             part.target.payload.close()
-    return launcher.render(engine, settled, target)
+    return launcher.describe(engine, settled, target)
 
 
 def _resolve(

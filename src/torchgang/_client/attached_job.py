@@ -8,6 +8,8 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
+from torchgang._client.display.console import Display
+from torchgang._client.handle import JobHandle
 from torchgang._records import requests
 from torchgang._records.feed import NOTICE, Piece
 from torchgang._records.record import HEARTBEAT, Record
@@ -25,9 +27,9 @@ _FIRST_INQUIRY, _RAREST_INQUIRY = 5.0, 60.0  # between two questions to a schedu
 _OUTAGE = 120.0  # for which a cluster that has answered before may be out of reach
 
 
-class AttachedJob:
-    def __init__(self, record: Record) -> None:
-        self.record = record
+class AttachedJob(JobHandle):
+    def __init__(self, record: Record, display: Display | None = None) -> None:
+        super().__init__(record, display)
         self.tails = Tails()
         self._lock = threading.RLock()
         self._outpost: SchedulerJob | None = None
@@ -42,7 +44,6 @@ class AttachedJob:
         self.refresh()
         return self.record.ended
 
-    @property
     def status(self) -> Status:
         self.refresh()
         status = self.record.status
@@ -66,7 +67,7 @@ class AttachedJob:
                 if self._reached_at is None or time.monotonic() - self._reached_at > _OUTAGE:
                     raise
 
-    def cancel(self, signal: str = "SIGTERM") -> None:
+    def stop(self, signal: str = "SIGTERM") -> None:
         if self.ended:
             return
         scheduled = self.record.place is not None
@@ -83,7 +84,7 @@ class AttachedJob:
                 self._write_end(Standing(ending=State.CANCELLED))
 
     def stacks(self) -> str | None:
-        if self.status.state is not State.RUNNING:
+        if self.status().state is not State.RUNNING:
             return None
         answer = self._ask({"do": "stacks"})
         if answer is None and not self.ended:

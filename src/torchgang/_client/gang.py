@@ -11,8 +11,11 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, ParamSpec, TypedDict, TypeVar, overload
 
 from torchgang._client import config, launcher, planning
+from torchgang._client.handle import JobHandle
 from torchgang._client.job import Job
+from torchgang._client.request import Held, JobRequest
 from torchgang._client.targets import resolve
+from torchgang._control.plans import LaunchOptions
 from torchgang._spec.errors import UsageError
 from torchgang._spec.options import OPTIONS, Device, Module, State
 from torchgang.engines import Engine
@@ -78,11 +81,11 @@ class _Blocks:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.depth = 0
-        self.held: launcher.Held | None = None
-        self.jobs: list[Job[Any]] = []
+        self.held: Held | None = None
+        self.jobs: list[JobHandle] = []
 
     @contextlib.contextmanager
-    def held_pool(self, engine: Engine) -> Iterator[launcher.Held | None]:
+    def held_pool(self, engine: Engine) -> Iterator[Held | None]:
         """The blocks' own pool, if they have one. No block ends while it is in use."""
         with self.lock:
             if self.held is not None and not engine.shares_pool:
@@ -182,7 +185,7 @@ class Gang:
         """Run the target on every worker, and return rank 0's value. All arguments are the target's."""
         if self._options.detach:
             raise UsageError("run() waits for its job, so it does not go with detach=True. Use submit().")
-        return self._launch(target, args, kwargs, returning=1)._take_result()
+        return self._launch(target, args, kwargs, returning=1).take_result()
 
     @overload
     def submit(self, target: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Job[R]: ...
@@ -194,7 +197,7 @@ class Gang:
         with self._blocks.lock:
             if self._blocks.depth and not self._options.detach:
                 self._blocks.jobs = [*filter(_is_unfinished, self._blocks.jobs), job]
-        return job
+        return Job(job)
 
     def tune(
         self,
@@ -247,15 +250,15 @@ class Gang:
 
     def dry_run(self) -> str:
         """The batch script, manifest or commands that a job would be started with, without secrets."""
-        return launcher.render(self._engine, self._options)
+        return launcher.describe(self._engine, self._options)
 
     def __enter__(self) -> Gang:
-        """Hold the machines, and their warm templates, however long they are idle."""
+        """Hold the machines, and their fork servers, however long they are idle."""
         nodes = planning.find_nodes(self._engine, self._options)
         blocks = self._blocks
         with blocks.lock:
             if not blocks.depth:
-                blocks.held = launcher.Held(launcher.borrow(self._engine), nodes)
+                blocks.held = Held(launcher.borrow(self._engine), nodes)
                 blocks.held.pool.hold(+1)
             blocks.depth += 1
         return self
@@ -278,7 +281,7 @@ class Gang:
                 job.wait()
         finally:
             for job in jobs:
-                job._progress.cancel()
+                job.stop()
             for job in jobs:
                 job.cancel()
             if freed:
@@ -286,11 +289,12 @@ class Gang:
 
     def _launch(
         self, target: object, args: tuple[Any, ...], kwargs: dict[str, Any], returning: int
-    ) -> Job[Any]:
+    ) -> JobHandle:
         resolved = resolve.resolve(target, args, kwargs, self._options, self._engine.remote)
         with self._blocks.held_pool(self._engine) as held:
-            return launcher.launch(self._engine, self._options, resolved, launcher.Manner(returning), held)
+            request = JobRequest(self._engine, self._options, resolved, LaunchOptions(returning), held=held)
+            return launcher.submit(request)
 
 
-def _is_unfinished(job: Job[Any]) -> bool:
+def _is_unfinished(job: JobHandle) -> bool:
     return job.status().state in (State.PENDING, State.RUNNING)

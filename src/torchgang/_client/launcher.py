@@ -7,17 +7,15 @@ import contextlib
 import os
 import threading
 import weakref
-from dataclasses import dataclass
-from typing import Any
 
 from torchgang._client import planning
-from torchgang._client.job import Job
+from torchgang._client.handle import JobHandle
 from torchgang._client.owned_job import OwnedJob
-from torchgang._client.planning import Manner as Manner
+from torchgang._client.request import JobRequest
 from torchgang._client.targets.resolve import Target
-from torchgang._control.plans import NodePlan
 from torchgang._records import requests, retention
 from torchgang._records.record import new_id
+from torchgang._records.recorder import Recorder
 from torchgang._runtime.placement import Pool
 from torchgang._spec.options import JobOptions
 from torchgang._spec.settings import setting
@@ -31,14 +29,6 @@ _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 _unfinished: weakref.WeakSet[OwnedJob] = weakref.WeakSet()
 
 
-@dataclass(frozen=True)
-class Held:
-    """The pool of a `with` block, and the nodes that the block has asked for."""
-
-    pool: Pool
-    nodes: tuple[NodePlan, ...]
-
-
 def borrow(engine: Engine) -> Pool:
     """If the engine does not linger, the pool is the borrower's own, to retire."""
     with _lock:
@@ -50,38 +40,54 @@ def borrow(engine: Engine) -> Pool:
         return pool
 
 
-def render(engine: Engine, options: JobOptions, target: Target | None = None) -> str:
+def describe(engine: Engine, options: JobOptions, target: Target | None = None) -> str:
+    """What would be sent to start the job."""
     nodes = planning.find_nodes(engine, options, target.parts if target else ())
     return engine.describe(nodes, options, new_id())
 
 
-def launch(
-    engine: Engine, options: JobOptions, target: Target, manner: Manner, held: Held | None = None
-) -> Job[Any]:
-    idle_time, limits = setting("TORCHGANG_IDLE_TIMEOUT", _IDLE_TIME), retention.Limits.from_env()
-    held = None if options.detach else held
-    with contextlib.ExitStack() as refused:
-        prepared = planning.prepare(engine, options, target, manner, held.nodes if held else (), refused)
-        retention.tidy_now_and_then(prepared.record.folder.parent, limits)
-        if options.detach:
-            from torchgang._client.detached import handover
+def submit(request: JobRequest) -> JobHandle:
+    """Start a job, which may be detached."""
+    if not request.options.detach:
+        return start(request)
+    from torchgang._client.attached_job import AttachedJob
+    from torchgang._client.detached import handover
 
-            follower = handover.send_off(engine, prepared)
-            refused.pop_all()
-            return Job(follower, manner.display)
-        pool = held.pool if held else borrow(engine)
-        progress = OwnedJob(prepared.plan, prepared.record, pool, prepared.left_out, manner.on_news)
-        progress.trackers = prepared.trackers
-        progress.outputs.delivers = manner.delivers_outputs
+    with contextlib.ExitStack() as undo:
+        prepared = _prepare(request, undo)
+        handover.send_off(request.engine, prepared)
+        undo.pop_all()
+    return AttachedJob(prepared.record, request.display)
+
+
+def start(request: JobRequest) -> OwnedJob:
+    """Start a job whose controller this process runs."""
+    idle_time = setting("TORCHGANG_IDLE_TIMEOUT", _IDLE_TIME)
+    with contextlib.ExitStack() as undo:
+        prepared = _prepare(request, undo)
+        plan, pool = prepared.plan, request.held.pool if request.held else borrow(request.engine)
+        is_own_pool = not request.held and not request.engine.shares_pool
+        if is_own_pool:
+            undo.callback(pool.retire)
+        recorder = Recorder(plan, prepared.record, prepared.left_out, request.delivers_outputs)
+        job = OwnedJob(recorder, pool, prepared.trackers, request.display, request.subscribers)
         if prepared.announcement:
-            progress.tell(prepared.announcement)
+            job.tell(prepared.announcement)
+        undo.callback(job.stop, "SIGKILL")  # an interrupt may come at any point
+        pool.submit(plan, prepared.inputs, job, idle_time)
         with _lock:
-            _unfinished.add(progress)
-        refused.pop_all()
-    pool.submit(prepared.plan, prepared.inputs, progress, idle_time)
-    machines_freed = pool.retire() if held is None and not engine.shares_pool else None
-    requests.serve(progress)
-    return Job(progress, manner.display, machines_freed)
+            _unfinished.add(job)
+        job.machines_freed = pool.retire() if is_own_pool else None
+        requests.serve(job)
+        undo.pop_all()
+    return job
+
+
+def _prepare(request: JobRequest, undo: contextlib.ExitStack) -> planning.Prepared:
+    limits = retention.Limits.from_env()
+    prepared = planning.prepare(request, undo)
+    retention.tidy_now_and_then(prepared.record.folder.parent, limits)
+    return prepared
 
 
 @atexit.register
@@ -91,7 +97,7 @@ def _end_with_the_caller() -> None:
         jobs, pools = list(_unfinished), list(_pools)
         _shared.clear()
     for job in jobs:
-        job.cancel()
+        job.stop()
     for job in jobs:
         job.wait_until_done()
     for ended in [pool.retire() for pool in pools]:

@@ -1,4 +1,4 @@
-"""From a target and its options to a plan, a inputs and a record."""
+"""From a target and its options to a plan, its inputs and a record."""
 
 from __future__ import annotations
 
@@ -8,30 +8,29 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import IO, TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import IO
 
+from torchgang._checkpoint.claim import claim
 from torchgang._checkpoint.store import Checkpoints, Policy
 from torchgang._client.display import console
-from torchgang._client.targets.resolve import Part, Target
-from torchgang._control.plans import JobPlan, NodePlan, RolePlan, Torchrun
+from torchgang._client.request import JobRequest
+from torchgang._client.targets.resolve import Part
+from torchgang._control.plans import JobPlan, NodePlan, RolePlan
 from torchgang._protocol.frames import MAX_MESSAGE
 from torchgang._protocol.manifests import Code, pack
 from torchgang._protocol.messages import Program, Terminal
-from torchgang._records.record import Record
+from torchgang._records.record import Record, new_id
 from torchgang._runtime.placement import JobInputs
 from torchgang._serialize.tables import Table
-from torchgang._spec.errors import UsageError
+from torchgang._spec.errors import UsageError, say
 from torchgang._spec.options import JobOptions, State, show_size
 from torchgang._spec.settings import setting, size_setting
 from torchgang._tracking import mlflow
 from torchgang._tracking.trackers import Subject, Trackers
 from torchgang._worker import inherited
 from torchgang.engines import Engine
-
-if TYPE_CHECKING:
-    from torchgang._client.code.snapshot import Snapshot
 
 # Remote workers get their node's environment, and of the caller's only these and MLflow's.
 _TRAVELLING_VARIABLES = (
@@ -46,29 +45,6 @@ _TRAVELLING_VARIABLES = (
     "TORCH_SHOW_CPP_STACKTRACES",
 )
 _LONGEST_TEXT = 128 << 10
-
-
-@dataclass(frozen=True)
-class Manner:
-    """How a job is run, beyond the options of its gang."""
-
-    returning: int = 0  # so many ranks, from 0, send their value back
-    ranked: bool = True
-    caller_stops: bool = False
-    torchrun: Torchrun | None = None
-    display: console.Display | None = None
-    terminal: Terminal | None = None
-    node_rank_variable: str | None = None
-    first_host_variable: str | None = None
-    more_files: tuple[str, ...] = ()  # that travel in any case
-    lenient: bool = False  # a project that is too large sends its modules alone
-    job_id: str | None = None
-    facts: Mapping[str, object] = field(default_factory=dict)  # more for the record
-    local_rank_flag: str | None = None
-    nodes: tuple[NodePlan, ...] | None = None  # if they have been chosen already
-    snapshot: Snapshot | None = None  # if the files have been read already
-    delivers_outputs: bool = True  # False: they stay in the record
-    on_news: Callable[[], object] = lambda: None
 
 
 @dataclass(frozen=True)
@@ -106,67 +82,40 @@ def find_nodes(engine: Engine, options: JobOptions, parts: Sequence[Part] = ()) 
     )
 
 
-def prepare(
-    engine: Engine,
-    options: JobOptions,
-    target: Target,
-    manner: Manner,
-    held: Sequence[NodePlan],
-    refused: contextlib.ExitStack,
-) -> Prepared:
-    """`held` has the nodes of a `with` block. `refused` gets what undoes this."""
-    parts = target.parts or (Part("", target, options),)
+def prepare(request: JobRequest, undo: contextlib.ExitStack) -> Prepared:
+    """`undo` gets what takes all this back."""
+    engine, options, target, launch = request.engine, request.options, request.target, request.launch
+    parts = target.parts or (Part(launch.torchrun.role if launch.torchrun else "default", target, options),)
     policy = Policy(
         options.checkpoint_dir or "", target.fingerprint, options.keep_checkpoints, options.force_resume
     )
     inputs = JobInputs(Checkpoints(policy), [part.target.payload for part in parts])
-    refused.callback(inputs.close)
+    undo.callback(inputs.close)
     hang_warning, announcement = setting("TORCHGANG_HANG_WARNING", JobPlan.hang_warning), None
-    if (
-        options.checkpoint_dir
-        and engine.runs_controller_here()
-        and not (options.detach and engine.submits_head)
-    ):
-        announcement = inputs.checkpoints.claim()
-        refused.callback(inputs.checkpoints.release)
+    claims_here = engine.runs_controller_here() if options.checkpoint_dir else False
+    if claims_here and not (options.detach and engine.submits_head):
+        undo.callback(inputs.checkpoints.release)
+        announcement = claim(inputs.checkpoints, options.timeout, say)
     programs, code, left_out = [part.target.program for part in parts], None, dict[str, str]()
     if engine.remote:
-        programs, code, left_out = _pack(programs, options, manner, inputs)
+        programs, code, left_out = _pack(programs, request, inputs)
     programs = [inherited.capture(program, engine.remote) for program in programs]
-    nodes = _within(manner.nodes or find_nodes(engine, options, target.parts), held)
+    nodes = request.nodes or find_nodes(engine, options, target.parts)
+    if request.held and not options.detach:
+        nodes = _within(nodes, request.held.nodes)
     nodes = _load_shards(engine, options, parts, nodes, inputs)
-    options = replace(options, workers=sum(node.workers for node in nodes))
-    roles = [_role(part, program) for part, program in zip(parts, programs, strict=True)]
-    program = target.program if target.parts else programs[0]
+    roles = tuple(_role(part, program) for part, program in zip(parts, programs, strict=True))
     _check_size(roles, max(node.workers for node in nodes), code)
-    record = Record.create(program, options, type(engine).__name__.lower(), manner.job_id)
-    refused.callback(shutil.rmtree, record.folder, ignore_errors=True)
-    refused.callback(record.unlock)
-    described = [
-        {"name": role.name, "workers": role.options.workers, "daemon": role.daemon} for role in roles
-    ]
-    if facts := {**manner.facts, **({"roles": described} if target.parts else {})}:
-        record.update(**facts)
-    if not options.checkpoint_dir:
-        inputs.checkpoints = Checkpoints(replace(policy, location=str(record.checkpoints)))
-    trackers = Trackers.begin(options.log_to or (), Subject(program.name, record.id, target.params))
-    refused.callback(trackers.close, State.FAILED.value, "the job could not start")
-    own_variables = [name for part in parts for name in part.options.env]
-    tracking = {**mlflow.callers_settings(own_variables), **target.variables, **trackers.variables}
-    inputs.renew_login = mlflow.login_renewer(tracking)
+    if not any(program.kind == "function" for program in programs):
+        launch = replace(launch, returning=0)
     plan = JobPlan(
-        id=record.id,
+        id=request.job_id or new_id(),
         options=options,
         nodes=nodes,
-        program=program,
-        args=target.args,
-        inherited={**_inherited(engine.remote), **tracking},
-        terminal=Terminal() if options.detach else manner.terminal or console.terminal(),
-        warm=roles[0].warm,
-        returning=manner.returning if any(each.kind == "function" for each in programs) else 0,
-        ranked=manner.ranked,
-        caller_stops=manner.caller_stops,
-        torchrun=manner.torchrun,
+        roles=roles,
+        launch=launch,
+        is_app=bool(target.parts),
+        terminal=Terminal() if options.detach else request.terminal or console.terminal(),
         remote=engine.remote,
         code=code,
         manifest=pack(code) if code else "",
@@ -174,12 +123,34 @@ def prepare(
         hang_warning=hang_warning,
         most_log_bytes=size_setting("TORCHGANG_MAX_LOGS", "16GiB"),
         rejoin_timeout=engine.rejoin_timeout(),
-        node_rank_variable=manner.node_rank_variable,
-        local_rank_flag=manner.local_rank_flag,
-        first_host_variable=manner.first_host_variable,
-        roles=tuple(roles) if target.parts else (),
-    )
+    ).on(nodes)
+    program = target.program if target.parts else programs[0]
+    record = _create_record(request, plan, program, undo)
+    if not options.checkpoint_dir:
+        inputs.checkpoints = Checkpoints(replace(policy, location=str(record.checkpoints)))
+    trackers = Trackers.begin(options.log_to or (), Subject(program.name, record.id, target.params))
+    undo.callback(trackers.close, State.FAILED.value, "the job could not start")
+    own_variables = [name for part in parts for name in part.options.env]
+    tracking = {**mlflow.callers_settings(own_variables), **target.variables, **trackers.variables}
+    inputs.renew_login = mlflow.login_renewer(tracking)
+    plan = replace(plan, inherited={**_inherited(engine.remote), **tracking})
     return Prepared(plan, inputs, record, left_out, announcement, trackers)
+
+
+def _create_record(
+    request: JobRequest, plan: JobPlan, program: Program, undo: contextlib.ExitStack
+) -> Record:
+    record = Record.create(program, plan.options, type(request.engine).__name__.lower(), plan.id)
+    undo.callback(shutil.rmtree, record.folder, ignore_errors=True)
+    undo.callback(record.unlock)
+    facts = dict(request.facts)
+    if plan.is_app:
+        facts["roles"] = [
+            {"name": role.name, "workers": role.options.workers, "daemon": role.daemon} for role in plan.roles
+        ]
+    if facts:
+        record.update(**facts)
+    return record
 
 
 def _load_shards(
@@ -238,35 +209,34 @@ def _role(part: Part, program: Program) -> RolePlan:
 
 def _within(nodes: Sequence[NodePlan], held: Sequence[NodePlan]) -> tuple[NodePlan, ...]:
     """A block's nodes serve every job that fits into them. One that needs more gets others."""
-    requests = {node.name: node.resources for node in held}
+    granted = {node.name: node.resources for node in held}
 
     def fit(node: NodePlan) -> NodePlan:
-        request = requests.get(node.name, held[0].resources if not node.resources.devices else node.resources)
-        if request.covers(node.resources):
-            return replace(node, resources=request)
-        return replace(
-            node, name=f"{node.name}-{hashlib.sha256(repr(node.resources).encode()).hexdigest()[:4]}"
-        )
+        resources = granted.get(node.name, node.resources if node.resources.devices else held[0].resources)
+        if resources.covers(node.resources):
+            return replace(node, resources=resources)
+        suffix = hashlib.sha256(repr(node.resources).encode()).hexdigest()[:4]
+        return replace(node, name=f"{node.name}-{suffix}")
 
     return tuple(map(fit, nodes) if held else nodes)
 
 
 def _pack(
-    programs: list[Program], options: JobOptions, manner: Manner, inputs: JobInputs
+    programs: list[Program], request: JobRequest, inputs: JobInputs
 ) -> tuple[list[Program], Code | None, dict[str, str]]:
     """The programs as a node runs them, the files that travel, and why others do not."""
     from torchgang._client.code import credentials, ownpath, snapshot
 
-    if options.code is False:
+    if request.options.code is False:
         return (
             [replace(each, sys_path=ownpath.own_entries(each.sys_path, each.cwd)) for each in programs],
             None,
             {},
         )
-    taken = manner.snapshot or snapshot.take(programs, options, manner.more_files, manner.lenient)
+    taken = request.snapshot or snapshot.take(programs, request.options, request.more_files, request.lenient)
     credentials.tell_of(taken.withheld)
     inputs.contents, inputs.places = taken.contents, taken.places
-    if manner.snapshot:
+    if request.snapshot:
         inputs.contents = _own_copy(taken.contents)
     return taken.programs, taken.code, taken.left_out
 

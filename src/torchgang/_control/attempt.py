@@ -1,38 +1,23 @@
-"""One attempt of a job, as a state machine without I/O.
+"""One attempt of a job.
 
-Each node goes ABSENT -> PREPARING -> READY -> RUNNING -> ENDED. Workers start only when all nodes
-are ready, and the attempt is over only when all have ended, so attempts never overlap.
+Workers start only when all nodes are ready, and the attempt is over only when all have ended, so
+attempts never overlap.
 """
 
-from __future__ import annotations
-
-import enum
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from torchgang._control import hangs, root_cause
-from torchgang._control.drain import Drain, unequal_use
+from torchgang._control.drain import Drain
 from torchgang._control.environment import preparation, worker_plans
-from torchgang._control.plans import Began, Effect, JobPlan, Report, Seen, Send, Tell
-from torchgang._protocol.messages import (
-    AttemptMessage,
-    Counted,
-    CountStops,
-    Ended,
-    Failed,
-    Failure,
-    Finished,
-    Polled,
-    Preemption,
-    Ready,
-    Release,
-    Save,
-    Start,
-    Stop,
-    StopAt,
-)
+from torchgang._control.interface import Effect, Send
+from torchgang._control.phases import Phase, Phases
+from torchgang._control.plans import JobPlan
+from torchgang._control.ranks import Ranks
+from torchgang._protocol import messages as m
+from torchgang._protocol.events import Began, Notice, Report, Stacks
+from torchgang._protocol.messages import Failure
 
 # When only victims have spoken, the culprit is probably still in a `finally` block. A stop order
 # would kill it before it says why.
@@ -40,281 +25,243 @@ CULPRIT_WAIT = 3.0
 REPLACEMENTS = 2
 
 
-class Phase(enum.Enum):
-    ABSENT = enum.auto()
-    PREPARING = enum.auto()
-    READY = enum.auto()
-    RUNNING = enum.auto()
-    ENDED = enum.auto()
-
-
 class Attempt:
     def __init__(self, plan: JobPlan, number: int, gpus: Sequence[Sequence[str]]) -> None:
-        self.plan = plan
-        self.number = number
+        self.plan, self.number = plan, number
         self.started_at: float | None = None
-        self.saved = False
-        self.stopping = False
+        self.saved = self.stopping = False
+        self.nodes = {node.name: node for node in plan.nodes}
         self._gpus = gpus
-        self._nodes = {node.name: node for node in plan.nodes}
-        self._phases = dict.fromkeys(self._nodes, Phase.ABSENT)
-        self._in_phase = Counter(self._phases.values())
+        self._phases, self._ranks = Phases(self.nodes), Ranks(plan)
+        self._drain = Drain(plan.options.workers)
+        self._watch: hangs.Watch | None = None  # while the workers run
         self._on_machine: Counter[str] = Counter()
         for node in plan.nodes:
             self._on_machine[node.machine] += node.workers
         self._hosts: dict[str, str] = {}
         self._losses: Counter[str] = Counter()
+        self._lost_first: set[str] = set()  # nodes whose links closed before the order to stop
         self._store_port = 0
-        self._ranks: dict[str, range] = {}
-        self._finished: set[int] = set()
-        self._all_ranks = frozenset(range(plan.options.workers))
-        self._busy = set(self._all_ranks)  # ranks that have not finished, failed or been lost
-        self._daemons = {
-            rank
-            for role, ranks in zip(plan.roles, plan.role_ranks(), strict=False)
-            if role.daemon
-            for rank in ranks
-        }
-        self._needed = self._busy - self._daemons  # the attempt has succeeded when these have finished
-        self._finished_first: list[int] = []  # before anything had failed
         self._reports: list[Report] = []
         self._culprit_deadline: float | None = None
-        self._watch: hangs.Watch | None = None
-        self._farewell: Drain | None = None
-        self._stop_calls: dict[int, int] = {}
-        self._undisturbed: set[int] = set()
 
     @property
     def over(self) -> bool:
-        return self._in_phase[Phase.ENDED] == len(self._nodes)
+        return self._phases.all_are(Phase.ENDED)
 
     @property
     def deadline(self) -> float | None:
-        times = [self._culprit_deadline, *(part.deadline for part in (self._watch, self._farewell) if part)]
+        times = (self._culprit_deadline, self._drain.deadline, self._watch.deadline if self._watch else None)
         return min((time for time in times if time is not None), default=None)
 
-    def has(self, node: str) -> bool:
-        return node in self._nodes
+    @property
+    def could_grow(self) -> bool:
+        """A job that is nearly done has no use for more nodes."""
+        return not (self.stopping or self._drain.cause or self._ranks.finished)
 
     def needs(self, node: str) -> bool:
-        return self._phases.get(node) is Phase.ABSENT
+        return self._phases[node] is Phase.ABSENT
 
     def runs_on(self, node: str) -> bool:
-        return self._phases.get(node) is Phase.RUNNING
+        return self._phases[node] is Phase.RUNNING
 
     def reports(self) -> tuple[Report, ...]:
         """The root cause first. None means success."""
         # After a notice, only each rank's own word shows that it came to its true end.
-        finished = not self._reports and self._undisturbed | self._daemons == self._all_ranks
-        cause = self._farewell.cause if self._farewell and not finished else None
-        return root_cause.order(self._reports, cause, self._finished_first)
+        finished = not self._reports and self._drain.undisturbed | self._ranks.daemons == self._ranks.all
+        cause = None if finished else self._drain.cause
+        return root_cause.order(self._reports, cause, self._ranks.finished_first)
 
     def node_up(self, node: str, host: str) -> list[Effect]:
         if not self.needs(node):
             return []
         self._hosts[node] = host
-        self._move(node, Phase.PREPARING)
-        place = self._nodes[node]
+        self._phases.move(node, Phase.PREPARING)
+        place = self.nodes[node]
         return [Send(node, preparation(self.plan, self.number, place, self._on_machine[place.machine]))]
 
+    def link_closed(self, node: str) -> None:
+        if self.runs_on(node) and not self.stopping:
+            self._lost_first.add(node)
+
     def node_down(self, node: str, reason: str, now: float, kind: str = "node_lost") -> list[Effect]:
-        phase = self._phases.get(node, Phase.ENDED)
+        phase = self._phases[node]
         if phase is Phase.ENDED:
             return []
         self._losses[node] += 1
         # Another remote agent could be anywhere, and the others have been told where this one is.
         replaceable = not self.plan.remote and self._losses[node] <= REPLACEMENTS
         if phase is not Phase.RUNNING and not self.stopping and replaceable:
-            self._move(node, Phase.ABSENT)  # no user code has run, so another agent will do
+            self._phases.move(node, Phase.ABSENT)
             return []
-        self._move(node, Phase.ENDED)
-        self._busy.difference_update(self._ranks.get(node, ()))
+        self._phases.move(node, Phase.ENDED)
+        if phase is Phase.RUNNING:
+            self._ranks.busy.difference_update(self._ranks.on_node[node])
         lost = phase is Phase.RUNNING or self.plan.remote
-        return self.fail(Failure(kind if lost else "placement", reason), node, now)
+        return self._fail(Failure(kind if lost else "placement", reason), node, now)
 
-    def heard(self, node: str, message: AttemptMessage, now: float) -> list[Effect]:
-        phase = self._phases.get(node, Phase.ENDED)
-        if phase in (Phase.ABSENT, Phase.ENDED):
+    def heard(self, node: str, message: m.AttemptMessage, now: float) -> list[Effect]:
+        if self._phases[node] in (Phase.ABSENT, Phase.ENDED):
             return []
-        if isinstance(message, Ready) and phase is Phase.PREPARING:
-            self._move(node, Phase.READY)
-            self._store_port = message.store_port or self._store_port
-            if self._in_phase[Phase.READY] == len(self._nodes) and not self.stopping:
-                return self._start(now)
-        elif isinstance(message, Failed) and message.failure.kind == "hang" and self._watch:
-            return self._fail_with_hang(self._watch.explain(message.failure), now)
-        elif isinstance(message, Failed):
-            return self.fail(message.failure, node, now)
-        elif isinstance(message, Finished):
-            return self._finish(message.rank)
-        elif isinstance(message, Ended):
-            self._move(node, Phase.ENDED)
-            unheard = self._busy.intersection(self._ranks.get(node, range(1)))
-            if unheard and not self._reports and not self.stopping:
-                return self.fail(Failure("node_lost", "its workers ended without a word"), node, now)
-            return self._hear_poll(node, None, now)
-        elif isinstance(message, Polled):
-            return self._hear_poll(node, message, now)
-        elif isinstance(message, Preemption):
-            return self.wind_up(Report(Failure("preempted", message.signal), self._hosts[node]), now)
-        elif isinstance(message, Counted):
-            self._stop_calls[message.rank] = message.calls
-            self._undisturbed.update([message.rank] if message.undisturbed else [])
-            if self._farewell:
-                self._farewell.answered.add(message.rank)
-            return self._name_the_last_call()
-        self.saved |= isinstance(message, Save)
+        match message:
+            case m.Ready():
+                return self._node_ready(node, message, now)
+            case m.Failed(failure=Failure(kind="hang")) if self._watch:
+                return self._fail_with_hang(self._watch.explain(message.failure), now)
+            case m.Failed():
+                return self._fail(message.failure, node, now)
+            case m.Finished():
+                return self._finish(message.rank)
+            case m.Ended():
+                return self._node_ended(node, now)
+            case m.Polled():
+                return self._hear_poll(node, message, now)
+            case m.Preemption():
+                return self.drain(Report(Failure("preempted", message.signal), self._hosts[node]), now)
+            case m.Counted():
+                self._drain.count(message)
+                return self._name_the_last_call()
+        self.saved |= isinstance(message, m.Save)
         return []
 
-    def fail(self, failure: Failure, node: str | None, now: float) -> list[Effect]:
-        if not self._needed and (failure.rank in self._daemons or self._has_only_daemons(node)):
-            return []  # however a daemon takes its end, the work is done
-        if self.stopping and failure.kind == "node_lost":
-            failure = replace(failure, late=True)
-        place = self._nodes.get(node or "")
-        self._reports.append(Report(failure, self._hosts.get(node or ""), place.python if place else ""))
-        self._busy.discard(-1 if failure.rank is None else failure.rank)
-        if self.stopping:
-            # Its workers may be left there, and the job's error will be about something else.
-            given_up = failure.kind == "node_lost" and node in self._ranks and not self._farewell
-            return (
-                [Tell(self.plan.id, f"gave up {self._hosts[node or '']}: {failure.summary}")]
-                if given_up
-                else []
-            )
-        if (self._farewell and self._farewell.stop_at) or (
-            self.plan.caller_stops and failure.rank is not None
-        ):
-            return self._stop_if_settled()  # the others may still be saving
-        if root_cause.conclusive([failure]) or failure.late:
-            return self.stop()
-        if self._culprit_deadline is None:
-            self._culprit_deadline = now + CULPRIT_WAIT
-        return self._stop_if_settled()
-
-    def wind_up(self, cause: Report, now: float) -> list[Effect]:
+    def drain(self, cause: Report, now: float) -> list[Effect]:
         """End the attempt through `should_stop`, within the grace period."""
-        if self._farewell:
-            self._farewell.cause = cause if cause.failure.kind == "preempted" else self._farewell.cause
+        begun = self._drain.cause is not None
+        if not begun and not self._ranks.needed:
             return []
-        if not self._needed or (self._finished and cause.failure.kind != "preempted"):
-            return []  # and a job that is nearly done has no use for more nodes
-        grace = self.plan.options.grace_period
-        self._farewell = Drain(cause, None if self.stopping or self.started_at is None else now + grace)
-        if self._farewell.deadline is None:
+        self._drain.cause = cause
+        if begun:
+            return []
+        if self.stopping or self.started_at is None:
             return self.stop()
-        why = cause.failure.summary
-        why = (
-            f"{cause.host} has got a preemption notice ({why})" if cause.failure.kind == "preempted" else why
-        )
-        told = Tell(self.plan.id, f"{why}. Workers have {grace:g} s to save and return")
-        return [told, *self._tell_all(CountStops(self.plan.id, self.number))]
+        why, grace = cause.failure.summary, self.plan.options.grace_period
+        self._drain.deadline = now + grace
+        if cause.failure.kind == "preempted":
+            why = f"{cause.host} has got a preemption notice ({why})"
+        told = Notice(self.plan.id, f"{why}. Workers have {grace:g} s to save and return")
+        return [told, *self._tell_all(m.CountStops(self.plan.id, self.number))]
 
     def look(self, now: float) -> list[Effect]:
         """The user asks for the stacks."""
-        if self._watch is None:
-            return [Seen(self.plan.id, None)]
-        return self._tell_all(self._watch.poll(filter(self.runs_on, self._nodes), now, asked_for=True))
+        return self._poll(self._watch, now, asked_for=True) if self._watch else [Stacks(self.plan.id, None)]
 
     def tick(self, now: float) -> list[Effect]:
-        if self._farewell and self._farewell.deadline is not None and now >= self._farewell.deadline:
-            self._farewell.deadline = None
+        if self._drain.deadline is not None and now >= self._drain.deadline:
+            self._drain.deadline = None
             return self.stop("SIGKILL")
         if self._culprit_deadline is not None and now >= self._culprit_deadline:
             return self.stop()
         if self._watch is None or now < self._watch.deadline:
             return []
-        if self._watch.polling:
-            return self._judge(self._watch, now)
-        return self._tell_all(self._watch.poll(filter(self.runs_on, self._nodes), now))
+        return self._judge(self._watch, now) if self._watch.polling else self._poll(self._watch, now)
 
     def stop(self, signal: str = "SIGTERM") -> list[Effect]:
         """Order every node to stop. Only SIGKILL is worth sending after an earlier order."""
         if self.stopping and signal != "SIGKILL":
             return []
-        effects: list[Effect] = [Seen(self.plan.id, None)] if self._watch and self._watch.asked_for else []
+        effects: list[Effect] = [Stacks(self.plan.id, None)] if self._watch and self._watch.asked_for else []
         self.stopping, self._culprit_deadline, self._watch = True, None, None
-        for node in self._nodes:
-            if self.needs(node):
-                self._move(node, Phase.ENDED)
-        return effects + self._tell_all(Stop(self.plan.id, self.number, signal))
+        for node in self._phases.nodes_in(Phase.ABSENT):
+            self._phases.move(node, Phase.ENDED)
+        return effects + self._tell_all(m.Stop(self.plan.id, self.number, signal))
+
+    def _node_ready(self, node: str, message: m.Ready, now: float) -> list[Effect]:
+        if self._phases[node] is not Phase.PREPARING:
+            return []
+        self._phases.move(node, Phase.READY)
+        self._store_port = message.store_port or self._store_port
+        if self.stopping or not self._phases.all_are(Phase.READY):
+            return []
+        plan = self.plan
+        self.started_at, self._watch = now, hangs.Watch(plan, self.number, now)
+        effects: list[Effect] = [Began(plan.id, self.number, plan.options.workers)]
+        for index, place in enumerate(plan.nodes):
+            self._phases.move(place.name, Phase.RUNNING)
+            first_rank = self._ranks.on_node[place.name].start
+            workers = worker_plans(plan, self.number, index, first_rank, self._gpus[index], self._store_port)
+            effects.append(Send(place.name, m.Start(plan.id, self.number, workers, place.role)))
+        return effects
+
+    def _node_ended(self, node: str, now: float) -> list[Effect]:
+        self._phases.move(node, Phase.ENDED)
+        if self._ranks.busy.intersection(self._ranks.on_node[node]) and not (self._reports or self.stopping):
+            return self._fail(Failure("node_lost", "its workers ended without a word"), node, now)
+        return self._hear_poll(node, None, now)
+
+    def _fail(self, failure: Failure, node: str | None, now: float) -> list[Effect]:
+        if not self._ranks.needed and self._ranks.are_daemons(node):
+            return []  # however a daemon takes its end, the work is done
+        given_up = self.stopping and failure.kind == "node_lost" and node not in self._lost_first
+        if given_up:
+            failure = replace(failure, late=True)
+        host, python = (self._hosts.get(node), self.nodes[node].python) if node else (None, "")
+        self._reports.append(Report(failure, host, python))
+        if failure.rank is not None:
+            self._ranks.busy.discard(failure.rank)
+        if given_up and self.started_at is not None and not self._drain.cause:
+            # Its workers may be left there, and the job's error will be about something else.
+            return [Notice(self.plan.id, f"gave up {host}: {failure.summary}")]
+        if self.stopping:
+            return []
+        if self._drain.stop_at or (self.plan.launch.caller_stops and failure.rank is not None):
+            return self._stop_if_settled()  # the others may still be saving
+        if root_cause.conclusive([failure]) or failure.late:
+            return self.stop()
+        self._culprit_deadline = self._culprit_deadline or now + CULPRIT_WAIT
+        return self._stop_if_settled()
+
+    def _fail_with_hang(self, hang: Failure, now: float) -> list[Effect]:
+        return self._fail(hang, self._ranks.node_of(hang.rank), now)
+
+    def _stop_if_settled(self) -> list[Effect]:
+        return self.stop() if self._reports and not self._ranks.busy else []
 
     def _finish(self, rank: int) -> list[Effect]:
-        self._finished.add(rank)
-        self._busy.discard(rank)
-        self._finished_first += [] if self._reports else [rank]
-        self._needed.discard(rank)
-        if self._needed:
+        self._ranks.finish(rank, after_a_failure=bool(self._reports))
+        if self._ranks.needed:
             return self._name_the_last_call() + self._stop_if_settled()
-        told = [] if self._farewell else self._remark_on_stop_calls(at_the_end=True)
-        return told + self._tell_all(Release(self.plan.id, self.number)) + self._stop_daemons()
-
-    def _has_only_daemons(self, node: str | None) -> bool:
-        return node in self._nodes and self.plan.role_of(self._nodes[node]).daemon
-
-    def _stop_daemons(self) -> list[Effect]:
-        if self.stopping or not self._daemons:
-            return []
-        return [
-            effect
-            for effect in self.stop()
-            if not isinstance(effect, Send) or self._has_only_daemons(effect.node)
-        ]
+        effects = [] if self._drain.cause else self._remark_on_stop_calls(at_the_end=True)
+        effects += self._tell_all(m.Release(self.plan.id, self.number))
+        if self._ranks.daemons:
+            orders = self.stop()
+            effects += [
+                each for each in orders if not isinstance(each, Send) or self._ranks.are_daemons(each.node)
+            ]
+        return effects
 
     def _remark_on_stop_calls(self, at_the_end: bool) -> list[Effect]:
         """The roles of an app have loops of their own."""
-        problem = not self.plan.roles and unequal_use(self._stop_calls, len(self._all_ranks), at_the_end)
-        return [Tell(self.plan.id, problem)] if problem else []
+        problem = not self.plan.is_app and self._drain.unequal_use(at_the_end)
+        return [Notice(self.plan.id, problem)] if problem else []
 
     def _name_the_last_call(self) -> list[Effect]:
-        farewell = self._farewell
-        if farewell is None or farewell.decided or self.stopping or not self._busy <= farewell.answered:
+        if self.stopping or not self._drain.decide(self._ranks.busy):
             return []
-        farewell.decide(self._stop_calls)
-        if farewell.stop_at is None:
+        if self._drain.stop_at is None:
             return self.stop()
-        told = self._remark_on_stop_calls(at_the_end=False)
         self._culprit_deadline = None
-        return told + self._tell_all(StopAt(self.plan.id, self.number, farewell.stop_at))
+        told = self._remark_on_stop_calls(at_the_end=False)
+        return told + self._tell_all(m.StopAt(self.plan.id, self.number, self._drain.stop_at))
 
-    def _hear_poll(self, node: str, message: Polled | None, now: float) -> list[Effect]:
+    def _poll(self, watch: hangs.Watch, now: float, asked_for: bool = False) -> list[Effect]:
+        return self._tell_all(watch.poll(self._phases.nodes_in(Phase.RUNNING), now, asked_for))
+
+    def _hear_poll(self, node: str, message: m.Polled | None, now: float) -> list[Effect]:
         return self._judge(self._watch, now) if self._watch and self._watch.heard(node, message) else []
 
     def _judge(self, watch: hangs.Watch, now: float) -> list[Effect]:
-        found = watch.judge(self._finished, now)
-        effects: list[Effect] = (
-            [Seen(self.plan.id, hangs.show_stacks(found.views))] if found.asked_for else []
-        )
-        if self._farewell:
+        found = watch.judge(self._ranks.finished, now)
+        effects: list[Effect] = []
+        if found.asked_for:
+            effects.append(Stacks(self.plan.id, hangs.show_stacks(found.views)))
+        if self._drain.cause:
             return effects  # a rank that saves keeps the others waiting, and there is a deadline
         if found.failure:
-            return effects + self._fail_with_hang(found.failure, now)
-        return effects + ([Tell(self.plan.id, found.warning)] if found.warning else [])
-
-    def _fail_with_hang(self, hang: Failure, now: float) -> list[Effect]:
-        return self.fail(
-            hang, next((node for node, ranks in self._ranks.items() if hang.rank in ranks), None), now
-        )
-
-    def _stop_if_settled(self) -> list[Effect]:
-        return self.stop() if self._reports and not self._busy else []
-
-    def _start(self, now: float) -> list[Effect]:
-        plan = self.plan
-        self.started_at, self._watch = now, hangs.Watch(plan, self.number, now)
-        first_ranks = itertools.accumulate((node.workers for node in plan.nodes), initial=0)
-        effects: list[Effect] = [Began(plan.id, self.number, plan.options.workers)]
-        for index, (node, first_rank) in enumerate(zip(plan.nodes, first_ranks, strict=False)):
-            self._move(node.name, Phase.RUNNING)
-            self._ranks[node.name] = range(first_rank, first_rank + node.workers)
-            workers = worker_plans(plan, self.number, index, first_rank, self._gpus[index], self._store_port)
-            effects.append(Send(node.name, Start(plan.id, self.number, workers, node.role)))
+            effects += self._fail_with_hang(found.failure, now)
+        elif found.warning:
+            effects.append(Notice(self.plan.id, found.warning))
         return effects
 
-    def _tell_all(self, message: AttemptMessage) -> list[Effect]:
-        return [Send(node, message) for node, phase in self._phases.items() if phase is not Phase.ENDED]
-
-    def _move(self, node: str, phase: Phase) -> None:
-        self._in_phase[self._phases[node]] -= 1
-        self._in_phase[phase] += 1
-        self._phases[node] = phase
+    def _tell_all(self, message: m.AttemptMessage) -> list[Effect]:
+        present = self._phases.nodes_in(Phase.PREPARING, Phase.READY, Phase.RUNNING)
+        return [Send(node, message) for node in present]

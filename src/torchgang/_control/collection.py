@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from torchgang._control.plans import Effect, JobPlan, Outcome, Report, Send
+from torchgang._control.interface import Effect, Send
+from torchgang._control.plans import JobPlan
+from torchgang._protocol.events import Outcome, Report
 from torchgang._protocol.messages import Collect, Failure, Stop
 from torchgang._spec.options import State
 from torchgang._spec.patterns import EVERYTHING
@@ -37,17 +39,18 @@ class OutputCollection:
     def hurry(self) -> list[Effect]:
         """Leave the files where they are."""
         if self._plan.options.outputs and self.outcome.state is State.SUCCEEDED:
-            self.outcome = replace(
-                self.outcome, state=State.CANCELLED
-            )  # or old files would pass for new ones
+            # Or old files would pass for new ones.
+            self.outcome = replace(self.outcome, state=State.CANCELLED)
         return [Send(node, Stop(self._plan.id, self.outcome.attempt, "SIGKILL")) for node in self._awaited]
 
     def collected(self, node: str) -> None:
         self._awaited.pop(node, None)
 
     def node_down(self, node: str, reason: str, now: float) -> list[Effect]:
-        host = self._awaited.pop(node, None)
-        if host and self._plan.options.outputs and self.outcome.state is State.SUCCEEDED:
-            failure = Failure("node_lost", f"{reason}, before the job's outputs were back")
-            self.outcome = replace(self.outcome, state=State.FAILED, reports=(Report(failure, host),))
+        if (host := self._awaited.pop(node, None)) and self._plan.options.outputs:
+            self.fail(Report(Failure("node_lost", f"{reason}, before the job's outputs were back"), host))
         return []
+
+    def fail(self, report: Report) -> None:
+        if self.outcome.state is State.SUCCEEDED:
+            self.outcome = replace(self.outcome, state=State.FAILED, reports=(report,))

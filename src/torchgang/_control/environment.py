@@ -29,9 +29,9 @@ _GROUP_TIMEOUT = 1800.0  # gloo's
 
 
 def preparation(plan: JobPlan, attempt: int, node: NodePlan, workers_on_machine: int) -> Prepare:
-    env, torchrun = job_environment(plan, node, workers_on_machine), plan.torchrun
+    env, torchrun = job_environment(plan, node, workers_on_machine), plan.launch.torchrun
     role = plan.role_of(node)
-    serves_store = plan.ranked and node is plan.nodes[0]
+    serves_store = plan.launch.ranked and node is plan.nodes[0]
     return Prepare(
         plan.id,
         attempt,
@@ -51,7 +51,11 @@ def preparation(plan: JobPlan, attempt: int, node: NodePlan, workers_on_machine:
 
 
 def _nccl_interface(plan: JobPlan, node: NodePlan) -> str:
-    if not node.interface or not (plan.ranked or plan.roles) or (plan.torchrun and not plan.remote):
+    if (
+        not node.interface
+        or not (plan.launch.ranked or plan.is_app)
+        or (plan.launch.torchrun and not plan.remote)
+    ):
         return ""
     return "lo" if node.interface == "lo" else f"={node.interface}"  # to NCCL, a plain eth1 also means eth10
 
@@ -61,12 +65,12 @@ def job_environment(plan: JobPlan, node: NodePlan, workers_on_machine: int) -> M
     env: dict[str, str | None] = {**dict.fromkeys(node.variables), **plan.inherited}
     role = plan.role_of(node)
     options = role.options
-    if not plan.ranked and not plan.roles:
+    if not plan.launch.ranked and not plan.is_app:
         return {**env, **options.env}
     env = {name: value for name, value in env.items() if name not in RANK_VARIABLES}
-    if plan.torchrun:
-        env["TORCHELASTIC_SIGNALS_TO_HANDLE"] = plan.torchrun.signals
-    if plan.remote or not plan.torchrun:
+    if plan.launch.torchrun:
+        env["TORCHELASTIC_SIGNALS_TO_HANDLE"] = plan.launch.torchrun.signals
+    if plan.remote or not plan.launch.torchrun:
         env = {name: value for name, value in env.items() if not name.startswith(_FOREIGN_RANK_VARIABLES)}
         if node.interface:
             if ":" in node.address:  # on an interface that has both, gloo and NCCL would take IPv4
@@ -74,12 +78,12 @@ def job_environment(plan: JobPlan, node: NodePlan, workers_on_machine: int) -> M
                 if "GLOO_SOCKET_IFNAME" not in {*env, *options.env}:
                     env["TORCHGANG_GLOO_ADDRESS"] = node.address
             env.setdefault("GLOO_SOCKET_IFNAME", node.interface)
-            if plan.roles or role.program.backend == "rpc":
+            if plan.is_app or role.program.backend == "rpc":
                 env.setdefault("TP_SOCKET_IFNAME", env["GLOO_SOCKET_IFNAME"] or node.interface)
     env.update(options.env)
-    if not plan.ranked:
+    if not plan.launch.ranked:
         return env
-    if plan.torchrun or "NCCL_ASYNC_ERROR_HANDLING" not in env:  # its older name
+    if plan.launch.torchrun or "NCCL_ASYNC_ERROR_HANDLING" not in env:  # its older name
         env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     if options.cpus_per_worker is not None:
         env.setdefault("OMP_NUM_THREADS", str(max(1, int(options.cpus_per_worker))))
@@ -93,16 +97,16 @@ def job_environment(plan: JobPlan, node: NodePlan, workers_on_machine: int) -> M
 def worker_plans(
     plan: JobPlan, attempt: int, node_index: int, first_rank: int, gpus: Sequence[str], store_port: int
 ) -> list[WorkerPlan]:
-    node, torchrun = plan.nodes[node_index], plan.torchrun
+    node, torchrun = plan.nodes[node_index], plan.launch.torchrun
     role, role_ranks = plan.role_of(node), plan.role_ranks()[node.role]
     per_worker = role.options.gpus_per_worker
-    directory = {"TORCHGANG_ROLES": _directory(plan)} if plan.roles and plan.ranked else {}
+    directory = {"TORCHGANG_ROLES": _directory(plan)} if plan.is_app and plan.launch.ranked else {}
     workers = []
     for local_rank in range(node.workers):
         rank = first_rank + local_rank
         env: dict[str, str] = {}
         args = list(role.args)
-        if plan.ranked:
+        if plan.launch.ranked:
             env = {
                 "RANK": str(rank),
                 "WORLD_SIZE": str(plan.options.workers),
@@ -124,12 +128,12 @@ def worker_plans(
         if role.variants:
             variant = role.variants[rank - role_ranks.start]
             env, args = {**env, **variant.env}, list(variant.args)
-        if plan.local_rank_flag:
-            args.insert(0, f"{plan.local_rank_flag}={local_rank}")
-        if plan.first_host_variable:
-            env[plan.first_host_variable] = plan.nodes[0].address
-        if plan.node_rank_variable:
-            env[plan.node_rank_variable] = str(node_index)
+        if plan.launch.local_rank_flag:
+            args.insert(0, f"{plan.launch.local_rank_flag}={local_rank}")
+        if plan.launch.first_host_variable:
+            env[plan.launch.first_host_variable] = plan.nodes[0].address
+        if plan.launch.node_rank_variable:
+            env[plan.launch.node_rank_variable] = str(node_index)
         if per_worker is not None:
             env.update(_device_variables(gpus, local_rank, per_worker))
         if torchrun:
@@ -150,7 +154,7 @@ def worker_plans(
                 env["CUDA_VISIBLE_DEVICES"] = (
                     str(rank) if visible is None else visible.split(",")[rank].strip()
                 )
-        workers.append(WorkerPlan(rank, env, args, rank < plan.returning, _group_timeout(plan)))
+        workers.append(WorkerPlan(rank, env, args, rank < plan.launch.returning, _group_timeout(plan)))
     return workers
 
 
@@ -165,7 +169,7 @@ def _device_variables(gpus: Sequence[str], local_rank: int, per_worker: float) -
 def _group_timeout(plan: JobPlan) -> float | None:
     """NCCL's own ten minutes would cut a long save short, and come before a longer `hang_timeout`."""
     options = plan.options
-    like_torchrun = plan.torchrun and not options.hang_timeout and not options.checkpoint_dir
+    like_torchrun = plan.launch.torchrun and not options.hang_timeout and not options.checkpoint_dir
     return None if like_torchrun else _GROUP_TIMEOUT + (options.hang_timeout or 0)
 
 

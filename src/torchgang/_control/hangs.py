@@ -76,7 +76,7 @@ class Watch:
         ]
         asked_for, self.asked_for, self._awaited = self.asked_for, False, set()
         self.deadline = self._next_poll(now)
-        stalled = _stalled(views) if self._plan.ranked else []
+        stalled = _stalled(views) if self._plan.launch.ranked else []
         self._suspicious, self._stall = bool(stalled), (views, stalled) if stalled else None
         waited = max((view.waited for view in stalled), default=0.0)
         if waited < self._waited:  # that stall has ended
@@ -168,7 +168,10 @@ def name_ranks(members: Iterable[View | int]) -> str:
     ranks = sorted(member if isinstance(member, int) else member.rank for member in members)
     runs: list[list[int]] = []
     for rank in ranks:
-        runs[-1].append(rank) if runs and runs[-1][-1] == rank - 1 else runs.append([rank])
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
     shown = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 3 else ", ".join(map(str, run)) for run in runs[:8])
     rest = sum(map(len, runs[8:]))
-    return f"rank{'s' * (len(ranks) > 1)} {shown}" + (f" and {rest} more" if rest else "")
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {shown}" + (f" and {rest} more" if rest else "")

@@ -1,14 +1,15 @@
-"""What goes into the controller, and what comes out."""
+"""The description of a job that the controller runs."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from torchgang._protocol.manifests import Code
-from torchgang._protocol.messages import AttemptMessage, Failure, Machine, Program, Terminal
+from torchgang._protocol.messages import Program, Terminal
 from torchgang._spec.frozen import frozen
-from torchgang._spec.options import STOP_SIGNALS, JobOptions, State
+from torchgang._spec.options import STOP_SIGNALS, JobOptions
 
 
 @dataclass(frozen=True)
@@ -80,19 +81,28 @@ class Torchrun:
 
 
 @frozen
-class JobPlan:
-    id: str
-    options: JobOptions
-    nodes: tuple[NodePlan, ...]
-    program: Program
-    args: tuple[str, ...] = ()
-    inherited: Mapping[str, str] = field(default_factory=dict, repr=False)
-    terminal: Terminal = field(default_factory=Terminal)
-    warm: bool = False
+class LaunchOptions:
+    """How a front end wants the workers started, beyond the options that users give."""
+
     returning: int = 0  # so many ranks, from 0, send their value back
     ranked: bool = True  # False: no rank variables and no store, as with torch's own spawn
     caller_stops: bool = False  # when a rank fails, the others run on until the caller cancels
     torchrun: Torchrun | None = None
+    node_rank_variable: str | None = None  # set to the node's number, beside GROUP_RANK
+    local_rank_flag: str | None = None  # goes before a script's own arguments, with the local rank
+    first_host_variable: str | None = None  # set to the first node's address
+
+
+@frozen
+class JobPlan:
+    id: str
+    options: JobOptions
+    nodes: tuple[NodePlan, ...]
+    roles: tuple[RolePlan, ...]  # a gang has one. Their ranks, and their nodes, are in this order
+    launch: LaunchOptions = field(default_factory=LaunchOptions)
+    is_app: bool = False  # the user has named the roles
+    inherited: Mapping[str, str] = field(default_factory=dict, repr=False)
+    terminal: Terminal = field(default_factory=Terminal)
     remote: bool = False
     code: Code | None = None
     manifest: str = field(default="", repr=False)  # the same, packed
@@ -102,156 +112,31 @@ class JobPlan:
     most_log_bytes: int = 1 << 62  # of output in the record, and again of metrics
     rejoin_timeout: float = 600.0  # how long a restart waits for nodes
     first_attempt: int = 0
-    node_rank_variable: str | None = None  # set to the node's number, beside GROUP_RANK
-    local_rank_flag: str | None = None  # goes before a script's own arguments, with the local rank
-    first_host_variable: str | None = None  # set to the first node's address
-    roles: tuple[RolePlan, ...] = ()  # of an app. Their ranks, and their nodes, are in this order
     earlier_endings: tuple[str, ...] = ()  # the kinds that ended attempts under an earlier controller
+
+    @property
+    def cwd(self) -> str:
+        return self.roles[0].program.cwd
 
     @property
     def window(self) -> int:
         """The news of a failure waits behind its node's output, so little of that is under way."""
         return min(8 << 20, max(16 << 10, (16 << 20) // len(self.nodes)))
 
+    def on(self, nodes: Sequence[NodePlan]) -> JobPlan:
+        """The same job on these nodes, with as many workers as they have."""
+        sizes = [sum(node.workers for node in nodes if node.role == role) for role in range(len(self.roles))]
+        roles = tuple(
+            replace(role, options=replace(role.options, workers=size))
+            for role, size in zip(self.roles, sizes, strict=True)
+        )
+        return replace(
+            self, nodes=tuple(nodes), roles=roles, options=replace(self.options, workers=sum(sizes))
+        )
+
     def role_of(self, node: NodePlan) -> RolePlan:
-        """A job that is no app is one role."""
-        if self.roles:
-            return self.roles[node.role]
-        name = self.torchrun.role if self.torchrun else "default"
-        return RolePlan(name, self.options, self.program, self.args, self.warm)
+        return self.roles[node.role]
 
     def role_ranks(self) -> list[range]:
-        sizes = [role.options.workers for role in self.roles] or [self.options.workers]
-        return [range(sum(sizes[:index]), sum(sizes[: index + 1])) for index in range(len(sizes))]
-
-
-@frozen
-class Report:
-    """A failure, and the host that it was heard from."""
-
-    failure: Failure
-    host: str | None = None
-    python: str = ""  # the interpreter of a remote node
-
-
-@frozen
-class Outcome:
-    state: State
-    attempt: int
-    reports: tuple[Report, ...] = ()  # of the last attempt, the root cause first
-
-
-# Events
-
-
-@frozen
-class Submitted:
-    plan: JobPlan
-
-
-@frozen
-class CancelRequested:
-    job: str
-    signal: str = "SIGTERM"
-
-
-@frozen
-class NodeUp:
-    node: str
-    incarnation: int
-    host: str
-    machine: Machine | None = None
-
-
-@frozen
-class NodePending:
-    node: str
-    incarnation: int
-    reason: str
-
-
-@frozen
-class NodeDown:
-    node: str
-    incarnation: int
-    reason: str
-    afterlife: float = 0.0  # seconds for which its workers may still run
-    kind: str = "node_lost"
-
-
-@frozen
-class StacksRequested:
-    job: str
-
-
-@frozen
-class Heard:
-    node: str
-    incarnation: int
-    message: AttemptMessage
-
-
-@frozen
-class Tick:
-    """Time has passed."""
-
-
-Event = Submitted | CancelRequested | StacksRequested | NodeUp | NodePending | NodeDown | Heard | Tick
-
-
-# Effects
-
-
-@frozen
-class Place:
-    node: str
-    incarnation: int
-    alone: bool = False  # it is of use without the others that are placed with it
-
-
-@frozen
-class Send:
-    node: str
-    message: AttemptMessage
-
-
-@frozen
-class Waiting:
-    job: str
-    reason: str
-
-
-@frozen
-class Retrying:
-    job: str
-    failed: Outcome
-    plan: str  # what happens next, for the user
-
-
-@frozen
-class Began:
-    job: str
-    attempt: int
-    workers: int
-
-
-@frozen
-class Tell:
-    job: str
-    text: str
-
-
-@frozen
-class Seen:
-    job: str
-    stacks: str | None  # None: no worker runs
-
-
-@frozen
-class Done:
-    job: str
-    outcome: Outcome
-
-
-News = Waiting | Began | Tell | Seen | Retrying | Done
-Effect = Place | Send | News
+        firsts = itertools.accumulate((role.options.workers for role in self.roles), initial=0)
+        return [range(first, end) for first, end in itertools.pairwise(firsts)]

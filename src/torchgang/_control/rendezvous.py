@@ -9,7 +9,9 @@ from dataclasses import replace
 from torchgang._control import routes
 from torchgang._control.attempt import REPLACEMENTS
 from torchgang._control.gpus import Ledger, gpu_shares, gpus_needed, unusable_gpus
-from torchgang._control.plans import Effect, JobPlan, NodePlan, Report, Send, Waiting
+from torchgang._control.interface import Effect, Send
+from torchgang._control.plans import JobPlan, NodePlan
+from torchgang._protocol.events import Report, Waiting
 from torchgang._protocol.messages import Failure, Machine, Probe, Probed
 
 # How long an elastic job that has enough nodes waits for those that are still starting.
@@ -32,8 +34,8 @@ class Rendezvous:
         self._gives_up_at = None if earlier is None else now + plan.rejoin_timeout
         self._settles_at: float | None = None
         self._settled = False
-        self._round: int | None = None  # of the survey under way, or done
-        self._scouts: dict[str, str] = {}  # one node of each machine
+        self._round: int | None = None  # of the probe under way, or done
+        self._probers: dict[str, str] = {}  # one node of each machine
         self._findings: dict[str, dict[str, dict[str, str]]] = {}
         self._told: set[str] = set()
 
@@ -82,22 +84,24 @@ class Rendezvous:
         if message.attempt != self._round or self.refusal:
             return []
         self._findings[node] = message.problems
-        if len(self._findings) < len(self._scouts):
+        if len(self._findings) < len(self._probers):
             return []
-        sites, machines = self._sites(), list(self._scouts)
+        endpoints, machines = self._endpoints(), list(self._probers)
         try:
-            addresses = routes.choose(sites, [self._findings[scout] for scout in self._scouts.values()])
+            addresses = routes.choose(
+                endpoints, [self._findings[prober] for prober in self._probers.values()]
+            )
         except routes.Unreachable as error:
             # Of the two, the one that is new to the job goes.
-            pair = sorted((machines[index] for index in error.sites), key=machines.index, reverse=True)
-            out = min(pair, key=lambda machine: self._scouts[machine] in (self._earlier or ()))
+            pair = sorted((machines[index] for index in error.endpoints), key=machines.index, reverse=True)
+            out = min(pair, key=lambda machine: self._probers[machine] in (self._earlier or ()))
             self._reject(
                 [name for name, (_, found) in self._usable.items() if found.id == out], str(error), None
             )
             return self._reconsider(now)
-        chosen = zip(machines, sites, addresses, strict=True)
+        chosen = zip(machines, endpoints, addresses, strict=True)
         self._finish(
-            {machine: (address, site.beacon.addresses[address]) for machine, site, address in chosen}
+            {machine: (address, endpoint.beacon.addresses[address]) for machine, endpoint, address in chosen}
         )
         return []
 
@@ -122,7 +126,7 @@ class Rendezvous:
             return []
         if not self._has_capacity():
             return self._reconsider(now)
-        return self._say_failed("going on without a node") + self._survey()
+        return self._say_failed("going on without a node") + self._probe()
 
     def _say_failed(self, lead: str) -> list[Effect]:
         reports = list(self._failed.values())[:3]
@@ -142,21 +146,21 @@ class Rendezvous:
     def _chosen(self) -> list[NodePlan]:
         return [node for name, node in self._wanted.items() if name in self._usable]
 
-    def _survey(self) -> list[Effect]:
-        self._round, self._scouts, self._findings = next(self._rounds), {}, {}
+    def _probe(self) -> list[Effect]:
+        self._round, self._probers, self._findings = next(self._rounds), {}, {}
         for node in self._chosen():
-            self._scouts.setdefault(self._usable[node.name][1].id, node.name)
-        if len(self._scouts) == 1:
-            self._finish(dict.fromkeys(self._scouts, ("127.0.0.1", "lo")))
+            self._probers.setdefault(self._usable[node.name][1].id, node.name)
+        if len(self._probers) == 1:
+            self._finish(dict.fromkeys(self._probers, ("127.0.0.1", "lo")))
             return []
-        beacons, effects = [site.beacon for site in self._sites()], list[Effect]()
-        for own, scout in enumerate(self._scouts.values()):
+        beacons, effects = [endpoint.beacon for endpoint in self._endpoints()], list[Effect]()
+        for own, prober in enumerate(self._probers.values()):
             peers = [beacons[index] for index in routes.peers(own, len(beacons))]
-            effects.append(Send(scout, Probe(self._plan.id, self._round, peers)))
+            effects.append(Send(prober, Probe(self._plan.id, self._round, peers)))
         return effects
 
-    def _sites(self) -> list[routes.Endpoint]:
-        found = (self._usable[scout] for scout in self._scouts.values())
+    def _endpoints(self) -> list[routes.Endpoint]:
+        found = (self._usable[prober] for prober in self._probers.values())
         return [routes.Endpoint(host, machine.beacon) for host, machine in found]
 
     def _has_capacity(self) -> bool:
@@ -196,7 +200,7 @@ def _unfit(plan: JobPlan, node: NodePlan, machine: Machine) -> str | None:
             "and code that a notebook or the main script defines runs only on the same version. Name a "
             f"Python {plan.python_version} with the engine's `python` option, or move that code to a module"
         )
-    if not machine.has_torch and kind != "executable" and plan.ranked:
+    if not machine.has_torch and kind != "executable" and plan.launch.ranked:
         return (
             f"{machine.python} has no torch. Run `{machine.python} -m pip install torch` there, "
             "or name another interpreter with the engine's `python` option"

@@ -12,10 +12,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from torchgang._control.hangs import name_ranks
-from torchgang._control.plans import Report
+from torchgang._protocol.events import Report
 from torchgang._protocol.messages import Failure
 
-_DEATH, _OWN_ERROR, _LATE, _ABORT, _ECHO = range(5)
+_DEATH, _OWN_ERROR, _LATE, _ABORT, _SECONDARY = range(5)
 # What a notice to all of a node's processes does to those that a worker has started.
 _SIGNALLED = re.compile(
     r"killed by signal: (Terminated|User defined)|DataLoader worker .* exited unexpectedly"
@@ -24,8 +24,8 @@ _SIGNALLED = re.compile(
 
 def weight(failure: Failure) -> int:
     """The lower, the likelier to be the root cause."""
-    if failure.echo:
-        return _ECHO
+    if failure.secondary:
+        return _SECONDARY
     if failure.kind == "signal" and failure.exit_code == -signal.SIGABRT:
         return _ABORT  # also how NCCL's watchdog ends a rank whose peer is gone
     if failure.late:
@@ -44,17 +44,17 @@ def conclusive(failures: Iterable[Failure]) -> bool:
 
 
 def order(
-    reports: Iterable[Report], farewell: Report | None, finished_first: Sequence[int]
+    reports: Iterable[Report], drain: Report | None, finished_first: Sequence[int]
 ) -> tuple[Report, ...]:
-    """The root cause first. `farewell` is why the attempt was asked to end, if it was."""
+    """The root cause first. `drain` is why the attempt was asked to end, if it was."""
     ordered = sorted(reports, key=lambda report: weight(report.failure))
     root = ordered[0].failure if ordered else None
-    if farewell:
+    if drain:
         # Exits and deaths are how workers answer it. An error of their own is not.
-        own = ("exception", "out_of_memory", *(["node_lost"] if farewell.failure.kind != "preempted" else []))
+        own = ("exception", "out_of_memory", *(["node_lost"] if drain.failure.kind != "preempted" else []))
         if not (root and root.kind in own and conclusive([root]) and not _SIGNALLED.search(root.summary)):
-            return farewell, *ordered
-    elif root and root.echo and finished_first:
+            return drain, *ordered
+    elif root and root.secondary and finished_first:
         note = (
             f"{name_ranks(finished_first).capitalize()} had returned already, while others still needed it."
         )

@@ -12,9 +12,9 @@ _MESH = 16
 
 
 class Unreachable(Exception):
-    def __init__(self, text: str, sites: tuple[int, int]) -> None:
+    def __init__(self, text: str, endpoints: tuple[int, int]) -> None:
         super().__init__(text)
-        self.sites = sites
+        self.endpoints = endpoints
 
 
 @dataclass(frozen=True)
@@ -28,21 +28,23 @@ def peers(index: int, count: int) -> list[int]:
     return sorted({0, *((index + step) % count for step in range(1, min(count, _MESH)))} - {index})
 
 
-def choose(sites: Sequence[Endpoint], findings: Sequence[Mapping[str, Mapping[str, str]]]) -> list[str]:
-    """`findings` holds, for each site, the problems that it had with each address of its peers."""
-    usable = [list(site.beacon.addresses) for site in sites]
+def choose(endpoints: Sequence[Endpoint], findings: Sequence[Mapping[str, Mapping[str, str]]]) -> list[str]:
+    """`findings` holds, for each endpoint, the problems that it had with each address of its peers."""
+    usable = [list(endpoint.beacon.addresses) for endpoint in endpoints]
     for index, found in enumerate(findings):
-        for peer in peers(index, len(sites)):
-            problems = found[sites[peer].beacon.token]
+        for peer in peers(index, len(endpoints)):
+            problems = found[endpoints[peer].beacon.token]
             usable[peer] = [address for address in usable[peer] if not problems[address]]
             if not usable[peer]:
-                raise Unreachable(_explain(sites[index], sites[peer], problems), (index, peer))
+                raise Unreachable(_explain(endpoints[index], endpoints[peer], problems), (index, peer))
     # Gloo cannot connect an IPv4 address to an IPv6 one.
     for version_6 in (False, True):
         alike = [[address for address in found if (":" in address) == version_6] for found in usable]
         if all(alike):
             return [found[0] for found in alike]
-    mixed = ", ".join(f"{site.host} at {found[0]}" for site, found in zip(sites, usable, strict=True))
+    mixed = ", ".join(
+        f"{endpoint.host} at {found[0]}" for endpoint, found in zip(endpoints, usable, strict=True)
+    )
     odd = max(index for index, found in enumerate(usable) if (":" in found[0]) != (":" in usable[0][0]))
     raise Unreachable(f"some nodes have only IPv4 and others only IPv6 ({mixed}). Use one kind", (0, odd))
 

@@ -19,12 +19,12 @@ class Notifier:
     def __init__(self) -> None:
         self._listeners: set[queue.SimpleQueue[None]] = set()
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         for listener in list(self._listeners):
             listener.put(None)
 
     def wait_for(self, condition: Callable[[], object], timeout: float | None = None) -> None:
-        """Whoever makes the condition true rings afterwards."""
+        """Whoever makes the condition true notifies afterwards."""
         listener, deadline = (
             queue.SimpleQueue[None](),
             time.monotonic() + (math.inf if timeout is None else timeout),
@@ -41,18 +41,18 @@ class Notifier:
 class SafeEvent(threading.Event):
     def __init__(self) -> None:
         super().__init__()
-        self._bell, self._raised = Notifier(), False
+        self._notifier, self._raised = Notifier(), False
 
     def is_set(self) -> bool:
         return self._raised
 
     def set(self) -> None:
         self._raised = True
-        self._bell.ring()
+        self._notifier.notify()
 
     def clear(self) -> None:
         self._raised = False
 
     def wait(self, timeout: float | None = None) -> bool:
-        self._bell.wait_for(self.is_set, timeout)
+        self._notifier.wait_for(self.is_set, timeout)
         return self._raised

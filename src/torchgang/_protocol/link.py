@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import socket
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Protocol
 
 from torchgang._os.reactor import Callback, Reactor
-from torchgang._protocol.frames import MAX_BODY, Decoder, Frame, frame
+from torchgang._protocol.frames import MAX_BODY, Decoder, frame
 from torchgang._protocol.messages import Heartbeat, Message, ProtocolError
 
 _CONGESTED = 4 * MAX_BODY
@@ -81,7 +81,7 @@ class Link:
         self._on_message, self._on_close, self._on_drain = on_message, on_close, on_drain
         self._decoder = Decoder()
         self._control: deque[bytes] = deque()
-        self._bulk: deque[bytes | Iterator[bytes]] = deque()
+        self._bulk: deque[bytes] = deque()
         self._bulk_bytes = 0
         self._sending = memoryview(b"")
         self._paused = False
@@ -109,13 +109,7 @@ class Link:
         if not self._stalled:
             self._write()
 
-    def stream(self, frames: Iterator[Frame]) -> None:
-        """Send the frames, drawing them only as fast as the peer reads."""
-        if not self.closed:
-            self._bulk.append(frame(*parts) for parts in frames)
-            self._write()
-
-    def beat(self, every: float, patience: int) -> None:
+    def beat(self, every: float, most_silent: int) -> None:
         """Show a sign of life at that interval, and close after so many with none from the peer.
 
         Intervals are counted, not timed, so that a stall of this process is not blamed on the peer.
@@ -123,13 +117,13 @@ class Link:
         if self.closed:
             return
         self._silent_beats += 1
-        if self._silent_beats > patience:
+        if self._silent_beats > most_silent:
             self.timed_out = True
             self.close()
             self._on_close()
         else:
             self.send(Heartbeat())
-            self._reactor.later(every, lambda: self.beat(every, patience))
+            self._reactor.later(every, lambda: self.beat(every, most_silent))
 
     def pause(self, paused: bool) -> None:
         if paused != self._paused:
@@ -197,17 +191,12 @@ class Link:
             self._on_drain()
 
     def _take_next(self) -> bool:
-        data = self._control.popleft() if self._control else None
-        while data is None and self._bulk:
-            first = self._bulk[0]
-            if isinstance(first, bytes):
-                self._bulk_bytes -= len(first)
-                data = first
-                self._bulk.popleft()
-            elif (data := next(first, None)) is None:
-                self._bulk.popleft()
-        self._sending = memoryview(data or b"")
-        return data is not None
+        if self._control:
+            self._sending = memoryview(self._control.popleft())
+        elif self._bulk:
+            self._sending = memoryview(self._bulk.popleft())
+            self._bulk_bytes -= len(self._sending)
+        return bool(self._sending)
 
     def _rewatch(self) -> None:
         if not self.closed:

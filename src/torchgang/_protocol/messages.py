@@ -28,6 +28,7 @@ STDOUT, STDERR, PAYLOAD, RESULT, EXCEPTION = "stdout", "stderr", "payload", "res
 CODE, CHECKPOINT, TABLES, METRICS, TIMELINE = "code", "checkpoint", "tables", "metrics", "timeline"
 # Each has a window of its own: what workers print, all other chunks, and a finished job's files.
 OUTPUT, DATA, FILES = "output", "data", "files"
+WINDOW = 8 * 2**20  # the size of each but the first, which `Prepare` gives
 INTERRUPT = "interrupt"  # for a Stop: SIGTERM for a worker that handles it, else SIGINT, which unwinds it
 KEPT_DAYS = 7  # for which a node keeps the new files that did not go back
 
@@ -39,13 +40,13 @@ class ProtocolError(Exception):
 _TYPES: dict[str, type] = {}
 
 
-class _Encodable:
+class Encodable:
     def __init_subclass__(cls) -> None:
         _TYPES[cls.__name__] = cls
 
 
 @frozen
-class Program(_Encodable):
+class Program(Encodable):
     """What every worker of a job runs."""
 
     kind: str  # function, script, module, run_path or executable
@@ -64,7 +65,7 @@ class Program(_Encodable):
 
 
 @frozen
-class Beacon(_Encodable):
+class Beacon(Encodable):
     """A port that answers with the token, so that a peer can tell which addresses lead to this machine."""
 
     port: int
@@ -73,7 +74,7 @@ class Beacon(_Encodable):
 
 
 @frozen
-class Machine(_Encodable):
+class Machine(Encodable):
     """What a remote agent has found where it runs."""
 
     id: str
@@ -90,7 +91,7 @@ class Machine(_Encodable):
 
 
 @frozen
-class Terminal(_Encodable):
+class Terminal(Encodable):
     """What the caller's streams are, so that a worker's own can be made alike."""
 
     ttys: list[str] = field(default_factory=list)
@@ -100,7 +101,7 @@ class Terminal(_Encodable):
 
 
 @frozen
-class WorkerPlan(_Encodable):
+class WorkerPlan(Encodable):
     rank: int
     env: dict[str, str]  # on top of the job's
     args: list[str] = field(default_factory=list)
@@ -109,19 +110,19 @@ class WorkerPlan(_Encodable):
 
 
 @frozen
-class Failure(_Encodable):
+class Failure(Encodable):
     kind: str
     summary: str
     rank: int | None = None
     traceback: str = ""
     exit_code: int | None = None
-    echo: bool = False  # only says that a peer went away
+    secondary: bool = False  # only says that a peer went away
     late: bool = False  # happened after the order to stop
     note: str = ""  # what else was seen, for the user
 
 
 @frozen
-class View(_Encodable):
+class View(Encodable):
     """What a rank is doing."""
 
     rank: int
@@ -140,7 +141,7 @@ class View(_Encodable):
     memory: int = 0  # resident, without its children's
 
 
-class Message(_Encodable):
+class Message(Encodable):
     # Other messages overtake those that are in the bulk lane.
     bulk: ClassVar[bool] = False
 
@@ -206,7 +207,7 @@ class Prepare(AttemptMessage):
     manifest: str = ""  # of the code that travels, if any does
     ports: list[int] | None = None  # the lowest and highest for the store
     nccl_interface: str = ""  # for NCCL_SOCKET_IFNAME, unless the node's own settings name one
-    window: int = 1 << 62  # the bytes that may be on their way up, before a `WindowUpdate`
+    window: int = 1 << 62  # the bytes of output that may be on their way before a `WindowUpdate`
 
 
 @frozen

@@ -10,14 +10,18 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from torchgang._control.plans import Report
 from torchgang._control.restarts import RESIZE
+from torchgang._protocol.events import Report
 from torchgang._protocol.stacks import LIBRARY
 
 _MOST_LINES = 24
 _MOST_ATTEMPTS = 12
 _WIDTH = 200
-_EVENTS = {"node_lost": "a node was lost", "out_of_memory": "a node ran out of memory"}
+_EVENTS = {
+    "node_lost": "a node was lost",
+    "out_of_memory": "a node ran out of memory",
+    "internal": "torchgang could not go on with the job",
+}
 _FRAME = re.compile(r'  File "(.*)", line (\d+),? in (.*)')
 
 
@@ -81,14 +85,14 @@ def _others(reports: Sequence[Report]) -> str:
     root, *rest = (report.failure for report in reports)
     if root.kind in ("preempted", RESIZE):
         return ""
-    if root.echo and not root.note:
+    if root.secondary and not root.note:
         return "This error only says that another rank went away or never came. One may have returned early."
     ranked = [failure for failure in rest if failure.rank is not None and not failure.late]
     groups = {
-        "lost a peer as a result": [failure.rank for failure in ranked if failure.echo],
+        "lost a peer as a result": [failure.rank for failure in ranked if failure.secondary],
         "failed in the same way": [failure.rank for failure in ranked if failure.summary == root.summary],
         "failed later": [
-            failure.rank for failure in ranked if not failure.echo and failure.summary != root.summary
+            failure.rank for failure in ranked if not failure.secondary and failure.summary != root.summary
         ],
     }
     return " ".join(f"{_ranks(ranks)} {fate}." for fate, ranks in groups.items() if ranks)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import marshal
 import os
+import struct
 import tempfile
 import weakref
 from collections import deque
@@ -17,6 +18,11 @@ from torchgang._protocol.messages import STDERR, STDOUT
 NOTICE, TRACEBACK = "notice", "traceback"
 _IN_MEMORY = 8 << 20
 _BATCH = 1 << 20
+_SIZE = struct.Struct("!I")
+
+
+def notice_line(text: str) -> bytes:
+    return f"torchgang: {text}\n".encode(errors="replace")
 
 
 class Piece(NamedTuple):
@@ -32,15 +38,23 @@ class _Gap:
     size: int = 0
 
 
+@dataclass
+class _OnDisk:
+    """Pieces that follow each other in the file, each after its size."""
+
+    start: int
+    end: int
+
+
 class Feed:
     """A queue that never blocks the writer. What a slow or absent reader leaves waits on disk.
 
-    When that is full, only the ranks' own output is dropped. It has no lock of its own.
+    When that is full, the ranks' own output is dropped first. It has no lock of its own.
     """
 
     def __init__(self, most_on_disk: int = 1 << 62) -> None:
         self._most_on_disk = most_on_disk
-        self._pieces: deque[Piece | _Gap | tuple[int, int]] = deque()  # or the offset and size in the file
+        self._pieces: deque[Piece | _Gap | _OnDisk] = deque()
         self._gap: _Gap | None = None
         self._in_memory = 0
         self._fd: int | None = None
@@ -52,7 +66,7 @@ class Feed:
     def put(self, piece: Piece) -> None:
         if self._in_memory >= _IN_MEMORY and self._end <= self._most_on_disk and self._spill(piece):
             return
-        if self._in_memory < _IN_MEMORY or piece.stream not in (STDOUT, STDERR):
+        if self._in_memory < (_IN_MEMORY if piece.stream in (STDOUT, STDERR) else 2 * _IN_MEMORY):
             self._in_memory += len(piece.data) + 200
             self._pieces.append(piece)
         else:
@@ -68,9 +82,11 @@ class Feed:
                     self._fd = os.dup(file.fileno())
                 weakref.finalize(self, os.close, self._fd)
             data = marshal.dumps(tuple(piece))
+            data = _SIZE.pack(len(data)) + data
             if os.pwrite(self._fd, data, self._end) == len(data):
-                self._pieces.append((self._end, len(data)))
-                self._end += len(data)
+                if not self._pieces or not isinstance(last := self._pieces[-1], _OnDisk):
+                    self._pieces.append(last := _OnDisk(self._end, self._end))
+                last.end = self._end = self._end + len(data)
                 return True
         return False
 
@@ -85,7 +101,12 @@ class Feed:
                 self._gap, piece = None, Piece(piece.attempt, 0, NOTICE, text.encode())
             else:
                 assert self._fd is not None
-                piece = Piece(*marshal.loads(os.pread(self._fd, piece[1], piece[0])))
+                (length,) = _SIZE.unpack(os.pread(self._fd, _SIZE.size, piece.start))
+                data = os.pread(self._fd, length, piece.start + _SIZE.size)
+                piece.start += _SIZE.size + length
+                if piece.start < piece.end:
+                    self._pieces.appendleft(piece)
+                piece = Piece(*marshal.loads(data))
             batch.append(piece)
             size += len(piece.data)
         if not self._pieces and self._fd is not None and self._end:

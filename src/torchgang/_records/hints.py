@@ -7,7 +7,8 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
-from torchgang._control.plans import JobPlan, Report
+from torchgang._control.plans import JobPlan
+from torchgang._protocol.events import Report
 
 _MISSING_MODULE = re.compile(r"No module named '?([\w.]+)")
 _MISSING_FILE = re.compile(
@@ -55,12 +56,12 @@ def _about_path(path: str, plan: JobPlan) -> str:
     assert plan.code is not None
     if path not in plan.code.files and path not in plan.code.folders:
         return ""
-    near = os.path.relpath(path, plan.program.cwd)
+    near = os.path.relpath(path, plan.cwd)
     return f"{path} is its path on the caller's machine. It has travelled: open it as {near!r}."
 
 
 def _about_module(name: str, plan: JobPlan, report: Report, left_out: dict[str, str]) -> str:
-    for folder in (plan.program.cwd, *plan.program.sys_path) if plan.code else ():
+    for folder in (plan.cwd, *plan.roles[0].program.sys_path) if plan.code else ():
         base = os.path.join(folder, *name.split("."))
         for path in (f"{base}.py", base):
             if found := _about_file(path, plan, left_out, is_module=True):
@@ -69,7 +70,7 @@ def _about_module(name: str, plan: JobPlan, report: Report, left_out: dict[str, 
     ends = (f"/{top}/__init__.py", f"/{top}.py")
     for path in plan.code.files if plan.code and top == name else ():
         if end := next(filter(path.endswith, ends), None):
-            near = os.path.relpath(path.removesuffix(end), plan.program.cwd)
+            near = os.path.relpath(path.removesuffix(end), plan.cwd)
             return (
                 f"{name} has travelled, but its folder {near} is not on Python's path. Start the caller with "
                 f"PYTHONPATH={near}, or run `pip install -e .` where it runs."
@@ -88,8 +89,8 @@ def _about_module(name: str, plan: JobPlan, report: Report, left_out: dict[str, 
 
 def _about_file(named: str, plan: JobPlan, left_out: dict[str, str], is_module: bool = False) -> str:
     assert plan.code is not None
-    path = os.path.normpath(os.path.join(plan.program.cwd, named))
-    near = os.path.relpath(path, plan.program.cwd)
+    path = os.path.normpath(os.path.join(plan.cwd, named))
+    near = os.path.relpath(path, plan.cwd)
     if path in plan.code.files or path in plan.code.folders:
         return ""
     if not os.path.exists(path):

@@ -16,9 +16,9 @@ from torchgang._spec.patterns import is_asked_for
 
 
 class Outputs:
-    def __init__(self, plan: JobPlan, record: Record) -> None:
+    def __init__(self, plan: JobPlan, record: Record, delivers: bool) -> None:
         self.paths: list[Path] = []
-        self.delivers = True  # False where the caller's working folder is out of reach
+        self.delivers = delivers  # False where the caller's working folder is out of reach
         self._plan, self._record = plan, record
         self._whole: dict[tuple[int, str], Path] = {}
         self._sizes: dict[tuple[int, str], int] = {}
@@ -51,9 +51,11 @@ class Outputs:
         except OSError as error:
             self._errors[piece.node] = error
 
-    def collected(self, message: Collected) -> bool:
+    def collected(self, message: Collected) -> None:
         self._collected[message.node] = message
-        return message.node not in self._errors
+
+    def has_stored(self, node: int) -> bool:
+        return node not in self._errors
 
     def conclude(self, succeeded: bool) -> list[str]:
         """Put named outputs where a local run would have, and return what the user should be told."""
@@ -69,7 +71,7 @@ class Outputs:
         moved: dict[str, Path] = {}
         kept: dict[int, list[str]] = {}
         for (node, name), path in sorted(self._whole.items()):
-            target = Path(os.path.normpath(os.path.join(self._plan.program.cwd, name)))
+            target = Path(os.path.normpath(os.path.join(self._plan.cwd, name)))
             if succeeded and self.delivers and not os.path.isabs(name) and is_asked_for(name, patterns):
                 with contextlib.suppress(OSError):
                     if name not in moved:
@@ -112,7 +114,7 @@ class Outputs:
         return True
 
     def _left_behind(self) -> list[str]:
-        cwd, notices = self._plan.program.cwd, []
+        cwd, notices = self._plan.cwd, []
         heard = {message.root: message for message in self._collected.values()}
         for root, host in self._hosts.items():
             left, stay = heard.get(root), f"stay for {KEPT_DAYS} days on {host} in {root}{cwd}"

@@ -18,6 +18,7 @@ import time
 from pathlib import Path
 from typing import IO, Any
 
+from torchgang._os import locks
 from torchgang._os.files import write_at, write_whole
 from torchgang._protocol.frames import pieces
 from torchgang._protocol.messages import Program
@@ -77,7 +78,7 @@ class Record:
     @classmethod
     def _begin(cls, folder: Path, facts: dict[str, Any]) -> Record:
         folder.mkdir(mode=0o700, parents=True)
-        record = cls(folder, facts, _locked(folder))
+        record = cls(folder, facts, locks.lock_folder(folder))
         try:
             write_at(folder / _SPARE, 0, b" " * _SPARE_SIZE)
             write_whole(folder / "job.json", _encoded(facts))
@@ -236,7 +237,7 @@ class Record:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.folder.chmod(0o700)
         self.unlock()
-        self.lock = _locked(self.folder)
+        self.lock = locks.lock_folder(self.folder)
 
     def _end_in_spare(self) -> None:
         """A full disk still has the blocks that were set aside."""
@@ -261,9 +262,7 @@ class Record:
     def unlock(self) -> None:
         with self._writing:
             if self.lock is not None:
-                with contextlib.suppress(OSError):
-                    fcntl.flock(self.lock, fcntl.LOCK_UN)  # forked children share the lock
-                os.close(self.lock)
+                locks.unlock(self.lock)
                 self.lock = None
 
     def in_use(self) -> bool:
@@ -291,13 +290,6 @@ class Record:
             with contextlib.suppress(OSError):
                 times.append(path.stat().st_mtime)
         return float(max(times))
-
-
-def _locked(folder: Path) -> int:
-    lock = os.open(folder, os.O_RDONLY)
-    with contextlib.suppress(OSError):
-        fcntl.flock(lock, fcntl.LOCK_EX)
-    return lock
 
 
 def _encoded(facts: dict[str, Any]) -> bytes:

@@ -83,7 +83,7 @@ def _answer(job: OwnedJob, text: bytes, path: Path) -> None:
     try:
         request = json.loads(text)
         if request["do"] == "cancel":
-            job.cancel("SIGKILL" if request.get("kill") else "SIGTERM")
+            job.stop("SIGKILL" if request.get("kill") else "SIGTERM")
         elif request["do"] == "stacks":
             answer["stacks"] = job.stacks()
         else:

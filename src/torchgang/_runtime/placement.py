@@ -7,17 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, TYPE_CHECKING, Any, Protocol
 
-from torchgang._control.plans import JobPlan, Outcome, Resources
+from torchgang._control.plans import JobPlan, Resources
 from torchgang._protocol.link import Connection
 from torchgang._protocol.messages import (
-    Chunk,
-    Collected,
-    Failed,
     Failure,
-    Finished,
-    MissingFiles,
-    Output,
-    Started,
+    Message,
 )
 from torchgang._serialize.tables import Table
 
@@ -38,11 +32,13 @@ class NodeRequest:
     feed: Any = None  # that of the job's inputs, if this node is to get it
 
 
-# Frees what is left of an agent once its link is closed. Called with True, when it was the agent that
-# closed it, it may wait a moment to say how the agent ended: as a Failure, if it knows the kind.
+# Starts agents, and gives a `Release` for each. Nodes that are needed together come in one call. A pool
+# has one thread for these calls, which should not wait until the agents are up.
+Placer = Callable[[Sequence[NodeRequest]], Sequence["Release"]]
+# Frees what is left of an agent once its link is closed. With False, it is called in the same thread.
+# With True, the agent has closed the link. Such calls come side by side, and may wait a few seconds to
+# say how the agent ended: as a Failure, if they know the kind.
 Release = Callable[[bool], str | Failure]
-# Starts agents without waiting for them. Seats that are needed together come in one call.
-Placer = Callable[[Sequence[NodeRequest]], Sequence[Release]]
 
 
 @dataclass
@@ -63,35 +59,34 @@ class JobInputs:
             file.close()
 
 
-class Observer(Protocol):
-    """The owner's side of a job. It is called in the pool's thread, and must not block."""
+class JobOwner(Protocol):
+    """The caller's side of a job. It is called in a thread of the job's own, so it may block."""
 
-    def waiting(self, reason: str) -> None: ...
-    def started(self, message: Started) -> None: ...
-    def rank_ended(self, message: Finished | Failed) -> None: ...
-    def chunk(self, message: Chunk, body: bytes) -> None: ...
-    def tell(self, text: str) -> None: ...
-    def seen(self, stacks: str | None) -> None: ...
-    def began(self, attempt: int, workers: int) -> None: ...
-    def retrying(self, failed: Outcome, plan: str) -> None: ...
-    def settled(self, message: MissingFiles) -> None: ...
-    def output(self, message: Output, body: bytes) -> None: ...
-    def collected(self, message: Collected) -> bool:
-        """Returns whether the node may delete the files that it has sent."""
+    def publish(self, event: Message, body: bytes = b"") -> None:
+        """Take the next event of the job's stream. An error ends the job."""
 
-    def done(self, outcome: Outcome) -> None: ...
+    def has_stored_files(self, node: int) -> bool:
+        """Whether the node may delete the files that it has sent."""
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """Seconds that remote agents get to start, and to stay silent."""
+
+    start: float
+    link: float
 
 
 class Pool(Protocol):
     """Its methods may be called from any thread, and return at once."""
 
-    def submit(self, plan: JobPlan, inputs: JobInputs, observer: Observer, idle_time: float) -> None:
+    def submit(self, plan: JobPlan, inputs: JobInputs, owner: JobOwner, idle_time: float) -> None:
         """Run a job, and close `inputs` when it is done. Agents stay for `idle_time` after it."""
 
     def cancel(self, job: str, signal: str) -> None: ...
 
     def look(self, job: str) -> None:
-        """Ask for the stacks of its workers. They go to its observer."""
+        """Ask for the stacks of its workers. They come as an event."""
 
     def hold(self, change: int) -> None:
         """Agents stay for as long as the changes add up to more than zero."""

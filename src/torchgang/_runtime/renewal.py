@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -11,7 +10,7 @@ from torchgang._os.reactor import Reactor
 from torchgang._protocol.link import Link
 from torchgang._protocol.messages import AttemptMessage, Prepare
 
-_PATIENCE = 10.0  # after that, the attempt starts with the values that it has
+_TIMEOUT = 10.0  # after that, the attempt starts with the values that it has
 
 
 class Renewal:
@@ -41,9 +40,6 @@ class Renewal:
             self._ask(message.attempt)
 
     def _ask(self, attempt: int) -> None:
-        def ask() -> None:
-            self._reactor.post(functools.partial(finish, self._renew()))
-
         def finish(values: Mapping[str, str]) -> None:
             if attempt != self._attempt or self._held is None:
                 return
@@ -53,8 +49,10 @@ class Renewal:
             for message, link in held:
                 self.send(message, link)
 
-        timer = self._reactor.later(_PATIENCE, functools.partial(finish, {}))
-        threading.Thread(target=ask, name="torchgang-renewal", daemon=True).start()
+        timer = self._reactor.later(_TIMEOUT, functools.partial(finish, {}))
+        executor = self._reactor.executor("renewal", lambda error: finish({}))
+        executor.run(self._renew, finish)
+        executor.close()
 
     def _renewed(self, order: Prepare) -> Prepare:
         """A value that the user has given with `env` stays."""

@@ -1,154 +1,193 @@
-"""One job's traffic that the controller need not decide on: code, output, results and checkpoints."""
+"""One job's traffic: its inputs and checkpoints to the nodes, and its events to its owner.
+
+All that touches a disk runs in a thread of the job's own. A node may send more only when that thread
+has dealt with what it sent before, so a slow disk slows that job alone, and fills no memory.
+"""
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from torchgang._checkpoint.service import CheckpointService
-from torchgang._control.plans import Began, Done, JobPlan, News, Retrying, Seen, Tell, Waiting
+from torchgang._control.plans import JobPlan
 from torchgang._os.reactor import Callback, Reactor
+from torchgang._protocol import messages as m
+from torchgang._protocol.events import Began, Done, JobEvent, Notice, Retrying
 from torchgang._protocol.frames import pieces
 from torchgang._protocol.link import Link
-from torchgang._protocol.messages import (
-    CHECKPOINT,
-    CODE,
-    PAYLOAD,
-    STDERR,
-    STDOUT,
-    TABLES,
-    TIMELINE,
-    AttemptMessage,
-    Chunk,
-    Clear,
-    Collected,
-    Failed,
-    Finished,
-    Load,
-    MissingFiles,
-    Output,
-    Remark,
-    Save,
-    Start,
-    Started,
-    WindowUpdate,
-)
-from torchgang._runtime.placement import JobInputs, Observer
+from torchgang._protocol.window import Receipts, Sender
+from torchgang._runtime.placement import JobInputs, JobOwner
 from torchgang._runtime.renewal import Renewal
 from torchgang._runtime.timeline import Timeline
 from torchgang._serialize import tables
+from torchgang._spec.errors import logged
 
-_LONGEST_LAST_SAVE = 60.0
+
+@dataclass
+class _Peer:
+    """A node, during one attempt."""
+
+    sender: Sender
+    receipts: Receipts
 
 
 class Transfers:
-    def __init__(self, observer: Observer, inputs: JobInputs, reactor: Reactor, plan: JobPlan) -> None:
-        self._remote, self._window = plan.remote, plan.window
-        self._taken: Counter[tuple[Link, str]] = Counter()
-        self._chronicle = Timeline(
-            lambda attempt, data: observer.chunk(Chunk(plan.id, attempt, TIMELINE), data)
-        )
-        self.ending = False
-        self._observer, self._inputs, self._reactor = observer, inputs, reactor
-        self._vault = CheckpointService(inputs.checkpoints, reactor, observer.tell)
+    """Its methods are for the reactor's thread. None raises: an error goes to `abort`, and ends this job."""
+
+    def __init__(
+        self,
+        plan: JobPlan,
+        inputs: JobInputs,
+        owner: JobOwner,
+        reactor: Reactor,
+        abort: Callable[[Exception], object],
+    ) -> None:
+        self.plan = plan
+        self._inputs, self._owner, self._post, self._abort = inputs, owner, reactor.post, abort
+        self._disk = reactor.executor("job", abort)
+        self._peers: dict[Link, _Peer] = {}
+        self._timeline = Timeline(self._publish_timeline)
+        self._checkpoints = CheckpointService(inputs.checkpoints, reactor, self._tell, abort)
         self._renewal = inputs.renew_login and Renewal(
             inputs.renew_login, plan.inherited, reactor, self._send
         )
+        self._over = self._closed = False
 
-    def send(self, message: AttemptMessage, link: Link) -> None:
+    def send(self, message: m.AttemptMessage, link: Link) -> None:
         if self._renewal:
             self._renewal.send(message, link)
         else:
             self._send(message, link)
 
-    def _send(self, message: AttemptMessage, link: Link) -> None:
-        if isinstance(message, Start) and (payload := self._inputs.payloads[message.role]):
-            chunk = Chunk(message.job, message.attempt, PAYLOAD)
-            link.stream(zip(itertools.repeat(chunk), pieces(payload)))
-            self._send_tables(message, link)
-        link.send(message)
+    def receive(self, message: m.AttemptMessage, body: bytes, link: Link, host: str) -> bool:
+        """Return whether the controller should hear the message too."""
+        if self._over:
+            return False
+        try:
+            self._timeline.hear(message, host)
+            self._receive(message, body, link)
+        except Exception as error:
+            self._post(functools.partial(self._abort, error))
+        return not isinstance(message, m.Chunk | m.Output | m.WindowUpdate)
 
-    def _send_tables(self, start: Start, link: Link) -> None:
+    def resume(self, link: Link) -> None:
+        if link in self._peers:
+            self._peers[link].sender.resume()
+
+    def publish(self, event: JobEvent) -> None:
+        if isinstance(event, Began):
+            self._checkpoints.workers = event.workers
+            self._timeline.begin(event.attempt, event.workers)
+        elif isinstance(event, Retrying):
+            self._end_attempt()
+        self._publish(event)
+
+    def hurry(self, at_once: bool) -> None:
+        """Storage that is silent gets no longer than the workers."""
+        grace = 0 if at_once else self.plan.options.grace_period
+        self._checkpoints.longest_silence = min(self._checkpoints.longest_silence, max(2, grace))
+
+    def finish(self, done: Done, on_nodes_free: Callback, on_finished: Callback) -> None:
+        """Publish the last event, once all before it and the last checkpoint are stored."""
+
+        def publish() -> None:
+            with logged("publish a job's end"):
+                self._owner.publish(done)
+
+        def close_inputs() -> None:
+            with logged("close a job's inputs"):
+                self._inputs.close()
+
+        def conclude(_: None) -> None:
+            self._closed = True
+            on_nodes_free()
+            self._disk.run(publish, lambda _: on_finished())
+            self._disk.close()
+
+        self._over = True
+        if any(report.failure.kind == "timeout" for report in done.outcome.reports):
+            self.hurry(at_once=False)
+        self._end_attempt()
+        self._checkpoints.close(lambda: self._disk.run(close_inputs, conclude))
+
+    def _end_attempt(self) -> None:
+        for peer in self._peers.values():
+            peer.sender.close()
+        self._peers = {}
+        self._timeline.end()
+        self._checkpoints.end_attempt()
+
+    def _peer(self, link: Link) -> _Peer:
+        if link not in self._peers:
+            self._peers[link] = _Peer(Sender(link, self._disk), Receipts(self.plan.window))
+        return self._peers[link]
+
+    def _send(self, message: m.AttemptMessage, link: Link) -> None:
+        try:
+            if isinstance(message, m.Prepare) and link in self._peers:  # after a false start
+                self._peers.pop(link).sender.close()
+            if isinstance(message, m.Start) and (payload := self._inputs.payloads[message.role]):
+                self._stream(message, m.PAYLOAD, pieces(payload), link)
+                self._send_tables(message, link)
+            self._peer(link).sender.send(message)
+        except Exception as error:
+            self._post(functools.partial(self._abort, error))
+
+    def _stream(self, about: m.AttemptMessage, name: str, bodies: Iterable[bytes], link: Link) -> None:
+        self._peer(link).sender.stream(zip(itertools.repeat(m.Chunk(about.job, about.attempt, name)), bodies))
+
+    def _send_tables(self, start: m.Start, link: Link) -> None:
         first, count = start.workers[0], len(start.workers)
-        rank, ranks = (
-            int(first.env.get("ROLE_RANK", first.rank)),
-            int(first.env.get("ROLE_WORLD_SIZE", count)),
-        )
+        rank = int(first.env.get("ROLE_RANK", first.rank))
+        ranks = int(first.env.get("ROLE_WORLD_SIZE", count))
         for table in self._inputs.tables:
             if table.role == start.role:
-                bodies = tables.for_node(table, range(rank, rank + count), ranks, self._remote)
-                link.stream(zip(itertools.repeat(Chunk(start.job, start.attempt, TABLES)), bodies))
+                bodies = tables.for_node(table, range(rank, rank + count), ranks, self.plan.remote)
+                self._stream(start, m.TABLES, bodies, link)
 
-    def take(self, message: AttemptMessage, body: bytes, link: Link, host: str) -> bool:
-        """Returns whether the controller should hear the message too."""
-        self._chronicle.hear(message, host)
-        if isinstance(message, Chunk):
-            if message.stream == CHECKPOINT:
-                self._vault.receive(message.rank, body)
-            else:
-                self._observer.chunk(message, body)
-            self._acknowledge(message, len(body), link)
-        elif isinstance(message, Output):
-            self._observer.output(message, body)
-        elif isinstance(message, Started):
-            self._observer.started(message)
-        elif isinstance(message, Remark):
-            self._observer.tell(message.text)
-        elif isinstance(message, Load):
-            self._vault.load(message, link)
-        elif isinstance(message, MissingFiles):
-            self._observer.settled(message)
-            if contents := self._inputs.contents:
-                wanted = (
-                    part for name in message.digests for part in pieces(contents, *self._inputs.places[name])
-                )
-                link.stream(zip(itertools.repeat(Chunk(message.job, message.attempt, CODE)), wanted))
-        else:
-            if isinstance(message, Save):
-                self._vault.save(message, link)
-            elif isinstance(message, Collected):
-                link.send(Clear(message.job, message.attempt, self._observer.collected(message)))
-            elif isinstance(message, Finished | Failed):
-                self._observer.rank_ended(message)
-            return True
-        return False
+    def _receive(self, message: m.AttemptMessage, body: bytes, link: Link) -> None:
+        match message:
+            case m.Chunk(stream=m.CHECKPOINT):
+                self._checkpoints.receive(message, body, self._receipt(message, len(body), m.DATA, link))
+            case m.Chunk():
+                window = m.OUTPUT if message.stream in (m.STDOUT, m.STDERR) else m.DATA
+                self._publish(message, body, self._receipt(message, len(body), window, link))
+            case m.Output():
+                self._publish(message, body, self._receipt(message, len(body), m.FILES, link))
+            case m.WindowUpdate():
+                self._peer(link).sender.resume(message.size)
+            case m.Save() | m.Load():
+                self._checkpoints.answer(message, self._peer(link).sender)
+            case m.Started() | m.Finished() | m.Failed():
+                self._publish(message)
+            case m.Remark():
+                self._tell(message.text)
+            case m.MissingFiles():
+                self._publish(message)
+                if contents := self._inputs.contents:
+                    places = (self._inputs.places[digest] for digest in message.digests)
+                    bodies = (body for place in places for body in pieces(contents, *place))
+                    self._stream(message, m.CODE, bodies, link)
+            case m.Collected(job, attempt, node):
+                self._publish(message)
+                is_stored = functools.partial(self._owner.has_stored_files, node)
+                self._disk.run(is_stored, lambda stored: link.send(m.Clear(job, attempt, stored)))
 
-    def _acknowledge(self, chunk: Chunk, size: int, link: Link) -> None:
-        key = link, "output" if chunk.stream in (STDOUT, STDERR) else "data"
-        self._taken[key] += size
-        if self._taken[key] >= self._window // 2:
-            link.send(WindowUpdate(chunk.job, chunk.attempt, self._taken.pop(key), key[1]))
+    def _receipt(self, message: m.AttemptMessage, size: int, window: str, link: Link) -> Callback | None:
+        """What to call once the body has been dealt with."""
+        update = self._peer(link).receipts.add(message, size, window)
+        return functools.partial(link.send, update) if update else None
 
-    def report(self, news: News, when_done: Callback) -> None:
-        if isinstance(news, Waiting):
-            self._observer.waiting(news.reason)
-        elif isinstance(news, Tell):
-            self._observer.tell(news.text)
-        elif isinstance(news, Seen):
-            self._observer.seen(news.stacks)
-        elif isinstance(news, Began):
-            self._vault.workers = news.workers
-            self._chronicle.begin(news.attempt, news.workers)
-            self._observer.began(news.attempt, news.workers)
-        else:
-            self._taken.clear()
-            self._chronicle.end()
-            self._vault.end_attempt()
-            if isinstance(news, Retrying):
-                self._observer.retrying(news.failed, news.plan)
-            else:
-                self._end(news, when_done)
+    def _publish(self, event: m.Message, body: bytes = b"", then: Callback | None = None) -> None:
+        if not self._closed:
+            publish = functools.partial(self._owner.publish, event, body)
+            self._disk.run(publish, None if then is None else lambda _: then())
 
-    def _end(self, news: Done, when_done: Callback) -> None:
-        self.ending = True
-        self._inputs.close()
+    def _publish_timeline(self, attempt: int, lines: bytes) -> None:
+        self._publish(m.Chunk(self.plan.id, attempt, m.TIMELINE), lines)
 
-        def finish() -> None:
-            if timer.callback:
-                timer.cancel()
-                when_done()
-                self._observer.done(news.outcome)
-
-        # Storage that hangs must not keep the caller for ever.
-        timer = self._reactor.later(_LONGEST_LAST_SAVE, finish)
-        self._vault.close(finish)
+    def _tell(self, text: str) -> None:
+        self._publish(Notice(self.plan.id, text))

@@ -86,6 +86,11 @@ def warn(text: str) -> None:
     warnings.warn(text, RuntimeWarning, stacklevel=level)
 
 
+def say(text: object) -> None:
+    """Give the user a line of torchgang's own."""
+    print(f"torchgang: {text}", file=sys.stderr, flush=True)
+
+
 def log_error(action: str) -> None:
     """Log the exception that is being handled, for whoever debugs torchgang."""
     import logging  # slow to import, and seldom needed

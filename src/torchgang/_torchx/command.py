@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from torchgang._cli.parser import Parser
 from torchgang._cli.run import supervise
-from torchgang._client.job import Job
+from torchgang._client.handle import JobHandle
 from torchgang._records import results
 from torchgang._spec.errors import UsageError
 from torchgang._spec.options import STOP_SIGNALS, suggest
@@ -65,7 +65,7 @@ def _start(runner: Runner, prepared: AppDryRunInfo, flags: argparse.Namespace) -
     """Only the handle goes to the standard output."""
     stdout = sys.stdout
 
-    def start() -> Job[None]:
+    def start() -> JobHandle:
         job = runner._start(prepared, shown=True)
         print(runner._handle(prepared._scheduler, job.id), file=stdout, flush=True)
         return job
@@ -77,8 +77,8 @@ def _start(runner: Runner, prepared: AppDryRunInfo, flags: argparse.Namespace) -
         if flags.log or flags.tee_logs:
             job.wait()
         if flags.log or flags.tee_logs or flags.wait:
-            job._source.wait_until_done()
-            results.raise_unless_succeeded(job._record, load_cause=False)
+            job.wait_until_done()
+            results.raise_unless_succeeded(job.record, load_cause=False)
     return 0
 
 

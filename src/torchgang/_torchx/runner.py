@@ -14,7 +14,8 @@ from typing import Any
 from torchgang._client import launcher
 from torchgang._client.attached_job import AttachedJob
 from torchgang._client.display.console import Display
-from torchgang._client.job import Job, attach
+from torchgang._client.handle import JobHandle
+from torchgang._client.request import JobRequest
 from torchgang._records import lookup
 from torchgang._records.feed import NOTICE
 from torchgang._records.record import Record
@@ -53,12 +54,12 @@ class AppDryRunInfo:
     @property
     def request(self) -> str:
         job = self._job()
-        return launcher.render(job.engine, job.options, job.target)
+        return launcher.describe(job.engine, job.options, job.target)
 
     def __repr__(self) -> str:
         return self.request
 
-    def _job(self) -> translation.Translation:
+    def _job(self) -> JobRequest:
         """A new one each time."""
         scheduler = schedulers.find(self._scheduler, self._cfg, self._app.roles)
         return translation.translate(self._app, scheduler, self._env, self._workspace, self._detach)
@@ -69,7 +70,7 @@ class Runner:
 
     def __init__(self, name: str, component_defaults: Mapping[str, Mapping[str, str | None]]) -> None:
         self._name, self._component_defaults = name, component_defaults
-        self._jobs: dict[str, Job[None]] = {}  # kept, since each spaces out its questions to the scheduler
+        self._jobs: dict[str, JobHandle] = {}  # kept, since each spaces out its questions to the scheduler
         self._started: dict[str, AppDryRunInfo] = {}
 
     def __enter__(self) -> Runner:
@@ -145,7 +146,7 @@ class Runner:
     def wait(self, app_handle: AppHandle, wait_interval: float = 10) -> AppStatus | None:
         """It returns as soon as the app has ended, whatever `wait_interval` is."""
         with contextlib.suppress(UnknownAppException):
-            self._job(app_handle)._source.wait_until_done()
+            self._job(app_handle).wait_until_done()
         return self.status(app_handle)
 
     def cancel(self, app_handle: AppHandle) -> None:
@@ -157,7 +158,7 @@ class Runner:
     def describe(self, app_handle: AppHandle) -> AppDef | None:
         """Of another runner's app, the roles have only their names, images and sizes."""
         with contextlib.suppress(UnknownAppException):
-            record = self._job(app_handle)._record
+            record = self._job(app_handle).record
             if started := self._started.get(record.id):
                 return started._app
             facts = replicas.layout(record.facts)
@@ -181,7 +182,7 @@ class Runner:
         """Those of replica `k`, with their line ends."""
         if since or until or streams not in (None, "combined"):
             warn("A log has both streams and no times, so all of it is returned.")
-        follower = AttachedJob(Record.open(self._job(app_handle)._record.folder))
+        follower = AttachedJob(Record.open(self._job(app_handle).record.folder))
         follower.tails = Tails(replicas.ranks(follower.record.facts, role_name, [k]))
         return filter(re.compile(regex or "").search, _lines(follower, should_tail))
 
@@ -191,7 +192,7 @@ class Runner:
         return [
             ListAppResponse(
                 record.id,
-                _state(AttachedJob(record).status),
+                _state(AttachedJob(record).status()),
                 self._handle(scheduler, record.id),
                 record.facts["torchx"]["name"],
             )
@@ -211,20 +212,20 @@ class Runner:
             env["TORCHX_PARENT_RUN_ID"] = parent
         return AppDryRunInfo(app, scheduler, cfg or {}, workspace, env, scheduler != "local_cwd")
 
-    def _start(self, prepared: AppDryRunInfo, shown: bool = False) -> Job[None]:
+    def _start(self, prepared: AppDryRunInfo, shown: bool = False) -> JobHandle:
         job = prepared._job()
-        display: Display | None = replicas.console(job.manner.facts) if shown else None
-        started = launcher.launch(job.engine, job.options, job.target, replace(job.manner, display=display))
+        display: Display | None = replicas.console(job.facts) if shown else None
+        started = launcher.submit(replace(job, display=display))
         self._jobs[started.id], self._started[started.id] = started, prepared
         return started
 
     def _handle(self, scheduler: str, job_id: str) -> AppHandle:
         return make_app_handle(scheduler, self._name, job_id)
 
-    def _job(self, handle: AppHandle) -> Job[None]:
+    def _job(self, handle: AppHandle) -> JobHandle:
         if (job_id := parse_app_handle(handle).app_id) not in self._jobs:
             try:
-                self._jobs[job_id] = attach(job_id)
+                self._jobs[job_id] = AttachedJob(lookup.find(job_id))
             except UsageError as error:
                 raise UnknownAppException(str(error)) from None
         return self._jobs[job_id]
@@ -243,8 +244,8 @@ def _state(status: Status) -> AppState:
     return AppState.__members__.get(status.state.name, AppState.UNKNOWN)
 
 
-def _status(job: Job[None]) -> AppStatus:
-    now, facts = job.status(), job._record.facts
+def _status(job: JobHandle) -> AppStatus:
+    now, facts = job.status(), job.record.facts
     failure = facts["failure"] if now.state is State.FAILED else {}
     status = AppStatus(_state(now), now.attempt, failure.get("text") or now.reason or "")
     if failure:

@@ -18,9 +18,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torchgang._cli import flags as torchrun
-from torchgang._client.planning import Manner
+from torchgang._client.request import JobRequest
 from torchgang._client.targets import resolve
-from torchgang._control.plans import Torchrun, Variant
+from torchgang._control.plans import LaunchOptions, Torchrun, Variant
 from torchgang._protocol.messages import Program
 from torchgang._records.record import new_id
 from torchgang._spec.errors import UsageError, warn
@@ -28,7 +28,6 @@ from torchgang._spec.options import RANK_VARIABLES, JobOptions
 from torchgang._torchx.dist import for_bash
 from torchgang._torchx.schedulers import Scheduler
 from torchgang._torchx.specs import MISSING, AppDef, Role, macros
-from torchgang.engines import Engine
 
 _FIRST_HOST = "TORCHX_RANK0_HOST"
 _PYTHONS = ("python", "python3")
@@ -39,14 +38,6 @@ _FLAGS_OF_A_GANG = {
     *("rdzv_backend", "rdzv_endpoint", "rdzv_id", "rdzv_conf", "monitor_interval", "start_method"),
     *("role", "module", "no_python", "tee"),
 }
-
-
-@dataclass(frozen=True)
-class Translation:
-    engine: Engine
-    options: JobOptions
-    target: resolve.Target
-    manner: Manner
 
 
 def check(app: AppDef) -> None:
@@ -65,7 +56,7 @@ def check(app: AppDef) -> None:
 
 def translate(
     app: AppDef, scheduler: Scheduler, env: Mapping[str, str], workspace: str | None, detach: bool
-) -> Translation:
+) -> JobRequest:
     """`env` goes to every role. An empty `workspace` sends nothing but the script."""
     remote = scheduler.engine.remote
     cwd = _folder(workspace) if workspace and remote else resolve.working_folder()
@@ -87,16 +78,23 @@ class _Translator:
     cwd: str
     common: JobOptions
 
-    def run(self, app: AppDef) -> Translation:
-        manner = Manner(first_host_variable=_FIRST_HOST, lenient=True, job_id=self.job_id)
+    def run(self, app: AppDef) -> JobRequest:
         if len(app.roles) == 1 and (flags := self._as_gang(app.roles[0])):
-            return self._gang(app, flags, manner)
+            return self._gang(app, flags)
         options = replace(self.common, workers=sum(role.num_replicas for role in app.roles))
         target = resolve.app(app.name, [self._part(role) for role in app.roles])
-        manner = replace(manner, ranked=False, facts=_facts(app, 1))
-        return Translation(self.scheduler.engine, options, target, manner)
+        launch = LaunchOptions(ranked=False, first_host_variable=_FIRST_HOST)
+        return JobRequest(
+            self.scheduler.engine,
+            options,
+            target,
+            launch,
+            lenient=True,
+            job_id=self.job_id,
+            facts=_facts(app, 1),
+        )
 
-    def _gang(self, app: AppDef, flags: argparse.Namespace, manner: Manner) -> Translation:
+    def _gang(self, app: AppDef, flags: argparse.Namespace) -> JobRequest:
         role, size = app.roles[0], int(flags.nproc_per_node)
         fewest, most = torchrun.node_range(flags.nnodes)
         options = self.common.updated(
@@ -110,11 +108,13 @@ class _Translator:
         kind = "module" if flags.module else "executable" if flags.no_python else "script"
         target = replace(self._target(kind, flags.script, options.env), args=tuple(flags.args))
         run_id = flags.rdzv_id if "rdzv_id" in flags.given else self.job_id
-        manner = replace(manner, torchrun=Torchrun(run_id, flags.role), facts=_facts(app, size))
+        launch = LaunchOptions(torchrun=Torchrun(run_id, flags.role), first_host_variable=_FIRST_HOST)
         engine: Any = self.scheduler.engine
         if role.image and hasattr(engine, "image"):
             engine = replace(engine, image=role.image)
-        return Translation(engine, options, target, manner)
+        return JobRequest(
+            engine, options, target, launch, lenient=True, job_id=self.job_id, facts=_facts(app, size)
+        )
 
     def _as_gang(self, role: Role) -> argparse.Namespace | None:
         replicas = [self._replica(role, number) for number in range(min(2, role.num_replicas))]

@@ -6,20 +6,18 @@ import collections
 import contextlib
 import math
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
-from torchgang._client import launcher
-from torchgang._client.job import Job
+from torchgang._client.owned_job import OwnedJob
+from torchgang._client.request import JobRequest
 from torchgang._client.targets.resolve import Target
 from torchgang._os.sync import SafeEvent
-from torchgang._protocol.messages import Program
 from torchgang._records.feed import NOTICE, Piece
 from torchgang._spec.errors import PlacementError
-from torchgang._spec.options import JobOptions, State
+from torchgang._spec.options import State
 from torchgang._tuning.live_table import TrialTable
 from torchgang._tuning.slots import TrialSlot, TrialSlots
-from torchgang.engines import Engine
 
 if TYPE_CHECKING:
     from torchgang._client.code.snapshot import Snapshot
@@ -32,12 +30,12 @@ class Entry(Protocol):
     target: Target
     checkpoint_dir: str | None
 
-    def started(self, job: Job[Any]) -> None: ...
+    def started(self, job: OwnedJob) -> None: ...
 
     def hear(self, pieces: list[Piece]) -> bool:
         """Returns whether to stop the trial. It then hears no more."""
 
-    def settle(self, job: Job[Any], stopped: bool) -> bool | None:
+    def settle(self, job: OwnedJob, stopped: bool) -> bool | None:
         """The job has ended. `stopped`: `hear` has asked for that. An error ends the search.
 
         Returns True to be run again.
@@ -58,20 +56,16 @@ class Plan(Protocol):
 class _Run:
     entry: Entry
     lane: TrialSlot
-    job: Job[Any]
+    job: OwnedJob
     stopped: bool = False
 
 
 @dataclass
 class TrialRunner:
-    engine: Engine
-    options: JobOptions
-    held: launcher.Held | None
-    program: Program  # that of every trial
+    request: JobRequest  # of every trial, less its arguments
     board: TrialTable
     parallel: int | None = None
     timeout: float | None = None
-    manner: launcher.Manner = field(default_factory=launcher.Manner)
     store: str | None = None  # a folder of the search's, which must not travel with the code
 
     def run(self, plan: Plan) -> None:
@@ -83,13 +77,11 @@ class TrialRunner:
         self._again: collections.deque[Entry] = collections.deque()
         deadline = time.monotonic() + (self.timeout or math.inf)
         with contextlib.ExitStack() as stack:
-            self._lanes = TrialSlots(
-                self.engine, self.options, self.held, self.parallel, self.program, self._news.set
-            )
+            self._lanes = TrialSlots(self.request, self.parallel, self._news.set)
             stack.callback(self._lanes.close)
             if snapshot := self._snapshot():
                 stack.callback(snapshot.contents.close)
-            self.manner = replace(self.manner, snapshot=snapshot, delivers_outputs=False)
+            self.request = replace(self.request, snapshot=snapshot, delivers_outputs=False)
             stack.callback(self._stop_all)
             while time.monotonic() < deadline:
                 self._news.clear()
@@ -104,11 +96,13 @@ class TrialRunner:
 
     def _snapshot(self) -> Snapshot | None:
         """One for all trials, so that an edit cannot change the search halfway."""
-        if not self.engine.remote or self.options.code is False:
+        if not self.request.engine.remote or self.request.options.code is False:
             return None
         from torchgang._client.code import snapshot
 
-        return snapshot.take([self.program], self.options, never=[self.store] if self.store else [])
+        return snapshot.take(
+            [self.request.target.program], self.request.options, never=[self.store] if self.store else []
+        )
 
     def _start_trials(self, plan: Plan) -> None:
         self._lanes.grow(len(self._again) + plan.remaining())
@@ -119,19 +113,22 @@ class TrialRunner:
                 entry = plan.next()
             else:
                 break
-            budget = self.options.disruptions_allowed  # which a folder that the user did not give would raise
+            budget = (
+                self.request.options.disruptions_allowed
+            )  # which a folder that the user did not give would raise
             options = replace(
                 self._lanes.options, checkpoint_dir=entry.checkpoint_dir, max_disruptions=budget
             )
-            manner = replace(self.manner, facts={**self.manner.facts, "trial": entry.number})
+            facts = {**self.request.facts, "trial": entry.number}
+            request = replace(self.request, options=options, target=entry.target, facts=facts)
             lane.busy = True
-            self._runs.append(_Run(entry, lane, self._lanes.launch(lane, options, entry.target, manner)))
+            self._runs.append(_Run(entry, lane, self._lanes.launch(lane, request)))
             entry.started(self._runs[-1].job)
-        if not self._again and not plan.remaining() and all(run.job._progress.pids for run in self._runs):
+        if not self._again and not plan.remaining() and all(run.job.pids for run in self._runs):
             self._lanes.shrink()
 
     def _follow(self, run: _Run) -> None:
-        pieces, last = run.job._progress.take_output()
+        pieces, last = run.job.take_output()
         if pieces:
             self._news.set()  # there may be more
             self.board.relay(
@@ -139,13 +136,13 @@ class TrialRunner:
             )
             if not run.stopped and run.entry.hear(pieces):
                 run.stopped = True
-                run.job._progress.cancel()
+                run.job.stop()
         if not last:
             return
         self._runs.remove(run)
         run.lane.busy = False
         self.board.relay(run.entry.number, None)
-        failure = run.job._record.facts["failure"]
+        failure = run.job.record.facts["failure"]
         if failure and failure["kind"] == "placement":
             self._again.append(run.entry)
             self._lanes.drop(run.lane, PlacementError(failure["text"]), self.board.tell)
@@ -157,13 +154,13 @@ class TrialRunner:
     def _stop_all(self) -> None:
         """Trials that have come to their own end by then are kept."""
         for run in self._runs:
-            run.job._progress.cancel()
+            run.job.stop()
         try:
             for run in self._runs:
-                run.job._progress.wait_until_done()
+                run.job.wait_until_done()
         except BaseException:
             for run in self._runs:
-                run.job._progress.cancel("SIGKILL")
+                run.job.stop("SIGKILL")
             raise
         for run in list(self._runs):
             with contextlib.suppress(Exception):  # what ends the search is already on its way

@@ -12,8 +12,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
-from torchgang._client import launcher
-from torchgang._client.job import Job
+from torchgang._client.owned_job import OwnedJob
+from torchgang._client.request import Held, JobRequest
+from torchgang._client.targets.resolve import Target
+from torchgang._control.plans import LaunchOptions
 from torchgang._protocol.measures import Measure
 from torchgang._records.record import Record
 from torchgang._spec.errors import Error, JobFailed, UsageError, warn
@@ -92,7 +94,7 @@ class Request:
         return Goal(metric, self.maximize is not None, printed)
 
 
-def run(engine: Engine, options: JobOptions, held: launcher.Held | None, request: Request) -> Study:
+def run(engine: Engine, options: JobOptions, held: Held | None, request: Request) -> Study:
     if options.detach or options.fewest_workers:
         what = "detach=True" if options.detach else "a range of workers, as its trials must be alike"
         raise UsageError(f"A search does not go with {what}. Leave that out.")
@@ -134,16 +136,12 @@ def run(engine: Engine, options: JobOptions, held: launcher.Held | None, request
             never = [store.folder, home(), options.checkpoint_dir or home()]
             plan.project = Project(objective.program, never, options.outputs or ())
         facts = {"search": store.id, "study": store.whereabouts()}
-        manner = launcher.Manner(1, local_rank_flag=request.local_rank_flag, facts=facts)
+        launch = LaunchOptions(1, local_rank_flag=request.local_rank_flag)
         conductor = TrialRunner(
-            engine,
-            options,
-            held,
-            objective.program,
+            JobRequest(engine, options, Target(objective.program), launch, held=held, facts=facts),
             board,
             request.parallel,
             request.timeout,
-            manner,
             str(store.folder),
         )
         try:
@@ -242,14 +240,14 @@ class _Plan:
             variables = {**variables, "PWD": program.cwd}
         entry.target = replace(target, program=program, variables=variables)
 
-    def ran(self, trial: LiveTrial, job: Job[Any]) -> None:
-        self._last_record, folder = job._record, self.store.trial_folder(trial.number)
+    def ran(self, trial: LiveTrial, job: OwnedJob) -> None:
+        self._last_record, folder = job.record, self.store.trial_folder(trial.number)
         if self.project:
             self.project.clear(folder / FILES)
-        if job._record.checkpoints.is_dir():  # from a controller in the cluster
+        if job.record.checkpoints.is_dir():  # from a controller in the cluster
             with contextlib.suppress(OSError):
-                shutil.copytree(job._record.checkpoints, folder, dirs_exist_ok=True)
-                shutil.rmtree(job._record.checkpoints)
+                shutil.copytree(job.record.checkpoints, folder, dirs_exist_ok=True)
+                shutil.rmtree(job.record.checkpoints)
 
     def misread(self, problem: str) -> NoReturn:
         if not self.has_worked:

@@ -12,18 +12,16 @@ import shutil
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torchgang._client import launcher, planning
-from torchgang._client.job import Job
+from torchgang._client.owned_job import OwnedJob
+from torchgang._client.request import Held, JobRequest
 from torchgang._client.targets import resolve
 from torchgang._control.plans import NodePlan
-from torchgang._protocol.messages import Program, Terminal
+from torchgang._protocol.messages import Terminal
 from torchgang._records import results
 from torchgang._records.feed import NOTICE
 from torchgang._spec.errors import Error
-from torchgang._spec.options import JobOptions
-from torchgang.engines import Engine
 
 _Offers = Iterator[tuple[NodePlan, ...]]
 
@@ -31,25 +29,19 @@ _Offers = Iterator[tuple[NodePlan, ...]]
 @dataclass(eq=False)
 class TrialSlot:
     nodes: tuple[NodePlan, ...]
-    held: launcher.Held
+    held: Held
     own: bool  # False: that of a `with` block
-    opening: Job[Any] | None = None
+    opening: OwnedJob | None = None
     busy: bool = False
 
 
 class TrialSlots:
-    def __init__(
-        self,
-        engine: Engine,
-        options: JobOptions,
-        held: launcher.Held | None,
-        parallel: int | None,
-        program: Program,
-        on_news: Callable[[], object],
-    ) -> None:
-        """`program` stands for those of the trials."""
+    def __init__(self, request: JobRequest, parallel: int | None, on_news: Callable[[], object]) -> None:
+        """`request` stands for those of the trials."""
+        engine, options = request.engine, request.options
         self.lanes: list[TrialSlot] = []
-        self._engine, self._block, self._program, self._on_news = engine, held, program, on_news
+        self._engine, self._block, self._program = engine, request.held, request.target.program
+        self._subscribers = [lambda event, body: on_news()]
         first = planning.find_nodes(engine, options)
         more: _Offers = itertools.islice(
             engine.plan_parallel(options, {**os.environ, **options.env}), 1, None
@@ -88,17 +80,17 @@ class TrialSlots:
         for lane in list(self.lanes):
             if (job := lane.opening) is None:
                 continue
-            pieces, last = job._progress.take_output()
+            pieces, last = job.take_output()
             for piece in pieces if len(self.lanes) == 1 else ():
                 if piece.stream == NOTICE:
                     tell(piece.data.decode(errors="replace").removeprefix("torchgang: ").rstrip())
             if last:
                 lane.opening = None
                 try:
-                    results.raise_unless_succeeded(job._record)
+                    results.raise_unless_succeeded(job.record)
                 except Error as error:
                     self.drop(lane, error, tell)
-                shutil.rmtree(job._record.folder, ignore_errors=True)
+                shutil.rmtree(job.record.folder, ignore_errors=True)
 
     def drop(self, lane: TrialSlot, error: Error, tell: Callable[[str], object]) -> None:
         """Raises the error if no other lane is left."""
@@ -120,17 +112,13 @@ class TrialSlots:
         for freed in self._freed:
             freed.wait(30)
 
-    def launch(
-        self, lane: TrialSlot, options: JobOptions, target: resolve.Target, manner: launcher.Manner
-    ) -> Job[Any]:
-        manner = replace(manner, nodes=lane.nodes, on_news=self._on_news, terminal=Terminal())
-        return launcher.launch(self._engine, options, target, manner, lane.held)
+    def launch(self, lane: TrialSlot, request: JobRequest) -> OwnedJob:
+        request = replace(request, nodes=lane.nodes, held=lane.held)
+        return launcher.start(replace(request, terminal=Terminal(), subscribers=self._subscribers))
 
     def _open(self, nodes: tuple[NodePlan, ...]) -> None:
         borrowed = None if self._asked or self._engine.shares_pool else self._block
-        lane = TrialSlot(
-            nodes, borrowed or launcher.Held(launcher.borrow(self._engine), ()), own=borrowed is None
-        )
+        lane = TrialSlot(nodes, borrowed or Held(launcher.borrow(self._engine), ()), own=borrowed is None)
         lane.held.pool.hold(+1)
         self._asked += 1
         self.lanes.append(lane)
@@ -138,13 +126,13 @@ class TrialSlots:
             warm = self._program.kind == "function" if self.options.warm is None else self.options.warm
             bare = {"backend": None, "timeout": None, "checkpoint_dir": None, "outputs": None, "code": ()}
             options = replace(self.options, warm=warm, max_restarts=0, **bare)  # type: ignore[arg-type]
-            lane.opening = self.launch(lane, options, resolve.function(int, (), {}), launcher.Manner())
+            lane.opening = self.launch(lane, JobRequest(self._engine, options, resolve.function(int, (), {})))
 
     def _close(self, lane: TrialSlot) -> None:
         self.lanes.remove(lane)
         if lane.opening:
             lane.opening.cancel()
-            shutil.rmtree(lane.opening._record.folder, ignore_errors=True)
+            shutil.rmtree(lane.opening.record.folder, ignore_errors=True)
         lane.held.pool.hold(-1)
         if lane.own and not self._engine.shares_pool:
             self._freed.append(lane.held.pool.retire())

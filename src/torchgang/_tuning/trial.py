@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
-from torchgang._client.job import Job
+from torchgang._client.owned_job import OwnedJob
 from torchgang._client.targets.resolve import Target
 from torchgang._control.restarts import DISRUPTIONS
 from torchgang._protocol import measures
@@ -66,7 +66,7 @@ class Owner(Protocol):
     def exhausted(self) -> None:
         """The sampler has no more to try."""
 
-    def ran(self, trial: LiveTrial, job: Job[Any]) -> None:
+    def ran(self, trial: LiveTrial, job: OwnedJob) -> None:
         """One of its jobs has ended."""
 
     def misread(self, problem: str) -> NoReturn: ...
@@ -106,7 +106,7 @@ class LiveTrial:
                 self._reader.steps.place(step, value, "", from_start=False)
                 self.view = replace(self.view, value=value, step=step)
 
-    def started(self, job: Job[Any]) -> None:
+    def started(self, job: OwnedJob) -> None:
         self._reader.restart()
         self._jobs.append(job.id)
         self._trial.set_user_attr(KEY, {"job_id": job.id, "jobs": list(self._jobs)})
@@ -116,10 +116,10 @@ class LiveTrial:
         self._pruned = self._pruned or self._take(self._reader.read(pieces))
         return self._pruned
 
-    def settle(self, job: Job[Any], stopped: bool) -> bool:
+    def settle(self, job: OwnedJob, stopped: bool) -> bool:
         error, stopped = None, stopped or self._pruned
         self._owner.ran(self, job)
-        if not stopped and self._was_killed(job._record) and self._kills < _MOST_KILLS:
+        if not stopped and self._was_killed(job.record) and self._kills < _MOST_KILLS:
             self._kills += 1
             return True
         if not stopped:
@@ -130,7 +130,7 @@ class LiveTrial:
             self._owner.misread(f"In the output of trial {self.number}, {problem}")
         if not stopped:
             try:
-                results.raise_unless_succeeded(job._record)
+                results.raise_unless_succeeded(job.record)
                 self._check_value(job)
                 self._keep_result(job)
             except JobCancelled:
@@ -147,7 +147,7 @@ class LiveTrial:
         with contextlib.suppress(OSError):
             self._folder.rmdir()  # if it is empty
         if stopped:
-            shutil.rmtree(job._record.results, ignore_errors=True)
+            shutil.rmtree(job.record.results, ignore_errors=True)
         self._tell_optuna()
         self.trackers.close(state, (self.view.cause or "").partition("\n")[0])
         self._owner.changed(self.view, error)
@@ -184,7 +184,7 @@ class LiveTrial:
             self._show()
         return False
 
-    def _check_value(self, job: Job[Any]) -> None:
+    def _check_value(self, job: OwnedJob) -> None:
         value, name = self.view.value, self._goal.metric or "metric"
         if value is not None and not math.isnan(value):
             return
@@ -204,15 +204,15 @@ class LiveTrial:
                 else "name the metric"
             )
         raise JobFailed(
-            f"{problem}.\n\nLog: {job._record.log(job.status().attempt, 0)}", kind=kind, rank=0, job_id=job.id
+            f"{problem}.\n\nLog: {job.record.log(job.status().attempt, 0)}", kind=kind, rank=0, job_id=job.id
         )
 
-    def _keep_result(self, job: Job[Any]) -> None:
+    def _keep_result(self, job: OwnedJob) -> None:
         """With the search, so that the job's record can be tidied like any other."""
-        source, path = job._record.result(0), self._folder / _RESULT
-        if job._record.facts["unsaved"]:
-            job._record.in_memory.clear()  # the search could not keep it
-            results.value(job._record, 0)
+        source, path = job.record.result(0), self._folder / _RESULT
+        if job.record.facts["unsaved"]:
+            job.record.in_memory.clear()  # the search could not keep it
+            results.value(job.record, 0)
         if source.exists():
             try:
                 self._folder.mkdir(parents=True, exist_ok=True)

@@ -57,7 +57,7 @@ def describe(error: BaseException, rank: int | None) -> Failure:
         # Hydra and its like catch the exception, print it, and exit.
         caught = error.__cause__ or error.__context__
         after = f" after it raised {_headline(caught)}" if isinstance(caught, Exception) else ""
-        return Failure("exit", f"exited with code {code}{after}", rank, text, code, echo=_is_echo(error))
+        return Failure("exit", f"exited with code {code}{after}", rank, text, code, secondary=_is_echo(error))
     summary = f"raised {_headline(error)}"
     # NCCL gives its reason on a later line.
     if (

@@ -14,11 +14,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from torchgang._client.job import Job
+from torchgang._client.owned_job import OwnedJob
 from torchgang._control import root_cause
 from torchgang._control.attempt import CULPRIT_WAIT
 from torchgang._os.processes import signal_name
-from torchgang._protocol.messages import INTERRUPT, Failure
+from torchgang._protocol.messages import Failure
 from torchgang._spec.errors import JobFailed
 
 _REDRAW = 0.3  # the console holds some output back for a moment
@@ -28,26 +28,26 @@ _logger = logging.getLogger("torch.multiprocessing.spawn")
 class Process:
     """One child, with the part of `multiprocessing.Process` that concerns a process that has started."""
 
-    def __init__(self, job: Job[Any], rank: int, daemon: bool) -> None:
+    def __init__(self, job: OwnedJob, rank: int, daemon: bool) -> None:
         self.name, self.daemon = f"SpawnProcess-{rank + 1}", daemon
-        self._job, self._progress, self._rank = job, job._progress, rank
+        self._job, self._rank = job, rank
 
     @property
     def pid(self) -> int | None:
-        self._progress.wait_for(lambda: self._rank in self._progress.pids)
-        return self._progress.pids.get(self._rank)
+        self._job.wait_for(lambda: self._rank in self._job.pids)
+        return self._job.pids.get(self._rank)
 
     @property
     def exitcode(self) -> int | None:
         if self.is_alive():
             return None
-        if self._rank not in self._progress.endings:
+        if self._rank not in self._job.endings:
             return -signal.SIGTERM  # it was stopped
-        failure = self._progress.endings[self._rank]
+        failure = self._job.endings[self._rank]
         return (failure.exit_code or 1) if failure else 0
 
     def is_alive(self) -> bool:
-        return not self._progress.ended and self._rank not in self._progress.endings
+        return not self._job.ended and self._rank not in self._job.endings
 
     def join(self, timeout: float | None = None) -> None:
         _wait(self._job, lambda: not self.is_alive(), timeout)
@@ -67,9 +67,9 @@ class Process:
 class ProcessContext:
     """The processes of a `spawn` with `join=False`."""
 
-    def __init__(self, job: Job[Any], daemon: bool) -> None:
-        self._job, self._progress = job, job._progress
-        self.processes = [Process(job, rank, daemon) for rank in range(job._progress.plan.options.workers)]
+    def __init__(self, job: OwnedJob, daemon: bool) -> None:
+        self._job = job
+        self.processes = [Process(job, rank, daemon) for rank in range(job.plan.options.workers)]
         if not daemon:
             # As multiprocessing does. Registered last, it runs before torchgang cancels its jobs.
             atexit.register(job.wait)
@@ -82,22 +82,22 @@ class ProcessContext:
 
         The others then get `grace_period` to end by themselves, and as long again after SIGTERM.
         """
-        if self._progress.plan.caller_stops:
+        if self._job.plan.launch.caller_stops:
             if not _wait(self._job, self._failures, timeout):
                 return False
             self._stop_survivors(grace_period)
         self._job.wait()
         atexit.unregister(self._job.wait)
         try:
-            self._job.result()
+            self._job.value(0)
         except JobFailed as error:
-            outcome, pid = self._progress.outcome, self._progress.pids.get(error.rank or 0, 0)
+            outcome, pid = self._job.outcome, self._job.pids.get(error.rank or 0, 0)
             assert outcome is not None
             raise _as_torchs(error, outcome.reports[0].failure, pid) from error.__cause__
         return True
 
     def _failures(self) -> list[Failure]:
-        return [failure for failure in list(self._progress.endings.values()) if failure]
+        return [failure for failure in list(self._job.endings.values()) if failure]
 
     def _stop_survivors(self, grace_period: float | None) -> None:
         _wait(self._job, lambda: False, grace_period or 0)
@@ -105,22 +105,22 @@ class ProcessContext:
         _wait(self._job, lambda: root_cause.conclusive(self._failures()), CULPRIT_WAIT)
         for process in filter(Process.is_alive, self.processes):
             _logger.warning("Terminating process %s via signal SIGTERM", process.pid)
-        self._progress.cancel()
+        self._job.stop()
         if not _wait(self._job, lambda: False, grace_period):
-            self._progress.cancel("SIGKILL")
+            self._job.stop("SIGKILL")
 
 
-def _wait(job: Job[Any], condition: Callable[[], object], timeout: float | None) -> bool:
+def _wait(job: OwnedJob, condition: Callable[[], object], timeout: float | None) -> bool:
     """Show the output until the condition holds or the job has ended. False if `timeout` comes first."""
-    progress, deadline = job._progress, time.monotonic() + (math.inf if timeout is None else timeout)
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     try:
-        while not (progress.ended or condition()):
-            job._follow(0)
+        while not (job.ended or condition()):
+            job.follow(0)
             if (left := deadline - time.monotonic()) <= 0:
                 return False
-            progress.wait_for(lambda: condition() or progress._feed, min(left, _REDRAW))
+            job.wait_for(lambda: condition() or job.has_output, min(left, _REDRAW))
     except BaseException as error:
-        job._abort(INTERRUPT if isinstance(error, KeyboardInterrupt) else "SIGTERM")
+        job.interrupt(error)
         raise
     return True
 

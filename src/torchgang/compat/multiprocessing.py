@@ -17,6 +17,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torchgang._client import launcher
+from torchgang._client.request import JobRequest
+from torchgang._control.plans import LaunchOptions
 from torchgang._spec.errors import UsageError
 from torchgang._spec.options import JobOptions
 from torchgang.compat._children import ProcessContext
@@ -48,9 +50,9 @@ def start_processes(
     if isinstance(nprocs, bool) or not hasattr(nprocs, "__index__") or nprocs < 1:
         raise UsageError(f"nprocs={nprocs!r}: give a whole number, 1 or more.")
     target = spawn_target(fn, tuple(args), nprocs, start_method)
-    manner = launcher.Manner(ranked=False, caller_stops=not join)
+    launch = LaunchOptions(ranked=False, caller_stops=not join)
     context = ProcessContext(
-        launcher.launch(Local(), JobOptions(workers=nprocs), target, manner), daemon or join
+        launcher.start(JobRequest(Local(), JobOptions(workers=nprocs), target, launch)), daemon or join
     )
     if not join:
         return context

@@ -14,7 +14,9 @@ from typing import Any
 
 from torchgang._client import launcher
 from torchgang._client.display import console
+from torchgang._client.request import JobRequest
 from torchgang._client.targets import resolve
+from torchgang._control.plans import LaunchOptions
 from torchgang._data.shard import shard
 from torchgang._os.devices import visible_gpus
 from torchgang._protocol.messages import Program
@@ -142,16 +144,24 @@ class TorchDistributor:
 
     def _launch(self, target: resolve.Target, more_files: tuple[str, ...] = ()) -> Any:
         # As in pyspark, both streams of the workers go to standard output.
-        manner = launcher.Manner(returning=1, terminal=replace(console.terminal(), merged=True))
+        terminal = replace(console.terminal(), merged=True)
         if self.local_mode:
             self._say_if_executors_idle()
-            job = launcher.launch(Local(), self._local_options(), target, manner)
+            request = JobRequest(Local(), self._local_options(), target, LaunchOptions(1))
         else:
             self._check_encryption()
-            manner = replace(manner, node_rank_variable="NODE_RANK", more_files=more_files, lenient=True)
-            job = launcher.launch(Spark(self.spark), self._cluster_options(), target, manner)
+            launch = LaunchOptions(1, node_rank_variable="NODE_RANK")
+            request = JobRequest(
+                Spark(self.spark),
+                self._cluster_options(),
+                target,
+                launch,
+                more_files=more_files,
+                lenient=True,
+            )
+        job = launcher.start(replace(request, terminal=terminal))
         try:
-            return job._take_result()
+            return job.take_result()
         except JobFailed as error:
             if self.local_mode and self.num_processes > 1 and "Lightning needs" in str(error):
                 advice = (

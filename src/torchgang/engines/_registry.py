@@ -30,5 +30,6 @@ def plain_name(name: object) -> str:
 
 def engine_type(name: object) -> type[Engine]:
     name = plain_name(name)
-    kind: type[Engine] = getattr(importlib.import_module(f"torchgang.engines._{name}"), ENGINES[name])
+    module = "torchgang.engines._local" if name == "local" else f"torchgang.engines._{name}.engine"
+    kind: type[Engine] = getattr(importlib.import_module(module), ENGINES[name])
     return kind

@@ -6,20 +6,21 @@ import contextlib
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchgang._client.attached_job import AttachedJob
-from torchgang._client.detached import package
+from torchgang._client.detached.head import Handover
 from torchgang._client.planning import Prepared
+from torchgang._os import locks
 from torchgang._os.processes import command, describe_exit
 from torchgang._records.record import Record
+from torchgang._runtime import head
+from torchgang._runtime.head import Site
 from torchgang._runtime.placement import Pool
-from torchgang._spec.errors import PlacementError
+from torchgang._spec.errors import PlacementError, say
 from torchgang.engines import Engine
-from torchgang.engines._shared.detached import Departure, Site
+from torchgang.engines._shared.detached import Departure
 
 
 @dataclass(frozen=True)
@@ -30,21 +31,21 @@ class _Here(Site):
         return self.engine.open()
 
 
-def send_off(engine: Engine, prepared: Prepared) -> AttachedJob:
+def send_off(engine: Engine, prepared: Prepared) -> None:
     plan, record = prepared.plan, prepared.record
     prepared.inputs.checkpoints.release()  # the head claims them itself
 
     def stream(site: Site) -> Iterator[bytes]:
-        inode = os.stat(plan.program.cwd).st_ino
-        orders = package.JobPackage(
-            plan, site, str(record.folder), record.facts, prepared.left_out, inode, prepared.trackers.runs
+        inode = os.stat(plan.cwd).st_ino
+        handover = Handover(
+            str(record.folder), record.facts, prepared.left_out, inode, prepared.trackers.runs
         )
-        return package.write(orders, prepared.inputs)
+        return head.write_package(head.JobPackage(plan, site, handover), prepared.inputs)
 
     kept = f"Its logs and results are kept in {record.folder}"
     try:
         if engine.submits_head:
-            place = engine.submit_head(Departure(plan, record.spool, stream, _tell))
+            place = engine.submit_head(Departure(plan, record.spool, stream, say))
             kept = place.pop("kept").replace("RECORD", str(record.folder))
             record.set_place(place)
             record.unlock()
@@ -55,12 +56,7 @@ def send_off(engine: Engine, prepared: Prepared) -> AttachedJob:
         raise
     prepared.inputs.close()
     prepared.trackers.close(None)
-    _tell(f"job {record.id} is detached. {kept}")
-    return AttachedJob(record)
-
-
-def _tell(text: str) -> None:
-    print(f"torchgang: {text}", file=sys.stderr, flush=True)
+    say(f"job {record.id} is detached. {kept}")
 
 
 def _start_here(record: Record, stream: Iterator[bytes]) -> None:
@@ -82,5 +78,5 @@ def _start_here(record: Record, stream: Iterator[bytes]) -> None:
             errors.seek(0)
             said = "".join(errors.read().decode(errors="replace").strip().splitlines()[-1:])
             raise PlacementError(f"The job could not be detached: its head {describe_exit(code)}. {said}")
-    os.close(record.lock)
+    locks.hand_over(record.lock)
     record.lock = None

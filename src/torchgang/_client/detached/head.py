@@ -10,93 +10,100 @@ import socket
 import sys
 import tempfile
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from torchgang._checkpoint.store import Checkpoints
-from torchgang._client.detached import package
-from torchgang._client.detached.package import JobPackage
-from torchgang._client.owned_job import OwnedJob, add_to_history
-from torchgang._control.plans import JobPlan, Outcome, Report
+from torchgang._client.owned_job import OwnedJob
+from torchgang._control.plans import JobPlan
 from torchgang._control.restarts import DISRUPTIONS
-from torchgang._protocol.messages import Failure
+from torchgang._protocol.events import Began, Done, Outcome, Retrying, Waiting, failed
+from torchgang._protocol.messages import Failure, Message
 from torchgang._records import requests
 from torchgang._records.record import Record
+from torchgang._records.recorder import Recorder, add_to_history
+from torchgang._runtime import head
+from torchgang._runtime.head import JobPackage, Site
 from torchgang._runtime.placement import JobInputs, Pool
 from torchgang._spec.errors import UsageError
 from torchgang._spec.options import State
 from torchgang._tracking.mlflow import PREFIXES
-from torchgang._tracking.trackers import Trackers
+from torchgang._tracking.trackers import Run, Trackers
 
 _LOST = "its machines were taken away, or failed"
 _EVICTED = "the pod that ran its controller was evicted, or deleted"
 
 
-class _Headed(OwnedJob):
-    def __init__(self, plan: JobPlan, record: Record, pool: Pool, orders: JobPackage) -> None:
-        super().__init__(plan, record, pool, orders.left_out)
+@dataclass(frozen=True)
+class Handover:
+    """What the head needs to keep the job's record."""
+
+    folder: str  # the record's, for the caller
+    facts: dict[str, Any]
+    left_out: dict[str, str]
+    working_inode: int  # of the caller's working folder
+    runs: list[Run]
+
+
+class _HeadsJob(OwnedJob):
+    def __init__(self, recorder: Recorder, pool: Pool, site: Site) -> None:
+        super().__init__(recorder, pool, Trackers())
         self.between_attempts = True
         self.signals: list[int] = []
-        self._site = orders.site
+        self._site = site
 
-    def began(self, attempt: int, workers: int) -> None:
-        self.between_attempts = False
-        super().began(attempt, workers)
+    def publish(self, event: Message, body: bytes = b"") -> None:
+        if isinstance(event, Began):
+            self.between_attempts = False
+        elif isinstance(event, Done):
+            event = Done(self.id, self._true_outcome(event.outcome))
+            shutil.rmtree(self.record.spool, ignore_errors=True)
+        super().publish(event, body)
+        if isinstance(event, Retrying):
+            if event.failed.reports[0].failure.kind == "preempted":
+                self._site.preempted(lambda reason: self.publish(Waiting(self.id, reason)))
+            self.between_attempts = True
 
-    def done(self, outcome: Outcome) -> None:
+    def _true_outcome(self, outcome: Outcome) -> Outcome:
         if outcome.state is State.FAILED and self._site.was_cancelled(self.record.spool):
-            outcome = Outcome(State.CANCELLED, outcome.attempt)
-        elif outcome.state is State.CANCELLED and self.signals and not self._site.shares_files:
-            outcome = Outcome(State.FAILED, outcome.attempt, (Report(Failure("node_lost", _EVICTED)),))
-        shutil.rmtree(self.record.spool, ignore_errors=True)
-        super().done(outcome)
-
-    def retrying(self, failed: Outcome, plan: str) -> None:
-        super().retrying(failed, plan)
-        if failed.reports[0].failure.kind == "preempted":
-            self._site.preempted(self.waiting)
-        self.between_attempts = True
+            return Outcome(State.CANCELLED, outcome.attempt)
+        if outcome.state is State.CANCELLED and self.signals and not self._site.shares_files:
+            return failed(Failure("node_lost", _EVICTED), outcome.attempt)
+        return outcome
 
 
-def run(orders: JobPackage, inputs: JobInputs, record: Record) -> bool:
-    """Until the job has ended, or the scheduler has taken it away. Returns whether a signal came."""
-    plan, site = _resumed(orders.plan, record), orders.site
+def run(package: JobPackage, inputs: JobInputs, record: Record) -> bool:
+    """Run until the job has ended, or the scheduler has taken it away. Return whether a signal came."""
+    plan, site, handover = _resumed(package.plan, record), package.site, package.for_owner
     record.update(state=State.PENDING.value, attempt=plan.first_attempt, host=socket.gethostname())
-    pool = site.open()
-    progress = _Headed(plan, record, pool, orders)
-    progress.outputs.delivers = site.shares_files and _sees_working_folder(orders)
-
+    pool, delivers = site.open(), site.shares_files and _sees_working_folder(plan, handover)
+    job = _HeadsJob(Recorder(plan, record, handover.left_out, delivers), pool, site)
     os.environ.update({name: plan.inherited[name] for name in plan.inherited if name.startswith(PREFIXES)})
-    runs = [run for run in orders.runs if site.shares_files or run.variables()]
-    if len(runs) < len(orders.runs):
-        progress.tell("TensorBoard's folder is out of this job's reach. Its reports stay in its record")
-    progress.trackers = Trackers(runs, progress.tell)
+    runs = [run for run in handover.runs if site.shares_files or run.variables()]
+    if len(runs) < len(handover.runs):
+        job.tell("TensorBoard's folder is out of this job's reach. Its reports stay in its record")
+    job.trackers = Trackers(runs, job.tell)
 
     def on_signal(number: int, frame: object) -> None:
-        progress.signals.append(number)
+        job.signals.append(number)
         if not site.may_return:
-            progress.cancel()
+            job.stop()
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, on_signal)
-    if not plan.options.checkpoint_dir:
-        inputs.checkpoints = Checkpoints(replace(inputs.checkpoints.policy, location=str(record.checkpoints)))
-    if refusal := _refusal(plan, inputs, progress):
-        progress.done(Outcome(State.FAILED, plan.first_attempt, (Report(refusal),)))
-    else:
-        pool.submit(plan, inputs, progress, idle_time=0)
-        requests.serve(progress)
+    if refusal := _start(plan, inputs, pool, job):
+        job.publish(Done(job.id, failed(refusal, plan.first_attempt)))
     freed = pool.retire()
-    while not progress.take_output()[1]:  # the record has it all
-        if progress.signals and site.may_return and progress.between_attempts:
+    while not job.take_output()[1]:  # the record has it all
+        if job.signals and site.may_return and job.between_attempts:
             record.update(state=State.PENDING.value)
-            progress.trackers.close(None)
-            progress.trackers.wait()
-            return True
-        progress.wait_for_output(0.5)
-    freed.wait()
-    progress.trackers.wait()
-    return bool(progress.signals)
+            job.trackers.close(None)
+            break
+        job.wait_for_output(0.5)
+    else:
+        freed.wait()
+    job.trackers.wait()
+    return bool(job.signals)
 
 
 def _resumed(plan: JobPlan, record: Record) -> JobPlan:
@@ -113,39 +120,40 @@ def _resumed(plan: JobPlan, record: Record) -> JobPlan:
     )
 
 
-def _refusal(plan: JobPlan, inputs: JobInputs, progress: OwnedJob) -> Failure | None:
+def _start(plan: JobPlan, inputs: JobInputs, pool: Pool, job: OwnedJob) -> Failure | None:
+    """Return why the job cannot start, if so."""
     if sum(kind in DISRUPTIONS for kind in plan.earlier_endings) > plan.options.disruptions_allowed:
         return Failure("node_lost", _LOST)
     try:
-        if plan.options.checkpoint_dir and (announcement := inputs.checkpoints.claim()):
-            progress.tell(announcement)
+        head.start(plan, inputs, pool, job, str(job.record.checkpoints))
     except UsageError as error:
         return Failure("placement", str(error).rstrip("."))
+    requests.serve(job)
     return None
 
 
-def _sees_working_folder(orders: JobPackage) -> bool:
+def _sees_working_folder(plan: JobPlan, handover: Handover) -> bool:
     """A folder of the same name may be this machine's own."""
     with contextlib.suppress(OSError):
-        found = os.stat(orders.plan.program.cwd)
+        found = os.stat(plan.cwd)
         private = {os.stat(path).st_dev for path in ("/", tempfile.gettempdir())} - {
-            os.stat(orders.folder).st_dev
+            os.stat(handover.folder).st_dev
         }
-        at_home = orders.facts["host"] == socket.gethostname()
-        return at_home or (found.st_ino == orders.working_inode and found.st_dev not in private)
+        at_home = handover.facts["host"] == socket.gethostname()
+        return at_home or (found.st_ino == handover.working_inode and found.st_dev not in private)
     return False
 
 
 def main(args: list[str]) -> None:
     """With the descriptor of the record's lock, it goes into the background."""
-    orders, inputs = package.read(sys.stdin.buffer)
+    package, inputs = head.read_package(sys.stdin.buffer)
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
-    record = Record.open(Path(orders.folder))
+    record = Record.open(Path(package.for_owner.folder))
     if args:
         record.lock = int(args[0])
         if os.fork():
             os._exit(0)
     if not record.ended:
-        run(orders, inputs, record)
+        run(package, inputs, record)
     os._exit(int(record.status.state is not State.SUCCEEDED))  # for Slurm's dependencies and mails

@@ -19,11 +19,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torchgang._client.detached import head, package
+from torchgang._client.detached import head
 from torchgang._os.files import write_at, write_whole
 from torchgang._protocol.frames import MAX_BODY
 from torchgang._records import requests
 from torchgang._records.record import Record
+from torchgang._runtime.head import read_package
 from torchgang._spec.errors import Error
 
 _PATIENCE = 60.0
@@ -149,8 +150,8 @@ def main(args: list[str]) -> None:
     except TimeoutError:
         sys.exit("the caller has not sent the job")
     with first, first.makefile("rb") as stream:
-        job, inputs = package.read(stream)
-        record = Record(Path(orders["socket"]).with_name("jobs") / job.plan.id, job.facts)
+        job, inputs = read_package(stream)
+        record = Record(Path(orders["socket"]).with_name("jobs") / job.plan.id, job.for_owner.facts)
         record.update()
         first.sendall(b"taken\n")
     listener.settimeout(None)

@@ -14,7 +14,7 @@ import socket
 import sys
 import traceback
 
-from torchgang._node.agent.remote import RemoteAgent, read_briefing, usable_addresses
+from torchgang._node.agent.remote import RemoteAgent, read_settings, usable_addresses
 from torchgang._os import process_tree
 from torchgang._os.network import own_addresses
 from torchgang._protocol.link import Connection
@@ -28,9 +28,9 @@ _DISMISSED, _NOTIFIED = 70, 71  # an agent's exit codes
 
 
 class _Porter:
-    def __init__(self, briefing: AgentSettings, seat: int) -> None:
-        self._briefing, self._seat = briefing, seat
-        self._addresses = usable_addresses(briefing.interface)
+    def __init__(self, settings: AgentSettings, seat: int) -> None:
+        self._settings, self._seat = settings, seat
+        self._addresses = usable_addresses(settings.interface)
         self._arrivals: queue.SimpleQueue[Connection | None] = queue.SimpleQueue()
         self._agent: int | None = None
         self._signal = 0
@@ -62,12 +62,12 @@ class _Porter:
         process_tree.send([self._agent] if self._agent else [], number)
 
     def _wait_for_controller(self) -> Connection | None:
-        briefing = self._briefing
-        ports = [briefing.port] * 2 if briefing.port else briefing.ports
-        door = TlsListener(briefing.identity, ports, [self._arrivals.put], self._seat)
+        settings = self._settings
+        ports = [settings.port] * 2 if settings.port else settings.ports
+        door = TlsListener(settings.identity, ports, [self._arrivals.put], self._seat)
         self.announce(port=door.port, addresses=list(own_addresses()))
         try:
-            return self._arrivals.get(timeout=_PATIENCE * briefing.link_timeout)
+            return self._arrivals.get(timeout=_PATIENCE * settings.link_timeout)
         except queue.Empty:
             return None
         finally:
@@ -92,7 +92,7 @@ class _Porter:
             process_tree.die_with(porter)
             for number in _SIGNALS:
                 signal.signal(number, signal.SIG_DFL)
-            agent = RemoteAgent(connection, self._briefing, self._addresses)
+            agent = RemoteAgent(connection, self._settings, self._addresses)
             agent.run()
         except BaseException:
             traceback.print_exc()
@@ -101,12 +101,12 @@ class _Porter:
 
 
 def main(args: list[str]) -> None:
-    briefing = read_briefing()
+    settings = read_settings()
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     # Such as "SLURM_PROCID+2": the scheduler numbers the nodes of each role from 0.
     variable, _, offset = os.environ.pop(SEAT_VARIABLE).partition("+")
-    porter = _Porter(briefing, int(os.environ[variable]) + int(offset))
+    porter = _Porter(settings, int(os.environ[variable]) + int(offset))
     try:
         code = porter.run()
     except OSError as error:

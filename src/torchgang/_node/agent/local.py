@@ -17,6 +17,7 @@ from torchgang._os.processes import command
 from torchgang._os.reactor import Reactor
 from torchgang._protocol.link import Connection, Link, socket_pair
 from torchgang._protocol.messages import (
+    DATA,
     AttemptMessage,
     Dismissed,
     Ended,
@@ -29,8 +30,10 @@ from torchgang._protocol.messages import (
     Ready,
     Started,
     Stop,
+    WindowUpdate,
 )
 from torchgang._protocol.startup import BEATS, LINK_TIMEOUT
+from torchgang._protocol.window import Receipts
 from torchgang._version import __version__
 from torchgang._worker.stops import NOTICES
 
@@ -38,22 +41,24 @@ _DYING_TIME = 20.0  # after SIGKILL. Freeing much pinned memory takes seconds
 
 
 @dataclass
-class _Run:
+class _Supervised:
     order: Prepare
     link: Link
-    template: ForkServer | None
+    server: ForkServer | None
     pid: int | None  # of the supervisor. A forked one tells it when ready
     tries: int
     ready: bool = False
     ranks: dict[int, int] = field(default_factory=dict)  # by process id
+    receipts: Receipts = field(default_factory=Receipts)
+    updates: list[WindowUpdate] = field(default_factory=list)  # held while the supervisor lags
 
 
 class Agent:
     def __init__(self, connection: Connection) -> None:
         self._reactor = Reactor()
         self._controller = Link(self._reactor, connection, self._from_controller, self._leave, self._throttle)
-        self._templates = ForkServers(self._reactor, self._template_died)
-        self._runs: dict[tuple[str, int], _Run] = {}
+        self._servers = ForkServers(self._reactor, self._server_died)
+        self._runs: dict[tuple[str, int], _Supervised] = {}
         self._supervisors: set[int] = set()  # those still stopping their workers as the agent leaves
         self._leaving = False
         self.dismissed = False
@@ -74,7 +79,7 @@ class Agent:
 
     def _greet(self) -> None:
         self._controller.send(Hello(__version__, socket.gethostname()))
-        self._controller.beat(LINK_TIMEOUT / BEATS, patience=sys.maxsize)  # the caller may be suspended
+        self._controller.beat(LINK_TIMEOUT / BEATS, most_silent=sys.maxsize)  # the caller may be suspended
 
     def _from_controller(self, message: Message, body: bytes) -> None:
         if isinstance(message, Dismissed):
@@ -85,14 +90,22 @@ class Agent:
                 self._controller.send(Preemption(message.job, message.attempt, self.notice))
         elif isinstance(message, AttemptMessage) and (run := self._runs.get((message.job, message.attempt))):
             if isinstance(message, Stop) and not run.ready:
-                self._close(run)  # no need to wait for a template that is still importing
+                self._close(run)  # no need to wait for a fork server that is still importing
             else:
                 run.link.send(message, body)
+                self._acknowledge(run, len(body))
                 if isinstance(message, Stop):
                     grace = 0 if message.signal == "SIGKILL" else run.order.grace
                     self._reactor.later(grace + _DYING_TIME, lambda: self._give_up_if_stuck(run))
 
-    def _give_up_if_stuck(self, run: _Run) -> None:
+    def _acknowledge(self, run: _Supervised, size: int = 0) -> None:
+        """The controller sends more only as the supervisor takes it."""
+        if update := run.receipts.add(run.order, size, DATA):
+            run.updates.append(update)
+        while run.updates and not run.link.congested:
+            self._controller.send(run.updates.pop())
+
+    def _give_up_if_stuck(self, run: _Supervised) -> None:
         """A supervisor that is only slow to pass on output is waited for."""
         if run.link.closed or run.pid is None:
             return
@@ -127,13 +140,13 @@ class Agent:
 
     def _open(self, order: Prepare, warm: bool, tries: int) -> None:
         key = (order.job, order.attempt)
-        template, pid = None, None
+        server, pid = None, None
         try:
             ours, theirs = socket_pair()
             with theirs:
                 if warm:
-                    template = self._templates.choose(order, [run.template for run in self._runs.values()])
-                    template.fork_supervisor(theirs)
+                    server = self._servers.choose(order, [run.server for run in self._runs.values()])
+                    server.fork_supervisor(theirs)
                 else:
                     pid = spawn(command("supervisor", theirs.fileno()), os.environ, theirs)
         except OSError as error:
@@ -146,11 +159,12 @@ class Agent:
             ours,
             lambda message, body: self._from_supervisor(self._runs[key], message, body),
             lambda: self._supervisor_lost(self._runs[key]),
+            lambda: self._acknowledge(self._runs[key]),
         )
-        self._runs[key] = _Run(order, link, template, pid, tries)
+        self._runs[key] = _Supervised(order, link, server, pid, tries)
         link.send(order)
 
-    def _from_supervisor(self, run: _Run, message: Message, body: bytes) -> None:
+    def _from_supervisor(self, run: _Supervised, message: Message, body: bytes) -> None:
         if isinstance(message, Ended):
             self._close(run)
             return
@@ -166,27 +180,27 @@ class Agent:
             run.link.pause(self._controller.congested)
         self._leave_if_unused()
 
-    def _supervisor_lost(self, run: _Run) -> None:
-        if run.template and not run.ready:
-            # A template that died idle is replaced. One that cannot import torch is done without:
+    def _supervisor_lost(self, run: _Supervised) -> None:
+        if run.server and not run.ready:
+            # A fork server that died idle is replaced. One that cannot import torch is done without:
             # the user's own import then says why.
-            worked = run.template.ready or run.template.listen()
-            self._templates.end(run.template)
+            worked = run.server.ready or run.server.listen()
+            self._servers.end(run.server)
             self._open(run.order, warm=worked and run.tries < 3, tries=run.tries + 1)
             return
         self._report(run.order, Failure("node_lost", "the process that watched the workers died"))
         self._close(run)
         self._kill_strays()
 
-    def _template_died(self, template: ForkServer) -> None:
+    def _server_died(self, server: ForkServer) -> None:
         for run in self._runs.values():
-            if run.template is template and run.ready:
-                self._report(run.order, Failure("node_lost", "the template that forked the workers died"))
+            if run.server is server and run.ready:
+                self._report(run.order, Failure("node_lost", "the fork server that forked the workers died"))
 
     def _report(self, order: AttemptMessage, failure: Failure) -> None:
         self._controller.send(Failed(order.job, order.attempt, failure))
 
-    def _close(self, run: _Run) -> None:
+    def _close(self, run: _Supervised) -> None:
         run.link.close()
         del self._runs[run.order.job, run.order.attempt]
         self._controller.send(Ended(run.order.job, run.order.attempt))
@@ -202,9 +216,7 @@ class Agent:
 
     def _kill_strays(self) -> None:
         """What a dead supervisor has left behind is now below this process, and belongs to no one."""
-        known = (
-            self._templates.pids() | self._supervisors | {run.pid for run in self._runs.values() if run.pid}
-        )
+        known = self._servers.pids() | self._supervisors | {run.pid for run in self._runs.values() if run.pid}
         process_tree.send(process_tree.descendants(sparing=known), signal.SIGKILL)
 
     def _leave(self) -> None:
@@ -218,7 +230,7 @@ class Agent:
             run.link.close()
             self._supervisors.update([run.pid] if run.pid else [])
         self._runs.clear()
-        self._templates.end_all()
+        self._servers.end_all()
         self._reap()
 
 

@@ -23,6 +23,7 @@ from torchgang._protocol.link import Connection, Pipes
 from torchgang._protocol.manifests import unpack
 from torchgang._protocol.messages import (
     CODE,
+    FILES,
     AttemptMessage,
     Chunk,
     Clear,
@@ -39,8 +40,10 @@ from torchgang._protocol.messages import (
     Probed,
     Start,
     Stop,
+    WindowUpdate,
 )
 from torchgang._protocol.startup import BEATS, LENGTH, AgentSettings
+from torchgang._protocol.window import Sender
 from torchgang._version import __version__
 
 _BUNDLE = os.path.dirname(os.path.dirname(BOOT))
@@ -48,15 +51,17 @@ _SCRATCH = os.path.dirname(_BUNDLE)
 
 
 class RemoteAgent(Agent):
-    def __init__(self, connection: Connection, briefing: AgentSettings, addresses: dict[str, str]) -> None:
+    def __init__(self, connection: Connection, settings: AgentSettings, addresses: dict[str, str]) -> None:
         super().__init__(connection)
-        self._briefing = briefing
-        self._beacon = probe.light_beacon(self._reactor, addresses, briefing.ports)
+        self._settings = settings
+        self._beacon = probe.light_beacon(self._reactor, addresses, settings.ports)
         self._reached: probe.Problems = {}
         self._workspaces: dict[str, Workspace] = {}
+        self._uploads: dict[str, Sender] = {}  # of each job's new files
+        self._reader = self._reactor.executor("files", _reraise)
 
     def run(self) -> None:
-        if self._briefing.hosts:
+        if self._settings.hosts:
             lifeline = _take_stream(0)
             self._reactor.watch(lifeline, functools.partial(self._lose_lifeline, lifeline))
         threading.Thread(target=cache.tidy, args=[_SCRATCH], daemon=True).start()
@@ -68,7 +73,7 @@ class RemoteAgent(Agent):
     def _greet(self) -> None:
         overruled = (
             ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
-            if self._briefing.interface
+            if self._settings.interface
             else ()
         )
         gpus = devices.visible_gpus(os.environ)
@@ -86,8 +91,8 @@ class RemoteAgent(Agent):
             other_gpus=devices.other_gpus(),
         )
         self._controller.send(Hello(__version__, socket.gethostname(), machine))
-        # Twice the controller's patience: a caller stalls more easily than an agent.
-        self._controller.beat(self._briefing.link_timeout / BEATS, 2 * BEATS)
+        # Twice the controller's time-out: a caller stalls more easily than an agent.
+        self._controller.beat(self._settings.link_timeout / BEATS, 2 * BEATS)
 
     def _from_controller(self, message: Message, body: bytes) -> None:
         if not isinstance(message, AttemptMessage):
@@ -98,27 +103,41 @@ class RemoteAgent(Agent):
             if isinstance(message, Probe | Prepare) and self.notice and not self._runs:
                 self._leave()  # the job goes on elsewhere
             elif isinstance(message, Probe):
-                self._survey(message)
+                self._probe(message)
             elif isinstance(message, Prepare):
                 super()._from_controller(self._localize(message), body)
             elif isinstance(message, Collect):
                 nothing = Collected(*key, message.node), b""
-                self._controller.stream(workspace.collect(message) if workspace else iter([nothing]))
-            elif isinstance(message, Clear) and workspace:
-                self._workspaces.pop(message.job).clear(message.delivered)
+                upload = self._uploads[message.job] = Sender(self._controller, self._reader)
+                upload.stream(workspace.collect(message) if workspace else iter([nothing]))
+            elif isinstance(message, WindowUpdate) and message.job in self._uploads:
+                self._uploads[message.job].resume(message.size if message.window == FILES else 0)
+            elif isinstance(message, Clear):
+                self._uploads.pop(message.job, None)
+                if workspace:
+                    self._workspaces.pop(message.job).clear(message.delivered)
                 self._leave_if_unused()
             elif key not in self._runs:
                 if isinstance(message, Stop) and message.signal == "SIGKILL" and workspace:
                     workspace.hurried = True
             elif isinstance(message, Chunk) and message.stream == CODE and workspace:
                 workspace.receive(body)
+                self._acknowledge(self._runs[key], len(body))
             else:
                 if isinstance(message, Start) and workspace:
                     workspace.fill()
                 super()._from_controller(message, body)
         except OSError as error:
             self._report(message, Failure("placement", f"its working folder cannot be set up: {error}"))
-            self._close(self._runs[key]) if key in self._runs else self._controller.send(Ended(*key))
+            if key in self._runs:
+                self._close(self._runs[key])
+            else:
+                self._controller.send(Ended(*key))
+
+    def _throttle(self) -> None:
+        super()._throttle()
+        for upload in self._uploads.values():
+            upload.resume()
 
     def _in_use(self) -> bool:
         return super()._in_use() or bool(self._workspaces)
@@ -140,11 +159,11 @@ class RemoteAgent(Agent):
         elif not os.path.isdir(program.cwd):
             raise OSError(f"{program.cwd} does not exist there. code=False needs a shared file system")
         env = {**{name: os.environ[name] for name in order.inherit}, **order.env}
-        if self._briefing.interface and order.nccl_interface:  # the user has named it, so no file counts
+        if self._settings.interface and order.nccl_interface:  # the user has named it, so no file counts
             env.setdefault(nccl.INTERFACE, order.nccl_interface)
-        return replace(order, program=program, env=env, inherit=[], manifest="", ports=self._briefing.ports)
+        return replace(order, program=program, env=env, inherit=[], manifest="", ports=self._settings.ports)
 
-    def _survey(self, order: Probe) -> None:
+    def _probe(self, order: Probe) -> None:
         def report(problems: probe.Problems) -> None:
             known = {token: self._reached[token] for token in tokens if token in self._reached}
             self._reached.update({token: found for token, found in problems.items() if "" in found.values()})
@@ -163,6 +182,10 @@ class RemoteAgent(Agent):
     def _lose_lifeline(self, fd: int) -> None:
         self._reactor.watch(fd)
         self._leave()
+
+
+def _reraise(error: Exception) -> None:
+    raise error
 
 
 def _machine_id() -> str:
@@ -193,29 +216,29 @@ def usable_addresses(interface: str | None) -> dict[str, str]:
     return chosen
 
 
-def _connect(briefing: AgentSettings) -> Connection:
-    if not briefing.hosts:
+def _connect(settings: AgentSettings) -> Connection:
+    if not settings.hosts:
         return Pipes(_take_stream(0), _take_stream(1))
     from torchgang._protocol import tls
 
     try:
-        return tls.dial(briefing.hosts, briefing.port, briefing.identity, briefing.seat)
+        return tls.dial(settings.hosts, settings.port, settings.identity, settings.seat)
     except OSError as error:
         sys.exit(
-            f"it cannot reach the controller on port {briefing.port}. Tried {error}. "
+            f"it cannot reach the controller on port {settings.port}. Tried {error}. "
             "If a firewall is in the way, give an open range as `ports`"
         )
 
 
-def read_briefing() -> AgentSettings:
+def read_settings() -> AgentSettings:
     return AgentSettings(**json.loads(read_exactly(0, *LENGTH.unpack(read_exactly(0, LENGTH.size)))))
 
 
 def main(args: list[str]) -> None:
-    briefing = read_briefing()
-    addresses = usable_addresses(briefing.interface)
+    settings = read_settings()
+    addresses = usable_addresses(settings.interface)
     try:
-        agent = RemoteAgent(_connect(briefing), briefing, addresses)
+        agent = RemoteAgent(_connect(settings), settings, addresses)
     except OSError as error:
         sys.exit(str(error))
     agent.run()

@@ -20,7 +20,7 @@ from dataclasses import replace
 from torchgang._node.agent.cache import Cache
 from torchgang._protocol.frames import MAX_BODY, Frame
 from torchgang._protocol.manifests import Code
-from torchgang._protocol.messages import Collect, Collected, Heartbeat, Output, Program
+from torchgang._protocol.messages import Collect, Collected, Output, Program
 from torchgang._spec.patterns import is_asked_for
 
 
@@ -90,10 +90,8 @@ class Workspace:
     def collect(self, order: Collect) -> Iterator[Frame]:
         """Send the new files that are asked for. They go from here only in `clear`."""
         staying, room = [], math.inf if order.most_bytes is None else order.most_bytes
-        for number, (path, found) in enumerate(self._files()):
+        for path, found in self._files():
             name = os.path.relpath(path, self._cwd)
-            if number % 500 == 499:
-                yield Heartbeat(), b""  # the agent's loop gets a turn, however many files there are
             if self._is_disposable(path, found):
                 continue
             if not self.hurried and found.st_size <= room and is_asked_for(name, order.patterns):

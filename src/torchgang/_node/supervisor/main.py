@@ -38,6 +38,7 @@ from torchgang._protocol.messages import (
     STDERR,
     STDOUT,
     TABLES,
+    WINDOW,
     Assignment,
     Chunk,
     Counted,
@@ -245,7 +246,8 @@ class Supervisor:
 
     def _is_full(self, window: str) -> bool:
         """Without an agent all goes nowhere, but a worker must not block on it."""
-        waits = self._in_flight[window] >= self._order.window and not self._agent.closed
+        size = self._order.window if window == OUTPUT else WINDOW
+        waits = self._in_flight[window] >= size and not self._agent.closed
         return waits or self._agent.congested
 
     def _fail(self, failure: Failure) -> None:

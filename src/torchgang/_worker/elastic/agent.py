@@ -85,5 +85,5 @@ def _failures(reports: str, exit_codes: dict[int, int]) -> list[Failure]:
     for rank, code in exit_codes.items():
         failure = Failure("signal" if code < 0 else "exit", describe_exit(code), rank, exit_code=code)
         # Torch's agent ends the other ranks with SIGTERM, and lists them too.
-        found.setdefault(rank, replace(failure, echo=code == -15 and len(exit_codes) > 1))
+        found.setdefault(rank, replace(failure, secondary=code == -15 and len(exit_codes) > 1))
     return list(found.values())

@@ -11,7 +11,10 @@ from typing import Any
 
 from torchgang._client import launcher
 from torchgang._client.display import console
+from torchgang._client.job import Job
+from torchgang._client.request import JobRequest
 from torchgang._client.targets import resolve
+from torchgang._control.plans import LaunchOptions
 from torchgang._os.devices import visible_gpus
 from torchgang._protocol.messages import STDOUT
 from torchgang._records.feed import NOTICE, Piece
@@ -67,9 +70,8 @@ def run(
     )
     target = _target(func, args, kwargs or {})
     options = JobOptions(workers) if engine.remote else _local_options(workers)
-    return launcher.launch(
-        engine, options, target, launcher.Manner(returning=workers, lenient=True)
-    ).results()
+    request = JobRequest(engine, options, target, LaunchOptions(workers), lenient=True)
+    return Job[Any](launcher.start(request)).results()
 
 
 class HorovodRunner:
@@ -91,8 +93,9 @@ class HorovodRunner:
         """Returns rank 0's value."""
         target, (engine, options) = _target(main, (), kwargs), self._placement()
         quiet = self.num_processor > 0 and self.driver_log_verbosity != "all"
-        manner = launcher.Manner(returning=1, lenient=True, display=_DriverLog(options.workers, quiet))
-        return launcher.launch(engine, options, target, manner)._take_result()
+        display = _DriverLog(options.workers, quiet)
+        request = JobRequest(engine, options, target, LaunchOptions(1), lenient=True, display=display)
+        return launcher.start(request).take_result()
 
     def _placement(self) -> tuple[Engine, JobOptions]:
         workers = abs(self.num_processor)

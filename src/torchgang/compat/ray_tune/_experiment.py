@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from torchgang._client import config as configs
-from torchgang._client import launcher
+from torchgang._client.request import JobRequest
 from torchgang._client.targets import resolve
+from torchgang._client.targets.resolve import Target
 from torchgang._os.files import NO_APPENDING, can_append
 from torchgang._protocol.messages import Program
 from torchgang._spec.errors import Error, JobFailed, PlacementError, UsageError
@@ -131,7 +132,7 @@ def run(
     parallel = whole("max_concurrent_trials", max_concurrent_trials) if max_concurrent_trials else None
     timeout = time_budget_s and positive("time_budget_s", time_budget_s)
     conductor = TrialRunner(
-        engine, options, None, program, board, parallel, timeout, launcher.Manner(), str(experiment.folder)
+        JobRequest(engine, options, Target(program)), board, parallel, timeout, str(experiment.folder)
     )
     try:
         conductor.run(experiment)

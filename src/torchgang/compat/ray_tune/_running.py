@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from torchgang._client.job import Job
+from torchgang._client.owned_job import OwnedJob
 from torchgang._client.targets.resolve import Target
 from torchgang._protocol import measures
 from torchgang._protocol.messages import METRICS
@@ -51,7 +51,7 @@ class Running:
             json.dumps(trial.config, default=repr, skipkeys=True, indent=2)
         )
 
-    def started(self, job: Job[Any]) -> None:
+    def started(self, job: OwnedJob) -> None:
         self._start, self.trial.status = time.monotonic(), Trial.RUNNING
         self._show(job_id=job.id)
 
@@ -77,10 +77,10 @@ class Running:
                     return True
         return False
 
-    def settle(self, job: Job[Any], stopped: bool) -> None:
+    def settle(self, job: OwnedJob, stopped: bool) -> None:
         error, state = None, self._verdict or results.SUCCEEDED
         try:
-            verdict.raise_unless_succeeded(job._record, load_cause=not stopped)
+            verdict.raise_unless_succeeded(job.record, load_cause=not stopped)
         except JobCancelled:
             state = self._verdict or results.UNFINISHED
         except JobFailed as failed:
@@ -94,7 +94,7 @@ class Running:
         elif self.trial.results:
             self.trial.last_result["done"] = True
         # On another machine, the trial has worked in a folder of the same name.
-        if (returned := job._record.outputs(0) / self._folder.name).is_dir():
+        if (returned := job.record.outputs(0) / self._folder.name).is_dir():
             shutil.copytree(returned, self._folder, dirs_exist_ok=True)
             shutil.rmtree(returned)
         if not self._verdict:

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from torchgang._client import launcher
-from torchgang._client.job import Job
+from torchgang._client.owned_job import OwnedJob
+from torchgang._client.request import JobRequest
 from torchgang._client.targets import resolve
 from torchgang._records import results
 from torchgang._spec.errors import Error
@@ -35,7 +36,7 @@ class Stepper:
         self.trial = Trial(trial_id, name, dict(config), {}, str(folder))
         self._trainable = trainable
         self._restore: _trainable.Files | None = None
-        self._job: Job[Any] | None = None
+        self._job: OwnedJob | None = None
         self._finished = False
 
     def step(self) -> dict[str, Any]:
@@ -49,13 +50,13 @@ class Stepper:
         job, known = self._job, len(self.trial.results)
         try:
             while len(self.trial.results) == known:
-                job._progress.wait_for_output(None)
-                pieces, last = job._progress.take_output()
-                job._display.show(pieces)
+                job.wait_for_output(None)
+                pieces, last = job.take_output()
+                job.display.show(pieces)
                 self._running.hear(pieces)
                 if last:
                     self.stop()
-                    results.raise_unless_succeeded(job._record)
+                    results.raise_unless_succeeded(job.record)
                     return {**self.trial.last_result, "done": True}
         except BaseException:
             self.stop()
@@ -84,12 +85,12 @@ class Stepper:
             job.wait()
             shutil.rmtree(self._running.checkpoint_dir or "", ignore_errors=True)
 
-    def _start(self) -> Job[Any]:
+    def _start(self) -> OwnedJob:
         trainable, trial = self._trainable, self.trial
         rules = Rules(None, None, "training_iteration", lambda *_: None, lambda *_: None)
         self._running = Running(0, trial, rules)
         folder, self._gates = tempfile.mkdtemp(prefix="torchgang-"), list[int]()
-        jobs: list[Job[Any]] = []
+        jobs: list[OwnedJob] = []
         self._release = weakref.finalize(self, _release, jobs, self._gates, folder)
         for rank in range(trainable._options.workers):
             os.mkfifo(path := os.path.join(folder, str(rank)))
@@ -99,15 +100,15 @@ class Stepper:
         )
         target = resolve.wrapped(_trainable.work, trainable._function, (trial.config, session))
         options = replace(trainable._options, checkpoint_dir=self._running.checkpoint_dir, max_disruptions=0)
-        jobs.append(launcher.launch(Local(), options, target, launcher.Manner(facts={"trial": 0})))
+        jobs.append(launcher.start(JobRequest(Local(), options, target, facts={"trial": 0})))
         self._running.started(jobs[0])
         return jobs[0]
 
 
-def _release(jobs: list[Job[Any]], gates: list[int], folder: str) -> None:
+def _release(jobs: list[OwnedJob], gates: list[int], folder: str) -> None:
     """Also for a trainable that is dropped without `stop`. It may run in any thread, so it never waits."""
     for job in jobs:
-        job._progress.cancel()
+        job.stop()
     for gate in gates:
         os.close(gate)
     shutil.rmtree(folder, ignore_errors=True)

@@ -9,8 +9,9 @@ from pyspark.ml import Estimator
 from pyspark.ml.param.shared import HasLabelCol
 
 from torchgang._client import launcher, planning
+from torchgang._client.request import JobRequest
 from torchgang._client.targets import resolve
-from torchgang._control.plans import NodePlan
+from torchgang._control.plans import LaunchOptions, NodePlan
 from torchgang._data.shard import shard
 from torchgang._spec.errors import UsageError
 from torchgang._spec.options import JobOptions, refuse, whole
@@ -117,7 +118,7 @@ class SparkTorch(Estimator, Stage, HasLabelCol):  # type: ignore[misc]
 
 def _synchronous(engine: Spark, options: JobOptions, lesson: _training.Lesson, rows: Any) -> Any:
     target = resolve.function(_training.train_together, (lesson, rows), {}, "auto")
-    return launcher.launch(engine, options, target, launcher.Manner(returning=1, lenient=True))._take_result()
+    return launcher.start(JobRequest(engine, options, target, LaunchOptions(1), lenient=True)).take_result()
 
 
 def _hogwild(engine: Spark, options: JobOptions, lesson: _training.Lesson, rows: Any) -> Any:
@@ -130,5 +131,6 @@ def _hogwild(engine: Spark, options: JobOptions, lesson: _training.Lesson, rows:
         resolve.Part("server", server, replace(options, workers=1, gpus_per_worker=0), daemon=True),
     ]
     nodes = (*planning.find_nodes(engine, options), NodePlan("driver-0", 1, role=1))
-    manner = launcher.Manner(returning=1, lenient=True, nodes=nodes)
-    return launcher.launch(engine, options, resolve.app("hogwild", parts), manner)._take_result()
+    app = resolve.app("hogwild", parts)
+    request = JobRequest(engine, options, app, LaunchOptions(1), lenient=True, nodes=nodes)
+    return launcher.start(request).take_result()

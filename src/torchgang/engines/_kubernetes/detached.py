@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchgang._protocol import tls
 from torchgang._protocol.messages import Failure
-from torchgang._runtime.loop import ControlLoop, Timeouts
-from torchgang._runtime.placement import NodeRequest, Pool, Release
+from torchgang._runtime.head import Site
+from torchgang._runtime.loop import ControlLoop
+from torchgang._runtime.placement import NodeRequest, Pool, Release, Timeouts
 from torchgang._spec.errors import PlacementError
 from torchgang._spec.options import State
 from torchgang.engines._kubernetes import trouble as trouble
@@ -29,7 +30,7 @@ from torchgang.engines._kubernetes.objects import (
 )
 from torchgang.engines._kubernetes.pods import Gang
 from torchgang.engines._shared.allocation import node_number
-from torchgang.engines._shared.detached import Departure, Site, Standing
+from torchgang.engines._shared.detached import Departure, Standing
 from torchgang.engines._shared.identity import new_identity
 
 if TYPE_CHECKING:

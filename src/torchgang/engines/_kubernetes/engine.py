@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from torchgang._control.plans import NodePlan
-from torchgang._runtime.loop import ControlLoop, Timeouts
-from torchgang._runtime.placement import Pool
+from torchgang._runtime.loop import ControlLoop
+from torchgang._runtime.placement import Pool, Timeouts
 from torchgang._spec.errors import UsageError, warn
 from torchgang._spec.options import JobOptions, positive, refuse
 from torchgang.engines._shared.remote import RemoteEngine, requested_nodes, text_option

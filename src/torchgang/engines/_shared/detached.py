@@ -9,30 +9,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from socket import socket
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 from torchgang._control.plans import JobPlan
-from torchgang._runtime.placement import Pool
+from torchgang._runtime.head import Site
 from torchgang._spec.options import State
-
-
-class Site:
-    """How a head gets its agents. It is pickled, and opened where the head runs."""
-
-    # SIGTERM means that the scheduler takes the machines, and may start the head again later.
-    may_return: ClassVar[bool] = False
-    # False: the head's record is its own, and followers copy it.
-    shares_files: ClassVar[bool] = True
-
-    def open(self) -> Pool:
-        raise NotImplementedError
-
-    def was_cancelled(self, spool: Path) -> bool:
-        """Whether a person has ended the job through the scheduler."""
-        return False
-
-    def preempted(self, tell: Callable[[str], None]) -> None:
-        """An attempt has ended after a notice, and another is due. It must not block."""
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,8 @@ from torchgang._protocol import tls
 from torchgang._protocol.frames import pieces
 from torchgang._protocol.messages import Failure
 from torchgang._protocol.startup import ANNOUNCEMENT, SEAT_VARIABLE
-from torchgang._runtime.loop import ControlLoop, Timeouts
-from torchgang._runtime.placement import NodeRequest, Pool
+from torchgang._runtime.loop import ControlLoop
+from torchgang._runtime.placement import NodeRequest, Pool, Timeouts
 from torchgang._spec.errors import PlacementError
 from torchgang.engines._shared.allocation import Allocation, Allocations, node_number
 from torchgang.engines._shared.bundle import READY, bundle

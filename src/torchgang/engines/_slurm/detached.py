@@ -10,13 +10,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from torchgang._runtime.loop import Timeouts
-from torchgang._runtime.placement import Pool
+from torchgang._runtime.head import Site
+from torchgang._runtime.placement import Pool, Timeouts
 from torchgang._spec.errors import PlacementError
 from torchgang._spec.options import State
 from torchgang.engines._shared.allocation import runs
 from torchgang.engines._shared.bundle import bundle
-from torchgang.engines._shared.detached import Departure, Site, Standing
+from torchgang.engines._shared.detached import Departure, Standing
 from torchgang.engines._shared.identity import new_identity
 from torchgang.engines._slurm import commands as commands
 from torchgang.engines._slurm import script as script

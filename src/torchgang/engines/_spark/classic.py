@@ -17,8 +17,8 @@ from torchgang._os import network
 from torchgang._os.devices import visible_gpus
 from torchgang._os.processes import cpu_count, describe_exit
 from torchgang._protocol.tls_listener import TlsListener
-from torchgang._runtime.loop import ControlLoop, Timeouts
-from torchgang._runtime.placement import JobInputs, NodeRequest, Observer, Placer, Pool, Release
+from torchgang._runtime.loop import ControlLoop
+from torchgang._runtime.placement import JobInputs, JobOwner, NodeRequest, Placer, Pool, Release, Timeouts
 from torchgang._spec.errors import PlacementError
 from torchgang._spec.options import JobOptions
 from torchgang.engines._shared.bundle import bundle
@@ -245,9 +245,9 @@ class _Pool(ControlLoop):
         super().__init__(place, patience)
         self._on_submit = on_submit
 
-    def submit(self, plan: JobPlan, inputs: JobInputs, observer: Observer, idle_time: float) -> None:
+    def submit(self, plan: JobPlan, inputs: JobInputs, owner: JobOwner, idle_time: float) -> None:
         self._on_submit()
-        super().submit(plan, inputs, observer, idle_time)
+        super().submit(plan, inputs, owner, idle_time)
 
 
 @dataclass

@@ -6,30 +6,30 @@ import contextlib
 import itertools
 import math
 import os
-import pickle
 import queue
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
-from torchgang._control.plans import JobPlan, NodePlan, Outcome, Report, Resources
+from torchgang._control.plans import JobPlan, NodePlan, Resources
 from torchgang._control.restarts import DISRUPTIONS, RestartPolicy
 from torchgang._os.sync import SafeEvent
-from torchgang._protocol.frames import Decoder, pieces
+from torchgang._protocol.events import CheckpointFile, Done, Notice, Outcome, Report, Retrying, Waiting
+from torchgang._protocol.frames import Decoder
 from torchgang._protocol.messages import Failure, Started
-from torchgang._runtime import cluster_checkpoints
-from torchgang._runtime.event_log import Kept, replay
-from torchgang._runtime.placement import JobInputs, Observer, Pool
-from torchgang._runtime.standalone import Commission
+from torchgang._runtime import head
+from torchgang._runtime.placement import JobInputs, JobOwner, Pool
 from torchgang._spec.errors import PlacementError, UsageError
 from torchgang._spec.options import JobOptions, State
 from torchgang.engines._shared.identity import new_identity
+from torchgang.engines._spark import checkpoints
 from torchgang.engines._spark import layout as layout
 from torchgang.engines._spark import stage as stage
 from torchgang.engines._spark.access import access_advice, hides_settings, read_setting
 from torchgang.engines._spark.growth import Ceiling, allocates_dynamically, find_ceiling
+from torchgang.engines._spark.head import InTask
 
 if TYPE_CHECKING:
     from torchgang.engines._spark.engine import Spark
@@ -200,7 +200,7 @@ class Connect:
             raise PlacementError(problem) from query.error
         return rows if in_time else None
 
-    def run(self, plan: JobPlan, inputs: JobInputs, observer: Observer) -> Outcome | None:
+    def run(self, plan: JobPlan, inputs: JobInputs, owner: JobOwner) -> Outcome | None:
         engine, identity, tasks = self._engine, new_identity(), len(plan.nodes)
         files = [inputs.payloads[0], inputs.contents, *(table.file for table in inputs.tables)]
         if (size := sum(os.fstat(file.fileno()).st_size for file in files if file)) > MOST_CARGO:
@@ -216,44 +216,31 @@ class Connect:
             renewed = {name: value for name, value in inputs.renew_login().items() if name in plan.inherited}
             plan = replace(plan, inherited={**plan.inherited, **renewed})
         plan = replace(plan, options=options, most_unasked_bytes=_MOST_UNASKED_BYTES, rejoin_timeout=0)
-        commission = Commission(
-            plan,
-            _read(inputs.payloads[0]),
-            _read(inputs.contents),
-            inputs.places,
-            inputs.checkpoints.policy,
-            identity,
-            engine._port_list(),
-            engine._patience(),
-            [(table.layout, b"".join(pieces(table.file))) for table in inputs.tables],
-        )
+        site = InTask(identity, engine._port_list(), engine._patience())
+        package = b"".join(head.write_package(head.JobPackage(plan, site), inputs))
         briefing = replace(engine._briefing(), identity=identity)
         feed = next(iter(inputs.feeds.values()), None)
         order = stage.agent_order(self._session, briefing, engine.python, engine.scratch, feed)
-        held = (
-            cluster_checkpoints.name_for(plan.id)
-            if plan.first_attempt and not options.checkpoint_dir
-            else None
-        )
-        task = stage.task("whole_job", **order, commission=pickle.dumps(commission), held=held)
+        held = checkpoints.name_for(plan.id) if plan.first_attempt and not options.checkpoint_dir else None
+        task = stage.task("whole_job", **order, commission=package, held=held)
         rows = feed.rows() if feed else self._session.range(0, tasks, 1, tasks)
         frame = rows.mapInArrow(task, "number long, data binary", barrier=True)
         decoder, outcome, kept = Decoder(), None, dict[str, list[bytes]]()
         for row in sorted(frame.collect()):
             for message, body in decoder.feed(bytes(row.data)):
-                outcome = replay(message, body, observer) or outcome
-                if isinstance(message, Kept):
+                if isinstance(message, Done):
+                    outcome = message.outcome
+                elif isinstance(message, CheckpointFile):
                     kept.setdefault(message.name, []).append(body)
+                else:
+                    owner.publish(message, body)
         try:
             for name, bodies in kept.items():
                 inputs.checkpoints.adopt(name, bodies)
         except OSError as error:
-            observer.tell(f"a checkpoint could not be stored in {inputs.checkpoints.where}: {error.strerror}")
+            problem = f"a checkpoint could not be stored in {inputs.checkpoints.where}: {error.strerror}"
+            owner.publish(Notice(plan.id, problem))
         return outcome
-
-
-def _read(file: IO[bytes] | None) -> bytes | None:
-    return None if file is None else b"".join(pieces(file))
 
 
 def _failed(kind: str, summary: str, note: str = "") -> Outcome:
@@ -263,7 +250,7 @@ def _failed(kind: str, summary: str, note: str = "") -> Outcome:
 @dataclass(frozen=True)
 class _Submission:
     inputs: JobInputs
-    observer: Observer
+    owner: JobOwner
     tags: Collection[str]  # of the caller's thread
     news: queue.SimpleQueue[Outcome | None] = field(default_factory=queue.SimpleQueue)  # None: there is room
 
@@ -278,8 +265,8 @@ class _Stages:
         self._idle = SafeEvent()
         self._idle.set()
 
-    def submit(self, plan: JobPlan, inputs: JobInputs, observer: Observer, idle_time: float) -> None:
-        job = _Submission(inputs, observer, tuple(self._cluster._session.getTags()))
+    def submit(self, plan: JobPlan, inputs: JobInputs, owner: JobOwner, idle_time: float) -> None:
+        job = _Submission(inputs, owner, tuple(self._cluster._session.getTags()))
         with self._lock:
             self._idle.clear()
             self._news[plan.id] = job.news
@@ -292,7 +279,7 @@ class _Stages:
             restart = None if "maxResultSize" in root.summary else recovery.after(root, 0, saved=False)
             if restart is None:
                 break
-            job.observer.retrying(outcome, restart.text)
+            job.owner.publish(Retrying(plan.id, outcome, restart.text))
             plan = replace(plan, first_attempt=outcome.attempt + 1)
             if cancelled := _next(job, _AFTERLIFE + restart.delay):
                 outcome = replace(cancelled, attempt=plan.first_attempt)
@@ -301,7 +288,7 @@ class _Stages:
             plan = replace(plan, options=replace(options, timeout=left))
             outcome = self._await_room(plan, job) or self._run_stage(plan, job)
         job.inputs.close()
-        job.observer.done(outcome)
+        job.owner.publish(Done(plan.id, outcome))
         with self._lock:
             del self._news[plan.id]
             if not self._news:
@@ -314,7 +301,7 @@ class _Stages:
         def tell(reason: str) -> None:
             if not unwanted.is_set():
                 reasons.append(reason)
-                job.observer.waiting(reason)
+                job.owner.publish(Waiting(plan.id, reason))
 
         def run() -> None:
             try:
@@ -344,13 +331,13 @@ class _Stages:
 
         def run() -> None:
             try:
-                outcome = self._cluster.run(plan, job.inputs, job.observer) or self._aborted(None)
+                outcome = self._cluster.run(plan, job.inputs, job.owner) or self._aborted(None)
             except Exception as error:
                 outcome = self._aborted(error)
             if not unwanted.is_set():
                 job.news.put(outcome)
 
-        job.observer.started(Started(plan.id, plan.first_attempt, [], []))  # as far as can be known
+        job.owner.publish(Started(plan.id, plan.first_attempt, [], []))  # as far as can be known
         query = _Query(self._cluster._session, run, job.tags)
         # The controller enforces the timeout. This is for a stage that never starts.
         outcome = _next(job, options.timeout and options.timeout + options.grace_period + 30)

@@ -13,9 +13,10 @@ import time
 from pathlib import Path
 
 from torchgang._checkpoint.store import Checkpoints
+from torchgang._protocol.events import CheckpointFile, Notice
 from torchgang._protocol.frames import pieces
 from torchgang._protocol.messages import KEPT_DAYS
-from torchgang._runtime.event_log import Journal
+from torchgang._runtime.event_log import EventLog
 
 _MOST_SENT = 256 << 20  # they must not cost the job its result
 
@@ -38,18 +39,22 @@ def prepare(job: str) -> str:
     return folder
 
 
-def send_back(checkpoints: Checkpoints, journal: Journal, is_last_stage: bool) -> None:
+def send_back(job: str, checkpoints: Checkpoints, log: EventLog, is_last_stage: bool) -> None:
+    def tell(text: str) -> None:
+        log.publish(Notice(job, text))
+
     folder = Path(checkpoints.policy.location)
-    if found := checkpoints.newest(journal.tell):
+    if found := checkpoints.newest(tell):
         files = sorted((folder / found.name).iterdir(), reverse=True)  # the manifest comes last
         if sum(path.stat().st_size for path in files) > _MOST_SENT:
-            journal.tell(
+            tell(
                 f"the job's checkpoints are too large to come back, and stay for {KEPT_DAYS} days on "
                 f"{os.uname().nodename} in {folder}. Give a checkpoint_dir that the executors can reach"
             )
             return
         for path in files:
             with path.open("rb") as file:
-                journal.keep(f"{found.name}/{path.name}", pieces(file))
+                for piece in pieces(file):
+                    log.publish(CheckpointFile(job, f"{found.name}/{path.name}"), piece)
     if is_last_stage:
         shutil.rmtree(folder, ignore_errors=True)

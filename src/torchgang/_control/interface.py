@@ -1,0 +1,94 @@
+"""What goes into the controller, and what comes out."""
+
+from torchgang._control.plans import JobPlan
+from torchgang._protocol.events import JobEvent
+from torchgang._protocol.messages import AttemptMessage, Failure, Machine
+from torchgang._spec.frozen import frozen
+
+
+@frozen
+class Submitted:
+    plan: JobPlan
+
+
+@frozen
+class CancelRequested:
+    job: str
+    signal: str = "SIGTERM"
+
+
+@frozen
+class Aborted:
+    """The job cannot go on, for a reason outside its nodes."""
+
+    job: str
+    failure: Failure
+
+
+@frozen
+class NodeUp:
+    node: str
+    incarnation: int
+    host: str
+    machine: Machine | None = None
+
+
+@frozen
+class NodePending:
+    node: str
+    incarnation: int
+    reason: str
+
+
+@frozen
+class LinkClosed:
+    """A node is gone. `NodeDown` follows, when its engine has said why."""
+
+    node: str
+    incarnation: int
+
+
+@frozen
+class NodeDown:
+    node: str
+    incarnation: int
+    reason: str
+    afterlife: float = 0.0  # seconds for which its workers may still run
+    kind: str = "node_lost"
+
+
+@frozen
+class StacksRequested:
+    job: str
+
+
+@frozen
+class Heard:
+    node: str
+    incarnation: int
+    message: AttemptMessage
+
+
+@frozen
+class Tick:
+    """Time has passed."""
+
+
+NodeInput = NodeUp | NodePending | LinkClosed | NodeDown | Heard
+Input = Submitted | CancelRequested | StacksRequested | Aborted | NodeInput | Tick
+
+
+@frozen
+class Place:
+    node: str
+    incarnation: int
+    alone: bool = False  # it is of use without the others that are placed with it
+
+
+@frozen
+class Send:
+    node: str
+    message: AttemptMessage
+
+
+Effect = Place | Send | JobEvent

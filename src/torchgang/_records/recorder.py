@@ -1,0 +1,252 @@
+"""Writing a job's events into its record."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shutil
+import time
+from pathlib import Path
+
+from torchgang._control.plans import JobPlan
+from torchgang._control.restarts import RESIZE
+from torchgang._os.files import write_at
+from torchgang._protocol import messages as m
+from torchgang._protocol.events import Began, Done, Notice, Outcome, Report, Retrying, Subscriber, Waiting
+from torchgang._records.explain import explain
+from torchgang._records.feed import TRACEBACK, notice_line
+from torchgang._records.outputs import Outputs
+from torchgang._records.rank_log import RankLog
+from torchgang._records.record import Record
+from torchgang._spec.errors import log_error
+from torchgang._spec.options import State, Status, show_size
+
+
+def add_to_history(record: Record, attempt: int, kind: str, explanation: str) -> None:
+    """For an attempt that another will follow."""
+    record.facts["history"] = [*record.facts.get("history", ()), [attempt, explanation.partition("\n")[0]]]
+    record.facts["endings"] = [*record.facts.get("endings", ()), kind]
+
+
+class Recorder:
+    """A job's first subscriber. What it has to add, such as the text of a failure, goes to `publish`."""
+
+    def __init__(self, plan: JobPlan, record: Record, left_out: dict[str, str], delivers: bool) -> None:
+        """`delivers`: named outputs go on to the working folder."""
+        self.plan, self.record = plan, record
+        self.publish: Subscriber = self
+        self.outputs = Outputs(plan, record, delivers)
+        self._left_out = left_out
+        self._notices = RankLog(record.notices)
+        self._logs: dict[int, RankLog] = {}
+        self._logs_are_whole = True
+        self._ends = {path: _size(path) for path in (record.metrics, record.timeline)}
+        self._room = {"output": plan.most_log_bytes, m.METRICS: plan.most_log_bytes}
+        self._sizes: dict[Path, int] = {}
+        self._unwritten: dict[Path, OSError] = {}
+
+    def __call__(self, event: m.Message, body: bytes) -> None:
+        match event:
+            case m.Chunk():
+                self._write(event, body)
+            case Notice():
+                self._notices.write("", notice_line(event.text))
+            case Waiting():
+                self._set(Status(State.PENDING, self.record.facts["attempt"], event.reason))
+                self._tell(event.reason)
+            case Began():
+                sizes = self.record.facts.get("sizes", {})
+                self.record.facts["sizes"] = {**sizes, str(event.attempt): event.workers}
+            case m.Started():
+                self._set(Status(State.RUNNING, event.attempt))
+                for rank in event.ranks:
+                    self._log(rank).write("", b"")
+            case m.MissingFiles():
+                self.outputs.settled(event)
+            case m.Output():
+                self.outputs.receive(event, body)
+            case m.Collected():
+                self.outputs.collected(event)
+            case Retrying():
+                self._retry(event.failed, event.plan)
+            case Done():
+                self._end(event.outcome)
+
+    def _write(self, chunk: m.Chunk, body: bytes) -> None:
+        if chunk.stream == m.RESULT:
+            self._append(self.record.result(chunk.rank), body)
+        elif chunk.stream == m.EXCEPTION:
+            self._append(self.record.exception(chunk.attempt, chunk.rank), body)
+        elif chunk.stream == m.TIMELINE:
+            self._add_lines(self.record.timeline, body)
+        elif chunk.stream == m.METRICS:
+            if self._has_room(m.METRICS, body):
+                self._add_lines(self.record.metrics, body)
+        elif chunk.stream == TRACEBACK:
+            self._log(chunk.rank).conclude(body)
+        elif self._has_room("output", body):
+            self._log(chunk.rank).write(chunk.stream, body)
+        else:
+            self._log(chunk.rank).skip(body)
+
+    def _retry(self, failed: Outcome, plan: str) -> None:
+        text, kind = self._close_attempt(failed), failed.reports[0].failure.kind
+        add_to_history(self.record, failed.attempt, kind, text)
+        if kind != RESIZE:
+            self._tell(text)
+        self._tell(plan)
+        shutil.rmtree(self.record.results, ignore_errors=True)
+        self._close_logs()
+        self._sizes, self._unwritten, self.record.in_memory = {}, {}, {}
+        self._set(Status(State.RUNNING, failed.attempt + 1))
+
+    def _end(self, outcome: Outcome) -> None:
+        try:
+            self._conclude(outcome)
+        except Exception as error:  # the job must end all the same
+            log_error("conclude a record")
+            text = f"the job has {outcome.state}, but its record could not be completed: {error}"
+            failure = {"kind": "internal", "rank": None, "host": None, "exit_code": None, "text": text}
+            self.record.update(state=State.FAILED.value, reason=None, ended=time.time(), failure=failure)
+        finally:
+            self.record.unlock()
+
+    def _conclude(self, outcome: Outcome) -> None:
+        failure = None
+        if outcome.state is not State.FAILED and os.path.exists(self.record.checkpoints):
+            self._tell(f"the job's checkpoints stay in {self.record.checkpoints} until you delete them")
+        for notice in self.outputs.conclude(outcome.state is State.SUCCEEDED):
+            self._tell(notice)
+        if outcome.state is State.FAILED:
+            root = outcome.reports[0]
+            failure = {
+                "kind": root.failure.kind,
+                "rank": root.failure.rank,
+                "role": self._role_of(root.failure.rank),
+                "host": root.host,
+                "exit_code": root.failure.exit_code,
+                "summary": root.failure.summary,
+                "text": self._close_attempt(outcome),
+            }
+        if outcome.state is not State.SUCCEEDED:
+            shutil.rmtree(self.record.results, ignore_errors=True)
+        self._close_logs()
+        results = {rank: self.record.result(rank) for rank in range(self.plan.launch.returning)}
+        folder = self.record.folder
+        self.record.update(
+            history=self.record.facts.get("history", []),
+            state=outcome.state.value,
+            attempt=outcome.attempt,
+            reason=None,
+            ended=time.time(),
+            failure=failure,
+            returning=self.plan.launch.returning,
+            returned=[rank for rank, path in results.items() if path in self._sizes],
+            unsaved={
+                str(rank): str(self._unwritten[path])
+                for rank, path in results.items()
+                if path in self._unwritten
+            },
+            outputs=[
+                str(path.relative_to(folder) if path.is_relative_to(folder) else path)
+                for path in self.outputs.paths
+            ],
+        )
+
+    def _set(self, status: Status) -> None:
+        if status != self.record.status:
+            self.record.update(state=status.state.value, attempt=status.attempt, reason=status.reason)
+
+    def _role_of(self, rank: int | None) -> str | None:
+        if not self.plan.is_app:
+            return self.plan.roles[0].name
+        return self.record.role_of(rank) or None
+
+    def _close_logs(self) -> None:
+        for log in self._logs.values():
+            log.close()
+        self._logs = {}
+
+    def _close_attempt(self, failed: Outcome) -> str:
+        rank = failed.reports[0].failure.rank
+        log = None if rank is None else self.record.log(failed.attempt, rank)
+        text = self._explain(failed.reports, log)
+        for failure in (report.failure for report in failed.reports):
+            if failure.rank is not None and failure.traceback:
+                traceback = failure.traceback.encode(errors="replace")
+                self.publish(m.Chunk(self.plan.id, failed.attempt, TRACEBACK, failure.rank), traceback)
+        return text
+
+    def _explain(self, reports: tuple[Report, ...], log: Path | None) -> str:
+        plan, workers = self.plan, self.record.workers()
+        rank = reports[0].failure.rank
+        name, end = self.record.name_of(rank), b"" if rank is None else self._log(rank).unwritten_end
+        if not plan.remote:
+            return explain(reports, workers, log, name=name, unwritten=end)
+        from torchgang._records import hints
+
+        roots = self.outputs.roots
+        localize = functools.partial(hints.as_on_the_caller, roots=roots)
+        text = explain(reports, workers, log, localize, name, end)
+        hint = (
+            hints.hint(text, plan, reports[0], self._left_out, roots)
+            if log and reports[0].failure.kind != "hang"
+            else ""
+        )
+        return "\n\n".join(filter(None, [localize(text), hint]))
+
+    def _tell(self, text: str) -> None:
+        self.publish(Notice(self.plan.id, text), b"")
+
+    def _log(self, rank: int) -> RankLog:
+        if rank not in self._logs:
+            self._logs[rank] = RankLog(
+                self.record.log(self.record.facts["attempt"], rank), self._cannot_write
+            )
+        return self._logs[rank]
+
+    def _cannot_write(self, error: OSError) -> None:
+        if self._logs_are_whole:
+            self._logs_are_whole = False
+            self._tell(f"the job goes on, but its logs in {self.record.logs} have gaps: {error.strerror}")
+
+    def _has_room(self, kind: str, data: bytes) -> bool:
+        had_room, self._room[kind] = self._room[kind] >= 0, self._room[kind] - len(data)
+        if had_room and self._room[kind] < 0:
+            limit = show_size(self.plan.most_log_bytes)
+            self._tell(
+                f"the job goes on, but its record takes no more than {limit} of {kind} (TORCHGANG_MAX_LOGS)"
+            )
+        return self._room[kind] >= 0
+
+    def _add_lines(self, path: Path, data: bytes) -> None:
+        try:
+            write_at(path, self._ends[path], data)
+            self._ends[path] += len(data)
+        except OSError as error:
+            self._cannot_write(error)
+
+    def _append(self, path: Path, data: bytes) -> None:
+        """What the disk has no room for is kept in memory, where this process can still load it."""
+        offset = self._sizes.get(path, 0)
+        self._sizes[path] = offset + len(data)
+        try:
+            if path not in self._unwritten:
+                write_at(path, offset, data)
+        except OSError as error:
+            self._unwritten[path] = error
+            self.record.move_to_memory(path, offset)
+        if file := self.record.in_memory.get(path):
+            try:
+                file.write(data)
+                file.flush()
+            except OSError:
+                del self.record.in_memory[path]
+
+
+def _size(path: Path) -> int:
+    """An earlier head may have begun the file."""
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
