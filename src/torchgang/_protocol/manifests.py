@@ -1,7 +1,5 @@
 """The list of the files that travel. It is packed once, however many nodes and attempts it goes to."""
 
-from __future__ import annotations
-
 import base64
 import json
 import zlib

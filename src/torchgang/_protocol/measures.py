@@ -1,7 +1,5 @@
 """Metrics as they travel and are stored: a line of JSON for each report."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """A stack, as the user wants to see it."""
 
-from __future__ import annotations
-
 import linecache
 import os
 import re
@@ -17,13 +15,10 @@ _MOST_FRAMES = 200
 
 
 def describe(view: View, lines: list[Line], whole: bool) -> View:
-    """`lines` has the outermost frame first."""
-    start = next(
-        (index for index, line in enumerate(lines) if _OWN not in line[0] and not LIBRARY.search(line[0])),
-        None,
-    )
-    if start is None:  # the target is itself installed
-        start = next((index for index, line in enumerate(lines) if _OWN not in line[0]), len(lines))
+    """Add the place in the user's code, and if `whole` the stack. `lines` has the outermost frame first."""
+    theirs = [index for index, line in enumerate(lines) if _OWN not in line[0]]
+    users = [index for index in theirs if not LIBRARY.search(lines[index][0])]
+    start = min(users or theirs, default=len(lines))  # the target may itself be installed
     lines = lines[start:][-_MOST_FRAMES:]
     own = [line for line in lines if _OWN not in line[0] and not LIBRARY.search(line[0])] or lines
     place = f"{os.path.basename(own[-1][0])}:{own[-1][1]}" if own else ""

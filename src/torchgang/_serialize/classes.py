@@ -1,7 +1,5 @@
 """Classes that travel by value: where cloudpickle's way of making them again would change them."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import types

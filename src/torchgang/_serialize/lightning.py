@@ -1,7 +1,5 @@
 """Pickling a Lightning trainer so that it works where there is no process group."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from typing import Any

@@ -3,8 +3,6 @@
 Results stay in job records, so the names and arguments of `build` and `finish` are frozen.
 """
 
-from __future__ import annotations
-
 import contextlib
 import linecache
 import os

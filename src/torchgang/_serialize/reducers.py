@@ -3,8 +3,6 @@
 Results stay in job records, so the names and arguments of the public functions are frozen.
 """
 
-from __future__ import annotations
-
 import copyreg
 import functools
 import importlib
@@ -33,9 +31,9 @@ _HOOKS = {
 
 
 def reduce(value: Any) -> Any:
-    """None for all else."""
-    if (isinstance(value, _CACHE) and _global(value.__module__, value.__qualname__) is not value) or (
-        isinstance(value, _CACHE) and value.__module__ == "__main__"
+    """What `__reduce__` would return, or None for a value that needs no help."""
+    if isinstance(value, _CACHE) and (
+        value.__module__ == "__main__" or _global(value.__module__, value.__qualname__) is not value
     ):
         return cached, (value.__wrapped__, value.cache_parameters())
     if isinstance(value, functools.cached_property):
@@ -103,7 +101,7 @@ def _reduce_tensor(tensor: Any) -> Any:
 def is_the_users(hook: Any) -> bool:
     function = getattr(hook, "func", None) or getattr(hook, "__func__", hook)
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    own = os.path.dirname(os.path.dirname(__file__))
+    own = os.path.dirname(os.path.dirname(__file__)) + os.sep
     return not isinstance(code, types.CodeType) or not (
         LIBRARY.search(code.co_filename) or code.co_filename.startswith(own)
     )

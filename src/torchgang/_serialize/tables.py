@@ -4,8 +4,6 @@ A node gets one file. For each table and each of its ranks, that has a stream of
 trailer. On the controller's own machine it has only a trailer, which points to the whole table.
 """
 
-from __future__ import annotations
-
 import bisect
 import mmap
 import os

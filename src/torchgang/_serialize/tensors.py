@@ -1,11 +1,11 @@
 """Raw access to tensor storage, so that moving a tensor needs no second copy of it."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import IO, Any, cast
+
+from torchgang._serialize import old_names
 
 # From the device that a tensor was on, to the one that it is loaded onto.
 Placement = Callable[[str], str]
@@ -110,7 +110,12 @@ def with_dtype(storage: Any, dtype: str) -> Any:
     return torch.storage.TypedStorage(wrap_storage=storage, dtype=getattr(torch, dtype), _internal=True)
 
 
-def load_on_cpu(file: IO[bytes]) -> Any:
+def torch_load(file: IO[bytes], map_location: object) -> Any:
+    """Open a checkpoint, whichever release has written it."""
     import torch
 
-    return torch.load(file, map_location="cpu", weights_only=False)
+    return torch.load(file, map_location=map_location, pickle_module=old_names, weights_only=False)
+
+
+def load_on_cpu(file: IO[bytes]) -> Any:
+    return torch_load(file, "cpu")

@@ -1,13 +1,13 @@
 """Name the variable through which a value holds something that cannot be pickled."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import sys
 import types
 from collections import deque
 from collections.abc import Iterator
+
+from torchgang._spec.errors import logged
 
 _MOST_VISITED = 200_000
 
@@ -24,8 +24,7 @@ def locate(culprit: object, roots: dict[str, object]) -> str:
         if id(value) in seen or isinstance(value, str | bytes | int | float | types.ModuleType):
             continue
         seen[id(value)] = value
-        # These are the user's objects, and looking at them can raise anything.
-        with contextlib.suppress(Exception):
+        with logged("look inside an object of the user's"):
             if isinstance(value, types.FunctionType):
                 queue.extend(_captured(value))
             else:

@@ -7,9 +7,6 @@ Results stay in job records, so the format and the names of `stored_storage` and
 `rebuild_exception`, which pickles refer to, are frozen for this version of MAGIC.
 """
 
-from __future__ import annotations
-
-import contextlib
 import functools
 import importlib
 import io
@@ -27,8 +24,9 @@ from typing import Any
 
 import cloudpickle
 
-from torchgang._serialize import classes, lightning, recipes, reducers, tensors
+from torchgang._serialize import classes, lightning, old_names, recipes, reducers, tensors
 from torchgang._serialize.unpicklable import locate
+from torchgang._spec.errors import logged
 from torchgang._spec.options import show_size
 from torchgang._spec.settings import size_setting
 
@@ -112,7 +110,7 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             raise Unpicklable(
                 f"{locate(self._latest, names)} cannot be pickled ({type(error).__name__}: {reason})"
             ) from error
-        self._file.expect(sum(storage.nbytes() for _, storage in self._storages.values()))
+        self._file.expect(self._storage_bytes())
         places = []
         for _, storage in self._storages.values():
             places.append((self._file.size, storage.nbytes()))
@@ -159,10 +157,13 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         for _ in range(_MOST_LEFT_OUT):
             trial = Pickler(len)
             trial.left_out = self.left_out
-            with contextlib.suppress(Exception):
+            with logged("pickle all of a value"):
                 trial.dump(value)
                 return
             self.left_out[id(trial._latest)] = trial._latest
+
+    def _storage_bytes(self) -> int:
+        return sum(storage.nbytes() for _, storage in self._storages.values())
 
     def reduce_trainer(self, value: object) -> Any:
         return lightning.reduce(value)
@@ -176,11 +177,9 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
 
 
 def can_pickle(value: object, by_source: Mapping[int, recipes.Recipe], most_bytes: float = math.inf) -> bool:
-    with contextlib.suppress(Exception):  # these are the user's objects
+    with logged("pickle a value that the workers can do without"):
         (trial := Pickler(len, by_source)).dump(value)
-        return bool(
-            trial._file.size + sum(each.nbytes() for _, each in trial._storages.values()) <= most_bytes
-        )
+        return trial._file.size + trial._storage_bytes() <= most_bytes
     return False
 
 
@@ -245,7 +244,7 @@ class _Window(io.RawIOBase):
             buffer = buffer[count:]
 
 
-class _Unpickler(pickle.Unpickler):
+class _ValueUnpickler(old_names.Unpickler):
     def __init__(self, fd: int, place: tensors.Placement) -> None:
         super().__init__(io.BufferedReader(_Window(fd, len(MAGIC))))
         end = os.fstat(fd).st_size - _LENGTH.size
@@ -265,10 +264,9 @@ class _Unpickler(pickle.Unpickler):
         self._read_storage, self._place = read_storage, place
 
     def find_class(self, module: str, name: str) -> Any:
-        module = __name__ if module == "torchgang._wire.values" else module
-        if (module, name) == (__name__, "stored_storage"):
-            return self._read_storage
         found = super().find_class(module, name)
+        if found is stored_storage:
+            return self._read_storage
         if module.startswith("cloudpickle") and name == "_class_setstate":
             return functools.partial(classes.fill, found)
         if module.startswith("cloudpickle") and name == "_make_skeleton_class":
@@ -284,7 +282,7 @@ def load(fd: int, place: tensors.Placement = tensors.where_it_was) -> Any:
     """Read the value in a file."""
     if os.pread(fd, len(MAGIC), 0) != MAGIC:
         raise pickle.UnpicklingError("the file is damaged, or was written by a newer torchgang")
-    return _Unpickler(fd, place).load()
+    return _ValueUnpickler(fd, place).load()
 
 
 def load_result(path: str | os.PathLike[str], map_location: str | None) -> Any:

@@ -1,7 +1,5 @@
 """torchgang's own state in a worker, which is stored beside each checkpoint and comes back with it."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
 from typing import Any

@@ -10,6 +10,7 @@ import struct
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from torchgang._protocol.frames import MAX_BODY, Decoder, frame
 from torchgang._protocol.messages import Assignment, Chunk, Message, Release
@@ -19,6 +20,10 @@ PULSE = signal.SIGURG
 # Has a worker write its stack, even while native code holds the GIL.
 DUMP = getattr(signal, "SIGRTMIN", signal.SIGXCPU - 7) + 7
 
+M = TypeVar("M", bound=Message)
+# It gets every message, and then None when the peer has gone.
+Handler = Callable[[Message | None], object]
+
 _current: Channel | None = None
 
 
@@ -27,32 +32,27 @@ def current() -> Channel | None:
     return _current if _current and _current.mine else None
 
 
-def receive_assignment(fd: int) -> Assignment:
+def receive(fd: int, kind: type[M]) -> M | None:
+    """Wait for such a message, and read no further. None if the peer has gone."""
     decoder = Decoder()
-    while data := os.read(fd, decoder.missing):  # and no further: the rest is for the listener
-        for message, _ in decoder.feed(data):
-            if isinstance(message, Assignment):
-                return message
-    raise SystemExit(1)
+    with contextlib.suppress(ConnectionError):
+        while data := os.read(fd, decoder.missing):
+            for message, _ in decoder.feed(data):
+                if isinstance(message, kind):
+                    return message
+    return None
 
 
-class Channel:
-    """A thread of its own listens, so that a worker answers while its main thread is blocked."""
+class BlockingLink:
+    """A link on which a thread of its own listens, so that it answers while the main thread is blocked."""
 
-    def __init__(self, fd: int, assignment: Assignment) -> None:
-        self.assignment = assignment
-        self.key = assignment.job, assignment.attempt
-        self.rank = assignment.worker.rank
+    def __init__(self, fd: int, job: str, attempt: int, rank: int) -> None:
+        self.key, self.rank = (job, attempt), rank
         self._fd = fd
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._unsent: deque[tuple[memoryview, list[int]]] = deque()  # with the sizes written so far
         self._sender: int | None = None
-        self._released = threading.Event()
-        for own in (fd, assignment.payload_fd, assignment.pulse_fd, assignment.dump_fd):
-            os.set_inheritable(own, False)
-        signal.signal(PULSE, self._answer_pulse)
-        signal.siginterrupt(PULSE, False)
 
     @property
     def mine(self) -> bool:
@@ -63,27 +63,6 @@ class Channel:
     def interrupted(self) -> bool:
         """Whether this is a signal handler that has cut into a `send`."""
         return self._sender == threading.get_ident()
-
-    def listen(self, handlers: Sequence[Callable[[Message | None], object]]) -> None:
-        """Each handler gets every message, and then None if the supervisor has gone."""
-        global _current
-        _current = self
-        # Not `threading`, so that code which joins all threads, or counts them, does not meet this one.
-        _thread.start_new_thread(self._listen, (handlers,))
-
-    def _listen(self, handlers: Sequence[Callable[[Message | None], object]]) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        decoder = Decoder()
-        with contextlib.suppress(OSError):
-            while data := os.read(self._fd, 65536):
-                for message, _ in decoder.feed(data):
-                    if isinstance(message, Release):
-                        self._released.set()
-                    for handler in handlers:
-                        handler(message)
-        self._released.set()
-        for handler in handlers:
-            handler(None)
 
     def send(self, message: Message, body: bytes | memoryview = b"") -> None:
         """Safe from any thread, and from a signal handler."""
@@ -104,7 +83,7 @@ class Channel:
                 self._sender = None
 
     def writer(self, stream: str) -> Callable[[memoryview], None]:
-        chunk = Chunk(self.assignment.job, self.assignment.attempt, stream, self.assignment.worker.rank)
+        chunk = Chunk(*self.key, stream, self.rank)
 
         def write(data: memoryview) -> None:
             for start in range(0, len(data), MAX_BODY):
@@ -112,8 +91,42 @@ class Channel:
 
         return write
 
-    def wait_for_release(self, timeout: float | None) -> None:
-        self._released.wait(timeout)
+    def _listen(self, on_frame: Callable[[Message | None, bytes], object]) -> None:
+        def read() -> None:
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            decoder = Decoder()
+            with contextlib.suppress(OSError):
+                while data := os.read(self._fd, 65536):
+                    for message, body in decoder.feed(data):
+                        on_frame(message, body)
+            on_frame(None, b"")
+
+        # Not `threading`, so that code which joins all threads, or counts them, does not meet this one.
+        _thread.start_new_thread(read, ())
+
+
+class Channel(BlockingLink):
+    def __init__(self, fd: int, assignment: Assignment) -> None:
+        super().__init__(fd, assignment.job, assignment.attempt, assignment.worker.rank)
+        self.assignment = assignment
+        self.released = threading.Event()
+        for own in (fd, assignment.payload_fd, assignment.pulse_fd, assignment.dump_fd):
+            os.set_inheritable(own, False)
+        signal.signal(PULSE, self._answer_pulse)
+        signal.siginterrupt(PULSE, False)
+
+    def listen(self, handlers: Sequence[Handler]) -> None:
+        """Make this the current channel, and give each message to all the handlers."""
+        global _current
+        _current = self
+
+        def dispatch(message: Message | None, body: bytes) -> None:
+            if isinstance(message, Release | None):
+                self.released.set()
+            for handler in handlers:
+                handler(message)
+
+        self._listen(dispatch)
 
     def _answer_pulse(self, *_: object) -> None:
         with contextlib.suppress(OSError):

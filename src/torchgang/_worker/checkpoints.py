@@ -10,23 +10,20 @@ import threading
 import types
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torchgang._protocol.messages import CHECKPOINT, Load, Loaded, Message, Save, Saved
 from torchgang._serialize import tensors
 from torchgang._spec.errors import Error, UsageError
 from torchgang._spec.options import Device, device_name
 from torchgang._worker import carried, gpu
-from torchgang._worker.channel import Channel, current
-
-if TYPE_CHECKING:
-    from torchgang._worker.elastic.link import GuestLink
+from torchgang._worker.channel import BlockingLink, current
 
 # For the watcher.
 busy = waiting_for_peers = False
 transfers = 0
 
-guest: GuestLink | None = None  # in a worker that torch's elastic agent has started
+relay: BlockingLink | None = None  # in a worker that torch's elastic agent has started
 
 _turn = threading.RLock()
 _unanswered = 0
@@ -77,31 +74,30 @@ def load_checkpoint(*, map_location: Device | None = None) -> Any:
         return None
     with _one_at_a_time(channel):
         reply = _ask(channel, Load(*channel.key, channel.rank))
-        if not isinstance(reply, Loaded) or reply.problem:
-            problem = reply.problem if isinstance(reply, Loaded) else "the job has ended"
-            raise Error(f"No checkpoint can be loaded: {problem}.")
+        if not isinstance(reply, Loaded):
+            raise Error("No checkpoint can be loaded: the job has ended.")
+        if reply.problem:
+            raise Error(f"No checkpoint can be loaded: {reply.problem}.")
         if not reply.digest:
             return None
-        import torch
-
         with open(reply.path, "rb") as file:
-            state = torch.load(file, map_location=device or _ToOwnDevice(), weights_only=False)
+            state = tensors.torch_load(file, device or _ToOwnDevice())
     carried.hand_out(reply.carried)
     return state
 
 
-def link() -> Channel | GuestLink | None:
+def link() -> BlockingLink | None:
     """None where no one keeps checkpoints."""
-    return current() or (guest if guest and guest.mine else None)
+    return current() or (relay if relay and relay.mine else None)
 
 
-def hear(message: Message | None) -> None:
+def handle(message: Message | None) -> None:
     if message is None or isinstance(message, Saved | Loaded):
         _replies.put(message)
 
 
 @contextlib.contextmanager
-def _one_at_a_time(channel: Channel | GuestLink) -> Iterator[None]:
+def _one_at_a_time(channel: BlockingLink) -> Iterator[None]:
     global busy
     with _turn:
         if busy or channel.interrupted:
@@ -115,7 +111,7 @@ def _one_at_a_time(channel: Channel | GuestLink) -> Iterator[None]:
             busy = False
 
 
-def _ask(channel: Channel | GuestLink, request: Save | Load) -> Saved | Loaded | None:
+def _ask(channel: BlockingLink, request: Save | Load) -> Saved | Loaded | None:
     global _unanswered, transfers
     transfers += 1
     channel.send(request)

@@ -1,9 +1,8 @@
 """`tg.context()`."""
 
-from __future__ import annotations
-
 import json
 import os
+import sys
 from dataclasses import dataclass
 
 from torchgang._spec.errors import UsageError, warn
@@ -12,6 +11,8 @@ from torchgang._spec.errors import UsageError, warn
 @dataclass(frozen=True)
 class Context:
     """A worker's place in its job."""
+
+    __module__ = "torchgang"
 
     rank: int
     world_size: int
@@ -70,6 +71,12 @@ class Context:
                 "torchgang does not drive Intel's GPUs (XPU), so its device is the CPU. Choose one yourself."
             )
         return f"cuda:{self.local_rank % count}" if count else "cpu"
+
+
+def tell_user(text: str) -> None:
+    """Print a line, on rank 0 alone. It is no warning, because training code often filters them all."""
+    if not context().rank:
+        print(f"torchgang: {text}\n", end="", file=sys.stderr)
 
 
 def context() -> Context:

@@ -1,7 +1,5 @@
 """A worker's life: run the target, say how it went, leave."""
 
-from __future__ import annotations
-
 import contextlib
 import faulthandler
 import os
@@ -11,7 +9,7 @@ from typing import NoReturn
 
 from torchgang._protocol.messages import EXCEPTION, Assignment, Failed, Finished, UsesCuda
 from torchgang._worker import checkpoints, failures, gpu, group, imports, shutdown, stops, watch
-from torchgang._worker.channel import Channel, receive_assignment
+from torchgang._worker.channel import Channel, receive
 from torchgang._worker.patches import pytorch
 from torchgang._worker.targets import links, scripts, warm
 
@@ -23,8 +21,8 @@ _LINGER = 1.0
 
 def main(args: list[str]) -> None:
     fd = int(args[0])
-    _run(channel := Channel(fd, receive_assignment(fd)))
-    _keep_serving(channel)
+    channel = Channel(fd, receive(fd, Assignment) or sys.exit(1))
+    _run(channel)
     # A thread of gloo's that frees a tensor while Python shuts down aborts the process.
     if channel.assignment.program.kind == "function" and _in_a_group():
         _leave(channel)
@@ -32,9 +30,7 @@ def main(args: list[str]) -> None:
 
 def run_warm(assignment: Assignment, fd: int, env: Mapping[str, str]) -> NoReturn:
     warm.freshen(env)
-    channel = Channel(fd, assignment)
-    _run(channel)
-    _keep_serving(channel)
+    _run(channel := Channel(fd, assignment))
     _leave(channel)
 
 
@@ -43,22 +39,13 @@ def _leave(channel: Channel) -> NoReturn:
     if channel.mine:
         channel.send(Finished(*channel.key, channel.rank))
         if _in_a_group():
-            channel.wait_for_release(_LINGER)
+            channel.released.wait(_LINGER)
     os._exit(0)
 
 
 def _in_a_group() -> bool:
     distributed = sys.modules.get("torch.distributed")
     return bool(distributed and distributed.is_available() and distributed.is_initialized())
-
-
-def _keep_serving(channel: Channel) -> None:
-    """With RPC, others may call a worker whose target has returned, until they have finished too."""
-    if channel.mine and channel.assignment.program.backend == "rpc":
-        channel.send(Finished(*channel.key, channel.rank))
-        channel.wait_for_release(None)
-        shutdown.wind_down(wait_for_threads=False)
-        os._exit(0)
 
 
 def _set_up_torch(channel: Channel) -> None:
@@ -93,9 +80,20 @@ def _run(channel: Channel) -> None:
     assignment = channel.assignment
     shutdown.mark_start()
     faulthandler.enable(file=2)
-    channel.listen([stops.hear, checkpoints.hear, watch.Watcher(channel).hear])
+    channel.listen([stops.handle, checkpoints.handle, watch.Watcher(channel).handle])
     pytorch.install(store_port=os.environ.get("MASTER_PORT") if "RANK" in assignment.worker.env else None)
     imports.when_imported("torch", lambda: _set_up_torch(channel))
+    if code := _run_and_report(channel):
+        shutdown.leave(code)
+    if channel.mine and assignment.program.backend == "rpc":
+        # Others may call a worker whose target has returned, until they have finished too.
+        channel.send(Finished(*channel.key, channel.rank))
+        channel.released.wait()
+        shutdown.leave(0)
+
+
+def _run_and_report(channel: Channel) -> int:
+    """Returns the exit code."""
     try:
         try:
             _run_target(channel)
@@ -104,22 +102,18 @@ def _run(channel: Channel) -> None:
                 gpu.synchronize()
             raise
         stops.tell_count(returned=True)
-        return
+        return 0
     except BaseException as error:
         if channel.mine:
             stops.ignore_further_notices()
-        if failures.exit_code(error) == 0:
+        if (code := failures.exit_code(error)) == 0:
             stops.tell_count(returned=False)
-            return
-        if not channel.mine:
-            failures.leave_as_python_would(error)
-        code = failures.exit_code(error)
-        # First of all, because peers fail as soon as this process lets go of its sockets.
-        with contextlib.suppress(OSError):
-            channel.send(
-                Failed(assignment.job, assignment.attempt, failures.describe(error, assignment.worker.rank))
-            )
-            failures.send_exception(error, channel.writer(EXCEPTION))
-        failures.call_users_hook(error)
-    shutdown.wind_down(wait_for_threads=False)
-    os._exit(code)
+        elif not channel.mine:
+            failures.print_as_python_would(error)
+        else:
+            # First of all, because peers fail as soon as this process lets go of its sockets.
+            with contextlib.suppress(OSError):
+                channel.send(Failed(*channel.key, failures.describe(error, channel.rank)))
+                failures.send_exception(error, channel.writer(EXCEPTION))
+            failures.call_users_hook(error)
+        return code

@@ -1,7 +1,5 @@
 """Describing the exception that ended a worker."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import os
@@ -10,12 +8,11 @@ import resource
 import sys
 import traceback
 from collections.abc import Callable
-from typing import NoReturn
 
 from torchgang._os.processes import BOOT
 from torchgang._protocol.messages import Failure
+from torchgang._spec.errors import logged
 from torchgang._spec.options import show_size
-from torchgang._worker import shutdown
 from torchgang._worker.patches import frameworks
 
 _OWN_CODE = (os.path.join(os.path.dirname(BOOT), "_"), "<frozen runpy>")
@@ -57,7 +54,7 @@ def describe(error: BaseException, rank: int | None) -> Failure:
         # Hydra and its like catch the exception, print it, and exit.
         caught = error.__cause__ or error.__context__
         after = f" after it raised {_headline(caught)}" if isinstance(caught, Exception) else ""
-        return Failure("exit", f"exited with code {code}{after}", rank, text, code, secondary=_is_echo(error))
+        return Failure("exit", f"exited with code {code}{after}", rank, text, code, _is_secondary(error))
     summary = f"raised {_headline(error)}"
     # NCCL gives its reason on a later line.
     if (
@@ -67,7 +64,7 @@ def describe(error: BaseException, rank: int | None) -> Failure:
     ):
         return Failure("out_of_memory", summary, rank, text, code, note=_peak())
     note = _SHARED_GPU if "Duplicate GPU detected" in text else frameworks.advice(text)
-    return Failure("exception", summary, rank, text, code, _is_echo(error), note=note)
+    return Failure("exception", summary, rank, text, code, _is_secondary(error), note=note)
 
 
 def _headline(error: BaseException) -> str:
@@ -79,20 +76,19 @@ def _peak() -> str:
     peak = (
         f"Its peak was {show_size(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10)} of main memory"
     )
-    with contextlib.suppress(Exception):
-        if (cuda := sys.modules["torch.cuda"]).is_initialized():
+    with logged("read the GPU's peak memory"):
+        if (cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized():
             peak += f" and {show_size(cuda.max_memory_allocated())} on its GPU"
     return f"{peak}."
 
 
 def _message(error: BaseException) -> str:
-    try:
+    with logged("read an exception's message"):
         return str(error)
-    except Exception:
-        return ""
+    return ""
 
 
-def _is_echo(error: BaseException) -> bool:
+def _is_secondary(error: BaseException) -> bool:
     """Whether it all began with a lost peer. An error of the rank's own, earlier in the chain, wins."""
     seen = set()
     while id(error) not in seen and (earlier := error.__cause__ or error.__context__):
@@ -104,10 +100,10 @@ def _is_echo(error: BaseException) -> bool:
 
 
 def send_exception(error: BaseException, write: Callable[[memoryview], object]) -> None:
-    """Best effort: the caller has the traceback's text in any case."""
+    """Pickle it if that can be done. The caller has the traceback's text in any case."""
     if isinstance(error, SystemExit):
         return
-    with contextlib.suppress(Exception):
+    with logged("pickle the worker's exception"):
         from torchgang._serialize import values
 
         # Better the right type, with a text in the place of what cannot travel, than nothing.
@@ -117,16 +113,15 @@ def send_exception(error: BaseException, write: Callable[[memoryview], object]) 
 
 
 def call_users_hook(error: BaseException) -> None:
-    """For error trackers. What a hook prints is dropped: the caller shows the root cause, once."""
+    """Let error trackers see it. What a hook prints is dropped: the caller shows the root cause, once."""
     if not isinstance(error, SystemExit) and sys.excepthook is not sys.__excepthook__:
         with contextlib.suppress(BaseException), contextlib.redirect_stderr(io.StringIO()):
             sys.excepthook(type(error), error, error.__traceback__)
 
 
-def leave_as_python_would(error: BaseException) -> NoReturn:
+def print_as_python_would(error: BaseException) -> None:
+    """For a process that the user's code has forked."""
     if not isinstance(error, SystemExit):
         sys.excepthook(type(error), error, error.__traceback__)
     elif not isinstance(error.code, int):
         print(error.code, file=sys.stderr)
-    shutdown.wind_down(wait_for_threads=False)
-    os._exit(exit_code(error))

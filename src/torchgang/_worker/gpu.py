@@ -1,7 +1,5 @@
 """A worker's use of its GPU. Nothing here starts CUDA in a worker that would not have started it."""
 
-from __future__ import annotations
-
 import os
 import socket
 import sys
@@ -54,11 +52,8 @@ def identity() -> str | None:
     if "MIG" in card.name or not torch.distributed.is_nccl_available():
         return None
     # An older torch knows no UUID. NCCL takes ranks with different NCCL_HOSTID for different machines.
-    name = getattr(card, "uuid", None) or (
-        socket.gethostname(),
-        visible_gpus(os.environ)[index : index + 1],
-        index,
-    )
+    visible = visible_gpus(os.environ)[index : index + 1]
+    name = getattr(card, "uuid", None) or (socket.gethostname(), visible, index)
     return f"{name} {os.environ.get('NCCL_HOSTID', '')}"
 
 

@@ -1,9 +1,6 @@
 """The `backend` option, and the defaults of every process group in a worker."""
 
-from __future__ import annotations
-
 import datetime
-import functools
 import os
 import sys
 import warnings
@@ -16,7 +13,7 @@ _RECORDER_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
 
 def set_defaults(timeout: float | None) -> None:
-    """Called when torch has been imported. They hold for the user's own `init_process_group` too."""
+    """Set the defaults of all groups, the user's own too. Torch must have been imported."""
     version = tuple(map(int, sys.modules["torch"].__version__.split(".")[:2]))
     if version < (2, 13) and not os.environ.keys() & _RECORDER_SIZES:
         # The flight recorder names the collective of a hang. Later releases have it on.
@@ -39,24 +36,20 @@ def join_group(backend: str, timeout: datetime.timedelta | None = None) -> None:
             rpc.init_rpc(place.name, rank=place.rank, world_size=place.world_size)
         return
     timeout = timeout or dist.distributed_c10d.default_pg_timeout
-    meeting: dict[str, Any] = {}
+    rendezvous: dict[str, Any] = {}
     if backend == "auto":
         if os.environ.get("TORCHGANG_DEVICE", "cpu") != "cpu":
             gpu.require("gpus_per_worker gives it a GPU")
         store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
         backend = _agree(dist.PrefixStore(f"torchgang/{place.attempt}", store), place.world_size)
-        meeting = {
-            "store": dist.PrefixStore("default_pg", store),
-            "rank": place.rank,
-            "world_size": place.world_size,
-        }
-    init = functools.partial(dist.init_process_group, timeout=timeout, **meeting)
+        store = dist.PrefixStore("default_pg", store)
+        rendezvous = {"store": store, "rank": place.rank, "world_size": place.world_size}
     if backend == "gloo":
         gpu.select()
-        init("gloo")
+        dist.init_process_group("gloo", timeout=timeout, **rendezvous)
         return
     gpu.require("NCCL needs a GPU")
-    init("cpu:gloo,cuda:nccl")
+    dist.init_process_group("cpu:gloo,cuda:nccl", timeout=timeout, **rendezvous)
     # Much code takes `get_backend() == "nccl"` to mean that its tensors belong on the GPU.
     groups = dist.distributed_c10d._world.pg_map
     groups[dist.group.WORLD] = (dist.Backend.NCCL, *groups[dist.group.WORLD][1:])

@@ -1,7 +1,5 @@
 """Making imports in a worker find what a new interpreter would."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import importlib.machinery

@@ -1,7 +1,5 @@
 """What a child process would inherit from the caller, though a worker is the child of an older agent."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,8 +1,5 @@
 """`tg.report`."""
 
-from __future__ import annotations
-
-import contextlib
 import itertools
 import operator
 import os
@@ -13,7 +10,7 @@ from typing import Any, SupportsFloat
 from torchgang._protocol.frames import MAX_BODY
 from torchgang._protocol.measures import Measure
 from torchgang._protocol.messages import METRICS, Chunk
-from torchgang._spec.errors import UsageError
+from torchgang._spec.errors import UsageError, logged
 from torchgang._worker import carried
 from torchgang._worker.channel import current
 
@@ -32,7 +29,7 @@ def report(
     """
     if metrics is not None and not isinstance(metrics, Mapping):
         raise UsageError("report() takes names with its numbers, as in report(loss=0.3).")
-    if not _is_heard():
+    if not _is_reporter():
         return
     values = {str(name): as_number(value) for name, value in {**(metrics or {}), **more}.items()}
     if wrong := [name for name, value in values.items() if value is None]:
@@ -45,7 +42,7 @@ def report(
 
 def send(values: dict[str, Any], step: int | None = None, returned: bool = False) -> None:
     global _next_step, _saves_ahead, _saves_since_load
-    if (channel := current()) is None or not _is_heard():
+    if (channel := current()) is None or not _is_reporter():
         return
     if _saves_since_load == 1 and _saves_ahead == 2:
         # This loop saves and then reports, so the report that went with the checkpoint is not counted in it.
@@ -65,7 +62,7 @@ def send(values: dict[str, Any], step: int | None = None, returned: bool = False
 
 
 def report_returned(value: object) -> None:
-    if _is_heard() and not isinstance(value, bool):  # True says that all went well, and is no score
+    if _is_reporter() and not isinstance(value, bool):  # True says that all went well, and is no score
         entries = (
             itertools.islice(value.items(), _MOST_RETURNED) if isinstance(value, Mapping) else [("", value)]
         )
@@ -74,7 +71,7 @@ def report_returned(value: object) -> None:
 
 
 def as_number(value: Any) -> float | None:
-    with contextlib.suppress(Exception):  # it is the user's object
+    with logged("read a value as a number"):
         value = value.item() if hasattr(value, "item") else value
         return float(value) if hasattr(value, "__float__") else None
     return None
@@ -96,7 +93,7 @@ def _at_load(state: dict[str, int]) -> None:
 carried.register("reports", _at_save, _at_load)
 
 
-def _is_heard() -> bool:
-    """In an app, the first worker of each role is."""
+def _is_reporter() -> bool:
+    """Whether this worker's reports count: rank 0's, and in an app those of each role's first worker."""
     channel = current()
     return channel is not None and (channel.rank == 0 or os.environ.get("ROLE_RANK") == "0")

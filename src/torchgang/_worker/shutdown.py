@@ -1,15 +1,16 @@
 """What matters of an interpreter's shutdown, without the half second of unloading torch."""
 
-from __future__ import annotations
-
 import atexit
-import contextlib
 import ctypes
 import gc
 import io
+import os
 import sys
 import threading
 from types import ModuleType
+from typing import NoReturn
+
+from torchgang._spec.errors import logged
 
 _FILE = io.IOBase.__base__  # the real base of files written in C and in Python
 
@@ -19,10 +20,16 @@ def mark_start() -> None:
     sys.modules[__name__] = sys.modules.pop(__name__)
 
 
+def leave(code: int) -> NoReturn:
+    """End the process, without waiting for its threads."""
+    wind_down(wait_for_threads=False)
+    os._exit(code)
+
+
 def wind_down(wait_for_threads: bool) -> None:
-    """After this, `os._exit` loses nothing. A failed worker does not wait for its threads."""
+    """Run exit hooks and finalizers, and close files. After this, `os._exit` loses nothing."""
     if wait_for_threads:
-        with contextlib.suppress(Exception):
+        with logged("wait for the worker's threads"):
             threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     _finish_files("flush")
@@ -30,7 +37,7 @@ def wind_down(wait_for_threads: bool) -> None:
     gc.collect()  # runs the finalizers that complete an archive or remove a temporary file
     _finish_files("close")
     for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
+        with logged("flush a standard stream"):
             stream.flush()
     ctypes.CDLL(None).fflush(None)
 
@@ -58,7 +65,7 @@ def _finish_files(action: str) -> None:
     # A wrapper, such as gzip's, must write its last bytes before the file below it closes.
     files.sort(key=lambda file: (not isinstance(file, io.TextIOBase), _depth(file)))
     for file in files:
-        with contextlib.suppress(Exception):
+        with logged(f"{action} a file"):
             # Not readers: a daemon thread may be blocked in one, and hold its lock.
             if not file.closed and file.writable():
                 getattr(file, "flush" if _is_console(file) else action)()

@@ -4,8 +4,6 @@ Ranks exchange nothing until a notice comes. Then each says how many calls it ha
 its next one until the controller has named a call that no rank has passed.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os
@@ -42,7 +40,7 @@ def should_stop() -> bool:
 
 
 def tell_count(returned: bool) -> None:
-    """At the target's end. A handler of the user's own may have made it return early."""
+    """Report the calls at the target's end. A handler of the user's own may have made it return early."""
     if _calls and (channel := current()):
         handled = any(signal.getsignal(number) not in (_pass_on, signal.SIG_DFL) for number in NOTICES)
         undisturbed = returned and not handled and not 0 < _stop_at <= _calls
@@ -51,13 +49,13 @@ def tell_count(returned: bool) -> None:
 
 
 def ignore_further_notices() -> None:
-    """For a worker that is leaving. The scheduler's signal is often followed by torchgang's."""
+    """Let a worker leave undisturbed. The scheduler's signal is often followed by torchgang's."""
     for number in NOTICES:
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_IGN)
 
 
-def hear(message: Message | None) -> None:
+def handle(message: Message | None) -> None:
     global _counted, _stop_at
     if isinstance(message, CountStops) and (channel := current()):
         with _lock:

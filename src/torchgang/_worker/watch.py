@@ -1,7 +1,5 @@
 """Saying what a worker is doing, from its listening thread. Training itself is not instrumented."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import faulthandler
@@ -11,12 +9,13 @@ import pickle
 import sys
 import threading
 import time
+import traceback
 from dataclasses import replace
-from types import FrameType
 from typing import Any
 
 from torchgang._protocol.messages import Message, Poll, Polled, View
 from torchgang._protocol.stacks import Line, describe
+from torchgang._spec.errors import logged
 from torchgang._worker import checkpoints
 from torchgang._worker.channel import DUMP, Channel
 
@@ -44,13 +43,13 @@ class Watcher:
         atexit.register(self._looking.acquire, timeout=1)
         faulthandler.register(DUMP, channel.assignment.dump_fd, all_threads=False)
 
-    def hear(self, message: Message | None) -> None:
+    def handle(self, message: Message | None) -> None:
         if not isinstance(message, Poll):
             return
-        lines = _lines(sys._current_frames().get(self._main))
+        lines = _stack_of(self._main)
         view = View(self._channel.rank, transferring=checkpoints.busy and not checkpoints.waiting_for_peers)
         if self._looking.acquire(blocking=False):
-            with contextlib.suppress(Exception):  # these are torch's internals
+            with logged("read torch's process groups"):
                 view = self._look(view, lines)
             self._looking.release()
         self._channel.send(Polled(*self._channel.key, message.round, [describe(view, lines, message.deep)]))
@@ -66,18 +65,15 @@ class Watcher:
             found = _unfinished(view, lines) if behind and len(_groups()) > 1 else None
             return replace(view, members=found.members) if found else view
         if self._waiting is None:
-            self._waiting = (_unfinished(view, lines) if behind else None) or replace(
-                view, call=_call_in(lines)
-            )
+            found = _unfinished(view, lines) if behind else None
+            self._waiting = found or replace(view, call=_call_in(lines))
         return replace(self._waiting, waited=time.monotonic() - self._since) if self._waiting.call else view
 
 
-def _lines(frame: FrameType | None) -> list[Line]:
-    lines = []
-    while frame:
-        lines.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
-        frame = frame.f_back
-    return lines[::-1]
+def _stack_of(thread: int) -> list[Line]:
+    innermost = sys._current_frames().get(thread)
+    frames = list(traceback.walk_stack(innermost)) if innermost else []
+    return [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in reversed(frames)]
 
 
 def _call_in(lines: list[Line]) -> str:
@@ -85,10 +81,9 @@ def _call_in(lines: list[Line]) -> str:
     if checkpoints.waiting_for_peers:
         return "save_checkpoint"
     for file, _, name in lines:
-        if call := next(
-            (call for (end, known), call in _WAITS.items() if name == known and file.endswith(end)), ""
-        ):
-            return call
+        for (end, function), call in _WAITS.items():
+            if name == function and file.endswith(end):
+                return call
     public = (
         name for file, _, name in lines if file.endswith((_WAITING_IN, _FUNCTIONAL)) and name[0] not in "_<"
     )
@@ -108,7 +103,7 @@ def _groups() -> dict[Any, str]:
 def _counts() -> list[int]:
     counts = []
     for group in _groups():
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(AttributeError, RuntimeError):  # not every back end counts
             counts.append(group._get_sequence_number_for_group())
     return counts
 
@@ -130,14 +125,9 @@ def _unfinished(view: View, lines: list[Line]) -> View | None:
             continue  # it runs in the background. NCCL's do too, but block the next line that needs the GPU
         group = next((group for group, known in _groups().items() if known == name), None)
         if group is not None and not entry["retired"] and entry["state"] != "completed":
-            members = sorted(sys.modules["torch.distributed"].get_process_group_ranks(group))
-            return replace(
-                view,
-                call=entry["profiling_name"].rpartition(":")[2],
-                number=entry["collective_seq_id"],
-                group=name,
-                members=None
-                if len(members) == sys.modules["torch.distributed"].get_world_size()
-                else members,
-            )
+            distributed = sys.modules["torch.distributed"]
+            members = sorted(distributed.get_process_group_ranks(group))
+            view = replace(view, call=entry["profiling_name"].rpartition(":")[2], group=name)
+            is_world = len(members) == distributed.get_world_size()
+            return replace(view, number=entry["collective_seq_id"], members=None if is_world else members)
     return None

@@ -1,7 +1,5 @@
 """Resuming a Lightning trainer with the random numbers and the batches of an undisturbed run."""
 
-from __future__ import annotations
-
 import contextlib
 import random
 import sys

@@ -1,10 +1,7 @@
 """A callback for Lightning, whether that is imported as `lightning` or as `pytorch_lightning`."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
-import os
 import pickle
 import signal
 import sys
@@ -14,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from torchgang._os.unnamed_file import UnnamedFile
 from torchgang._spec.errors import Error, require
 from torchgang._worker import channel, checkpoints, metrics, stops
 from torchgang.integrations import _lightning_epochs as epochs
@@ -24,7 +22,7 @@ _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _KEY = "lightning"  # in a checkpoint, for the bytes of Lightning's own
 _RANDOM = "random"  # and for each rank's random state
 
-_resumed_from: Any = None
+_resumed_from = UnnamedFile()
 _random_states: list[dict[str, Any]] = []
 
 
@@ -35,6 +33,12 @@ class GangCallback:
         save_each_epoch: Also save at the end of each epoch, for a restart after a crash.
     """
 
+    # On the class, because a callback that an earlier release has pickled may lack them.
+    _reports = 0
+    _stopped = _ends_early = _in_epoch = False
+    _epoch_start: dict[str, Any] | None = None  # the random state with which this epoch's loaders started
+    _resumed: dict[str, Any] | None = None
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """A trainer takes only the callbacks of its own package."""
         packages = [name for name in _PACKAGES if sys.modules.get(name)]
@@ -44,10 +48,6 @@ class GangCallback:
 
     def __init__(self, save_each_epoch: bool = False) -> None:
         self._save_each_epoch = save_each_epoch
-        self._reports = 0
-        self._stopped = self._ends_early = self._in_epoch = False
-        self._epoch_start: dict[str, Any] = {}  # the random state with which this epoch's loaders started
-        self._resumed: dict[str, Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GangCallback.__new__, (type(self).__bases__[0],), {**vars(self), "_handler": None}
@@ -63,7 +63,7 @@ class GangCallback:
         """A ModelCheckpoint saves before the epoch's end, whose report a resumed run does not make."""
         progress = trainer.fit_loop.epoch_progress.total
         if (state := checkpoint.get("callbacks", {}).get(self.state_key)) is not None:  # type: ignore[attr-defined]
-            state["reports"] += progress.processed > progress.completed and self._in_epoch
+            state["reports"] += int(progress.processed > progress.completed and self._in_epoch)
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         if stage == "fit":
@@ -77,7 +77,7 @@ class GangCallback:
         if channel.current() and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._handler)
         states, _random_states, self._resumed = _random_states, [], None
-        if trainer.ckpt_path == _path_of(_resumed_from) and len(states) == trainer.world_size:
+        if trainer.ckpt_path == _resumed_from.path and len(states) == trainer.world_size:
             self._resumed = states[trainer.global_rank]
             epochs.set_random_state(self._resumed["now"])
         trainer.should_stop |= self._ends_early
@@ -186,15 +186,10 @@ def last_checkpoint() -> str | None:
         raise Error(
             "The job's newest checkpoint is not one of GangCallback's. Read it with tg.load_checkpoint()."
         )
-    _resumed_from = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the process)
+    _resumed_from = UnnamedFile()
     _resumed_from.write(saved[_KEY].numpy())
-    _resumed_from.flush()
     _random_states = pickle.loads(bytes.fromhex(saved[_RANDOM])) if _RANDOM in saved else []
-    return _path_of(_resumed_from)
-
-
-def _path_of(file: Any) -> str | None:
-    return None if file is None else f"/proc/{os.getpid()}/fd/{file.fileno()}"
+    return _resumed_from.path
 
 
 @functools.cache

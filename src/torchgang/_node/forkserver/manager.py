@@ -1,7 +1,5 @@
 """The agent's fork servers, and the rule for when one may serve a job."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os
@@ -35,12 +33,13 @@ _HARMLESS = frozenset(
         "TORCHGANG_IDLE_TIMEOUT",
     }
 )
+_HARMLESS_PREFIXES = ("MLFLOW_", "_MLFLOW_", "DATABRICKS_")
 
 Installed = list[tuple[str, list[tuple[str, int]]]]
 
 
 def spawn(arguments: list[str], env: Mapping[str, str], passing: socket.socket) -> int:
-    """The child makes its own session: conda's Pythons cannot have posix_spawn do that."""
+    """Start a process. It makes its own session, as conda's Pythons cannot have posix_spawn do that."""
     passing.set_inheritable(True)
     return os.posix_spawn(arguments[0], arguments, env, setsigmask=())
 
@@ -74,10 +73,11 @@ class ForkServer:
 
     def suits(self, env: Mapping[str, str], installed: Installed) -> bool:
         """Whether importing torch in `env` would give what this fork server has."""
-        differing = {name for name in {*env, *self._env} if env.get(name) != self._env.get(name)} - _HARMLESS
-        differing = {
-            name for name in differing if not name.startswith(("MLFLOW_", "_MLFLOW_", "DATABRICKS_"))
-        }
+        differing = [
+            name
+            for name in {*env, *self._env} - _HARMLESS
+            if env.get(name) != self._env.get(name) and not name.startswith(_HARMLESS_PREFIXES)
+        ]
         return installed == self._installed and all(
             name in env and env[name] == self._set_by_imports.get(name) for name in differing
         )
@@ -109,7 +109,7 @@ class ForkServers:
         return {server.pid for server in self._by_last_use}
 
     def choose(self, order: Prepare, in_use: list[ForkServer | None]) -> ForkServer:
-        python_path = order.env.get("PYTHONPATH", "").split(os.pathsep) if "PYTHONPATH" in order.env else []
+        python_path = order.env["PYTHONPATH"].split(os.pathsep) if "PYTHONPATH" in order.env else []
         python_path = [os.path.join(order.program.cwd, folder) for folder in python_path]
         script_first = python_path + sys.path if order.program.kind != "function" else []
         installed = _installed([*script_first, *order.program.sys_path, *python_path, *sys.path])
@@ -119,8 +119,8 @@ class ForkServers:
         else:
             for spare in [known for known in self._by_last_use if known not in in_use][: 1 - _MOST_IDLE]:
                 self.end(spare)
-            chosen = new = ForkServer(order.env, installed)
-            self._reactor.watch(new.connection.fileno(), lambda: self._listen_to(new))
+            chosen = ForkServer(order.env, installed)
+            self._reactor.watch(chosen.connection.fileno(), lambda: self._listen_to(chosen))
         self._by_last_use.append(chosen)
         return chosen
 

@@ -4,10 +4,7 @@ It runs no tensor operation and never asks about CUDA: threads and driver state 
 fork. Unless asked, it imports no user code, and no framework that reads its rank at import.
 """
 
-from __future__ import annotations
-
 import atexit
-import contextlib
 import gc
 import importlib
 import json
@@ -20,8 +17,10 @@ import weakref
 from collections.abc import Sequence
 
 from torchgang._node.supervisor import main as supervisor
+from torchgang._node.supervisor.launch import Preloaded
 from torchgang._os import process_tree
 from torchgang._os.devices import cuda_has_started
+from torchgang._spec.errors import logged
 from torchgang._worker.patches import pytorch
 from torchgang._worker.stops import NOTICES
 
@@ -39,8 +38,8 @@ def _preload(library_path: list[str], skipped: Sequence[str]) -> str | None:
     if cuda_has_started():
         sys.exit("CUDA has started with torch")  # the agent then does without a fork server
     for name in (*os.environ.get("TORCHGANG_PRELOAD", _PRELOADED).replace(",", " ").split(), *_OPTIONAL):
-        with contextlib.suppress(Exception):
-            if name not in skipped:
+        if name not in skipped:
+            with logged(f"preload {name}"):
                 importlib.import_module(name)
         if cuda_has_started() or sys.modules["torch"].cuda.is_initialized():
             return name
@@ -85,7 +84,8 @@ def main(args: list[str]) -> None:
             pid = os.fork()
         if pid == 0:
             agent.close()
-            supervisor.run(fds[0], set_by_imports, remark)
+            library_fds = process_tree.open_descriptors() - {fds[0]}
+            supervisor.run(fds[0], Preloaded(set_by_imports, library_fds, remark))
         os.close(fds[0])
         remark = ""
     os._exit(0)

@@ -1,7 +1,5 @@
 """Evidence that a failure came from a lack of memory."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re
@@ -32,9 +30,9 @@ def _own_group() -> Path | None:
 
 
 def _read(group: Path | None, names: tuple[str, str], pattern: str) -> int | None:
-    for name in names if group else ():
+    for name in names:
         with contextlib.suppress(OSError):
-            if found := re.search(pattern, Path(group or "", name).read_text()):
+            if group and (found := re.search(pattern, (group / name).read_text())):
                 return int(found[1])
     return None
 
@@ -60,11 +58,9 @@ class MemoryWatch:
             self._earlier_kills.append(self._kills())
 
     def explain(self, failure: Failure, peak: int | None = None) -> Failure:
-        self.read_output(failure.traceback[-2000:].encode(errors="replace"))
-        suspect = failure.exit_code == -signal.SIGBUS or _BLAMES_SHARED_MEMORY.search(
-            failure.traceback[-2000:]
-        )
-        if self._shared_was_full or suspect:
+        tail = failure.traceback[-2000:]
+        self.read_output(tail.encode(errors="replace"))
+        if self._shared_was_full or failure.exit_code == -signal.SIGBUS or _BLAMES_SHARED_MEMORY.search(tail):
             failure = replace(failure, note=f"{failure.note} {_shared_memory(self._shared_was_full)}".strip())
         killed = failure.exit_code == -signal.SIGKILL
         if (killed or _LOST_CHILD.search(failure.traceback)) and self._kills() > self._earlier_kills[0]:

@@ -1,7 +1,5 @@
 """NCCL on a node: the site's own settings, and what torch's watchdog says before it aborts a worker."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,7 +1,5 @@
 """The pipes and pseudo-terminals that workers write to."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os
@@ -33,7 +31,9 @@ def open_stream(name: str, terminal: Terminal) -> tuple[int, int]:
     return ours, theirs
 
 
-class Relay:
+class OutputReader:
+    """Reads one of them, at most `most` bytes at a time."""
+
     def __init__(self, reactor: Reactor, fd: int, deliver: Callable[[bytes], None], most: int) -> None:
         self._most = min(most, _PIPE_SIZE)
         os.set_blocking(fd, False)

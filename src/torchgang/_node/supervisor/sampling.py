@@ -1,12 +1,10 @@
 """A supervisor's answer to a poll: each worker's own view, or what can be seen of it from outside."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from dataclasses import replace
 
-from torchgang._node.supervisor.stopping import Worker
+from torchgang._node.supervisor.workers import Worker, Workers
 from torchgang._os import process_tree
 from torchgang._os.reactor import Reactor, Timer
 from torchgang._protocol import stacks
@@ -17,22 +15,17 @@ _ANSWER_TIME, _DUMP_TIME = 1.0, 0.25
 
 
 class Sampler:
-    def __init__(
-        self,
-        reactor: Reactor,
-        workers: list[Worker],
-        alive: dict[int, Worker],
-        send: Callable[[Polled], object],
-    ) -> None:
-        self._reactor, self._workers, self._alive, self._send = reactor, workers, alive, send
+    def __init__(self, reactor: Reactor, workers: Workers, send: Callable[[Polled], object]) -> None:
+        self._reactor, self._workers, self._send = reactor, workers, send
+        self._alive, self._python = workers.alive, workers.are_python
         self._poll: Poll | None = None
         self._views: dict[int, View] = {}
         self._timer: Timer | None = None
-        self._python = True
 
-    def begin(self, poll: Poll, python: bool) -> None:
-        self._poll, self._views, self._python = poll, {}, python
-        self._after(_ANSWER_TIME if python and self._silent() else 0, self._ask_by_signal)
+    def begin(self, poll: Poll) -> None:
+        self._poll, self._views = poll, {}
+        self._workers.tell_all(poll)
+        self._after(_ANSWER_TIME if self._python and self._silent() else 0, self._ask_by_signal)
 
     def answer(self, message: Polled) -> None:
         if self._poll and message.round == self._poll.round:
@@ -60,7 +53,8 @@ class Sampler:
     def _finish(self) -> None:
         if poll := self._poll:
             self._poll = None
-            self._send(Polled(poll.job, poll.attempt, poll.round, list(map(self._view, self._workers))))
+            views = list(map(self._view, self._workers.by_rank.values()))
+            self._send(Polled(poll.job, poll.attempt, poll.round, views))
 
     def _view(self, worker: Worker) -> View:
         if worker.finished or worker.pid not in self._alive:

@@ -5,17 +5,13 @@ bytecodes, so a worker that is blocked in a collective never will, and is not wa
 the two apart, the supervisor sends PULSE, whose handler answers only when any handler could run.
 """
 
-from __future__ import annotations
-
 import signal
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import IO
 
-from torchgang._node.supervisor.output import Relay
+from torchgang._node.supervisor.workers import Worker, Workers
 from torchgang._os import process_tree
 from torchgang._os.reactor import Reactor
+from torchgang._protocol.messages import Prepare, Stop
 from torchgang._worker.channel import PULSE
 
 _LOOK_EVERY = 0.2
@@ -24,26 +20,11 @@ _EXIT_TIME = 3.0  # for the atexit hooks of a worker that is leaving by itself
 _LEFTOVER_TIME = 1.0
 
 
-@dataclass
-class Worker:
-    rank: int
-    pid: int
-    dump: IO[bytes]  # where it writes its stack on request
-    errors: Relay
-    warn: Callable[[str], object] = lambda name: (
-        None
-    )  # says on its channel that the next signal is torchgang's
-    failed: bool = False
-    finished: bool = False
-    responsive: bool = False
-    uses_cuda: bool = False
-    signals_sent: set[int] = field(default_factory=set)
-
-
 class Stopper:
-    def __init__(self, reactor: Reactor, alive: dict[int, Worker], grace: float, python: bool) -> None:
+    def __init__(self, reactor: Reactor, workers: Workers, order: Prepare) -> None:
         self.begun = self.interrupted = False
-        self._reactor, self._alive, self._grace, self._python = reactor, alive, grace, python
+        self._reactor, self._order = reactor, order
+        self._alive, self._python = workers.alive, workers.are_python
         self._signal: int = signal.SIGTERM
         self._began_at = self._deadline = self._last_active = 0.0
         self._groups: set[int] = set()
@@ -56,11 +37,11 @@ class Stopper:
         elif not self.begun:
             self.begun, self._signal = True, number
             self._began_at = self._last_active = time.monotonic()
-            self._deadline = self._began_at + self._grace
+            self._deadline = self._began_at + self._order.grace
             for worker in self._alive.values():
                 if not worker.failed and not worker.finished:
                     self._send(worker)
-            self._reactor.later(min(_LOOK_EVERY, self._grace), self._look)
+            self._reactor.later(min(_LOOK_EVERY, self._order.grace), self._look)
 
     def end_leftovers(self) -> None:
         """Called when the last worker has ended, and other descendants are still there."""
@@ -79,7 +60,8 @@ class Stopper:
         unwinds = self.interrupted and self._python and not process_tree.catches(worker.pid, self._signal)
         worker.signals_sent.add(number := signal.SIGINT if unwinds else self._signal)
         if self._python:
-            worker.warn(signal.Signals(number).name)
+            # So that it does not take the signal for a scheduler's notice.
+            worker.channel.send(Stop(self._order.job, self._order.attempt, signal.Signals(number).name))
             # Not its group: a DataLoader raises in the middle of the worker's handler if its children die.
             process_tree.send([worker.pid], number)
         else:

@@ -4,8 +4,6 @@ Its socket listens before any worker exists, so there is no race for the port, a
 off. It is served outside the workers, as torchrun's is, so it outlives a rank 0 that leaves early.
 """
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import os
@@ -20,8 +18,8 @@ from torchgang._os.processes import command
 from torchgang._worker.stops import NOTICES
 
 
-class Store:
-    def __init__(self, host: str, port: int, ports: list[int] | None = None) -> None:
+class StoreServer:
+    def __init__(self, host: str, port: int, ports: list[int] | None) -> None:
         """Raises OSError, with a text for the user."""
         try:
             found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)

@@ -1,7 +1,5 @@
 """Runs torch's own elastic agent, as the only worker of a job, whose supervisor cleans up after it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys
@@ -31,13 +29,11 @@ def run_agent(
     vars(options).update(flags)
     with tempfile.TemporaryDirectory(prefix="torchgang-") as reports:
         if kind == "executable":
-            options.training_script, options.training_script_args = name, args
+            command = [name, *args]
         else:
             options.module = options.run_path = options.no_python = False
-            options.training_script, options.training_script_args = (
-                BOOT,
-                ["elastic-worker", reports, kind, name, *args],
-            )
+            command = [BOOT, "elastic-worker", reports, kind, name, *args]
+        options.training_script, *options.training_script_args = command
         _watch_starts(reports, waiting, relay)
         try:
             run.run(options)
@@ -64,12 +60,9 @@ def _watch_starts(reports: str, waiting: str | None, relay: Any) -> None:
             os.unlink(os.path.join(reports, name))
         workers = worker_group.workers[0].world_size
         # Only the static back end keeps its store, and only there do all nodes count alike.
-        spec = worker_group.spec
-        restarts = (
-            spec.max_restarts - agent._remaining_restarts
-            if spec.rdzv_handler.get_backend() == "static"
-            else 0
-        )
+        spec, restarts = worker_group.spec, 0
+        if spec.rdzv_handler.get_backend() == "static":
+            restarts = spec.max_restarts - agent._remaining_restarts
         relay.begin(link.address(reports), worker_group.store, worker_group.group_rank, workers, restarts)
         return original(agent, worker_group)
 

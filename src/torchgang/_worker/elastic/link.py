@@ -1,75 +1,43 @@
-"""How a worker that torch's elastic agent has started reaches the supervisor of its checkpoints."""
+"""How a worker that torch's elastic agent has started reaches the relay of its checkpoints."""
 
-from __future__ import annotations
-
-import contextlib
 import functools
 import os
 import socket
-import tempfile
-import threading
-from collections.abc import Callable
 from dataclasses import replace
-from typing import IO
 
-from torchgang._protocol.frames import MAX_BODY, Decoder, frame
+from torchgang._os.unnamed_file import UnnamedFile
 from torchgang._protocol.messages import Chunk, Loaded, Message
-
-
-def address(reports: str) -> str:
-    """Through a descriptor, because a socket's path has room for only 107 bytes."""
-    return f"/proc/self/fd/{_opened(reports)}/.checkpoints"
+from torchgang._worker.channel import BlockingLink, Handler
 
 
 @functools.cache
-def _opened(folder: str) -> int:
-    return os.open(folder, os.O_RDONLY)
+def address(reports: str) -> str:
+    """The relay's socket, through a descriptor, because a socket's path has room for only 107 bytes."""
+    return f"/proc/self/fd/{os.open(reports, os.O_RDONLY)}/.checkpoints"
 
 
-class GuestLink:
-    """What `checkpoints` needs of a `Channel`. It connects at its first use."""
+class RelayLink(BlockingLink):
+    """Connects at its first use, and keeps the checkpoint that has arrived last."""
 
-    interrupted = False
-
-    def __init__(
-        self, reports: str, rank: int, attempt: int, hear: Callable[[Message | None], object]
-    ) -> None:
-        self.key, self.rank = ("torchrun", attempt), rank
-        self._reports, self._hear = reports, hear
-        self._pid = os.getpid()
-        self._socket: socket.socket | None = None
-
-    @property
-    def mine(self) -> bool:
-        return os.getpid() == self._pid
+    def __init__(self, reports: str, rank: int, attempt: int, handler: Handler) -> None:
+        super().__init__(-1, "torchrun", attempt, rank)
+        self._reports, self._handler = reports, handler
+        self._arriving, self._loaded = UnnamedFile(), UnnamedFile()
 
     def send(self, message: Message, body: bytes | memoryview = b"") -> None:
-        if self._socket is None:
-            self._socket = socket.socket(socket.AF_UNIX)
-            self._socket.connect(address(self._reports))
-            threading.Thread(target=self._listen, args=[self._socket], daemon=True).start()
-        self._socket.sendall(frame(message, body))
+        if self._fd < 0:
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.connect(address(self._reports))
+                connection.setblocking(True)  # the user may have set a default time-out
+                self._fd = connection.detach()
+            self._listen(self._on_frame)
+        super().send(message, body)
 
-    def writer(self, stream: str) -> Callable[[memoryview], None]:
-        def write(data: memoryview) -> None:
-            for start in range(0, len(data), MAX_BODY):
-                self.send(Chunk(*self.key, stream, self.rank), data[start : start + MAX_BODY])
-
-        return write
-
-    def _listen(self, connection: socket.socket) -> None:
-        decoder = Decoder()
-        arriving: IO[bytes] | None = None
-        with contextlib.suppress(OSError):
-            while data := connection.recv(MAX_BODY):
-                for message, body in decoder.feed(data):
-                    if isinstance(message, Chunk):
-                        arriving = arriving or tempfile.TemporaryFile()  # noqa: SIM115 (until the next load)
-                        arriving.write(body)
-                        continue
-                    if isinstance(message, Loaded) and arriving:
-                        arriving.flush()
-                        self._loaded, arriving = arriving, None
-                        message = replace(message, path=f"/proc/self/fd/{self._loaded.fileno()}")
-                    self._hear(message)
-        self._hear(None)
+    def _on_frame(self, message: Message | None, body: bytes) -> None:
+        if isinstance(message, Chunk):
+            self._arriving.write(body)
+        elif isinstance(message, Loaded) and self._arriving.path:
+            self._loaded, self._arriving = self._arriving, UnnamedFile()
+            self._handler(replace(message, path=self._loaded.path))
+        else:
+            self._handler(message)

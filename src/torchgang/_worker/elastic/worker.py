@@ -1,7 +1,5 @@
 """The entry of a worker that torch's own elastic agent starts: `REPORTS KIND NAME ARGS...`."""
 
-from __future__ import annotations
-
 import contextlib
 import faulthandler
 import io
@@ -11,7 +9,7 @@ import time
 
 from torchgang._protocol.messages import Failed, encode
 from torchgang._worker import checkpoints, failures, shutdown
-from torchgang._worker.elastic.link import GuestLink
+from torchgang._worker.elastic.link import RelayLink
 from torchgang._worker.patches import pytorch
 from torchgang._worker.targets import scripts
 
@@ -21,7 +19,7 @@ def main(args: list[str]) -> None:
     pid, rank = os.getpid(), int(os.environ["RANK"])
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     shutdown.mark_start()
-    checkpoints.guest = GuestLink(reports, rank, attempt, checkpoints.hear)
+    checkpoints.relay = RelayLink(reports, rank, attempt, checkpoints.handle)
     faulthandler.enable(file=2)
     pytorch.install(store_port=os.environ["MASTER_PORT"])
     for stream in (sys.stdout, sys.stderr):
@@ -35,10 +33,10 @@ def main(args: list[str]) -> None:
         if failures.exit_code(error) == 0:
             return
         if os.getpid() != pid:
-            failures.leave_as_python_would(error)
+            failures.print_as_python_would(error)
+            shutdown.leave(failures.exit_code(error))
         report = Failed("", attempt, failures.describe(error, rank))
         with contextlib.suppress(OSError), open(f"{reports}/{time.monotonic_ns():020}-{rank}", "wb") as file:
             file.write(encode(report))
         failures.call_users_hook(error)
-        shutdown.wind_down(wait_for_threads=False)
-        os._exit(failures.exit_code(error))
+        shutdown.leave(failures.exit_code(error))

@@ -1,7 +1,5 @@
 """Keeping Lightning and Accelerate from training alone, and fitting other libraries to a worker."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re
@@ -9,7 +7,7 @@ import sys
 from typing import Any
 
 from torchgang._spec.errors import UsageError
-from torchgang._worker.context import context
+from torchgang._worker.context import context, tell_user
 from torchgang._worker.imports import when_imported
 from torchgang._worker.patches import horovod, mlflow_runs
 
@@ -29,13 +27,13 @@ def install() -> None:
 
 
 def advice(traceback: str) -> str:
-    """For a worker's failure."""
-    return _lightnings_settings() if _WRONG_COUNT.search(traceback) else ""
+    """What to tell the user about a failure with this traceback, if anything."""
+    return _trainer_advice() if _WRONG_COUNT.search(traceback) else ""
 
 
-def _lightnings_settings() -> str:
+def _trainer_advice() -> str:
     me = context()
-    lead = f"This job has {me.world_size} workers on {me.num_nodes} node{'s' * (me.num_nodes > 1)}"
+    lead = f"This job has {me.world_size} workers on {me.num_nodes} {'nodes' if me.num_nodes > 1 else 'node'}"
     if me.devices * me.num_nodes != me.world_size:
         return (
             f"{lead}, but Lightning needs nodes of one size. Make `workers` a multiple of `workers_per_node`."
@@ -49,12 +47,6 @@ def _lightnings_settings() -> str:
 def _has_peers() -> bool:
     """Whether the variables still say so. Code that wants its workers to work alone can unset WORLD_SIZE."""
     return context().world_size > 1 and "TORCHGANG_ROLES" not in os.environ
-
-
-def _warn(text: str) -> None:
-    """Not as a warning: code that uses these libraries often filters them all."""
-    if not context().rank:
-        print(f"torchgang: {text}\n", end="", file=sys.stderr)
 
 
 def _watch_trainer(module: str) -> None:
@@ -78,7 +70,7 @@ def _watch_trainer(module: str) -> None:
                 ours = {"strategy": "ddp", "devices": context().devices, "num_nodes": context().num_nodes}
                 self._accelerator_connector = connector(**{**given, **ours})
             else:
-                _warn(f"this Trainer has one device, so each worker trains alone. {_lightnings_settings()}")
+                tell_user(f"this Trainer has one device, so each worker trains alone. {_trainer_advice()}")
         return original_fit(self, *args, **kwargs)
 
     trainer.fit, connector.__init__ = fit, init

@@ -1,7 +1,5 @@
 """Lets a bare `import horovod` mean torchgang's replacement, in a program that has changed over to that."""
 
-from __future__ import annotations
-
 import importlib
 import sys
 from importlib.machinery import ModuleSpec

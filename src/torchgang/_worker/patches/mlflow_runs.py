@@ -1,7 +1,5 @@
 """A worker may log to the MLflow run that it is lent, but not end it or make it another."""
 
-from __future__ import annotations
-
 import atexit
 import functools
 import inspect

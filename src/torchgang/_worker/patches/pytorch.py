@@ -1,7 +1,5 @@
 """Faults in torch that a launcher can prevent. Each patch is skipped where torch differs."""
 
-from __future__ import annotations
-
 import functools
 import os
 import signal
@@ -14,6 +12,7 @@ from typing import Any
 from torchgang._worker.imports import when_imported
 from torchgang._worker.patches import frameworks
 
+_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 _installed = False
 _store_port: str | None = None
 
@@ -28,9 +27,8 @@ def install(store_port: str | None = None) -> None:
 
 
 def _patch() -> None:
-    _serve_stores_on_other_ports(sys.modules.get("torch.distributed.rendezvous"))
-    _keep_groups_apart(
-        *map(sys.modules.get, ("torch.distributed.rendezvous", "torch.distributed.distributed_c10d"))
+    _adapt_stores(
+        sys.modules.get("torch.distributed.rendezvous"), sys.modules.get("torch.distributed.distributed_c10d")
     )
     _bind_gloo(sys.modules.get("torch._C._distributed_c10d"))
     _let_group_outlive_reducer(sys.modules.get("torch.nn.parallel.distributed"))
@@ -96,24 +94,37 @@ def _bind_gloo(native: Any) -> None:
     gloo.__init__ = init
 
 
-def _keep_groups_apart(rendezvous: Any, c10d: Any) -> None:
-    """The agent's store outlives a group. The next would read its keys, such as its ranks' closed ports."""
-    create, update = (
-        getattr(rendezvous, "_create_c10d_store", None),
-        getattr(c10d, "_update_default_pg", None),
-    )
-    if create is None or update is None:
+def _adapt_stores(rendezvous: Any, c10d: Any) -> None:
+    """Fit the stores of process groups to one that the supervisor serves.
+
+    That outlives a group. The next would read its keys, such as its ranks' closed ports, so it gets a prefix.
+    """
+    create = getattr(rendezvous, "_create_c10d_store", None)
+    update = getattr(c10d, "_update_default_pg", None)
+    if create is None:
         return
     destroyed: Counter[int] = Counter()  # by size, as only those ranks count alike
     latest: list[int] = []
 
     @functools.wraps(create)
     def create_store(hostname: str, port: int, rank: int, size: int, *args: Any, **kwargs: Any) -> Any:
-        store = create(hostname, port, rank, size, *args, **kwargs)
-        if _store_port != str(port):
-            return store
-        latest[:] = [size]
-        return c10d.PrefixStore(f"group-{destroyed[size]}", store) if destroyed[size] else store
+        if _store_port == str(port):
+            store = create(hostname, port, rank, size, *args, **kwargs)
+            latest[:] = [size]
+            return c10d.PrefixStore(f"group-{destroyed[size]}", store) if destroyed[size] else store
+        if _store_port is None or os.environ.get(_AGENT_STORE) != "True":
+            return create(hostname, port, rank, size, *args, **kwargs)
+        # Every rank would be a client, even of a port that the user's code chose (`MASTER_PORT = "12355"`,
+        # `tcp://...`) and nobody serves. Let rank 0 serve that one.
+        os.environ[_AGENT_STORE] = "False"
+        try:
+            return create(hostname, port, rank, size, *args, **kwargs)
+        finally:
+            os.environ[_AGENT_STORE] = "True"
+
+    rendezvous._create_c10d_store = create_store
+    if update is None:
+        return
 
     @functools.wraps(update)
     def update_default_group(group: Any) -> None:
@@ -121,32 +132,11 @@ def _keep_groups_apart(rendezvous: Any, c10d: Any) -> None:
             destroyed[latest.pop()] += 1
         update(group)
 
-    rendezvous._create_c10d_store, c10d._update_default_pg = create_store, update_default_group
+    c10d._update_default_pg = update_default_group
 
 
-def _serve_stores_on_other_ports(rendezvous: Any) -> None:
-    """With TORCHELASTIC_USE_AGENT_STORE every rank is a client, even of a port that the user's code
-    chose (`MASTER_PORT = "12355"`, `tcp://...`) and nobody serves. Let rank 0 serve that one."""
-    original = getattr(rendezvous, "_create_c10d_store", None)
-    if original is None:
-        return
-
-    @functools.wraps(original)
-    def create_store(hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
-        name = "TORCHELASTIC_USE_AGENT_STORE"
-        if _store_port in (None, str(port)) or os.environ.get(name) != "True":
-            return original(hostname, port, *args, **kwargs)
-        os.environ[name] = "False"
-        try:
-            return original(hostname, port, *args, **kwargs)
-        finally:
-            os.environ[name] = "True"
-
-    rendezvous._create_c10d_store = create_store
-
-
-class _Kept:
-    def __init__(self, value: object = None) -> None:
+class _NotPickled:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -164,6 +154,6 @@ def _let_group_outlive_reducer(parallel: Any) -> None:
     @functools.wraps(original)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        self._group_after_reducer = _Kept(getattr(self, "process_group", None))
+        self._group_after_reducer = _NotPickled(getattr(self, "process_group", None))
 
     parallel.DistributedDataParallel.__init__ = init

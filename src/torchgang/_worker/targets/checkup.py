@@ -1,7 +1,5 @@
 """What the workers of `torchgang doctor` run."""
 
-from __future__ import annotations
-
 import contextlib
 import datetime
 import os
@@ -29,15 +27,13 @@ def examine() -> dict[str, Any]:
         import torch
     except Exception as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
-        return {
-            "host": socket.gethostname(),
-            "torch_problem": f"{sys.executable} cannot import torch: {reason}",
-        }
+        problem = f"{sys.executable} cannot import torch: {reason}"
+        return {"host": socket.gethostname(), "torch_problem": problem}
 
     shared = 0
     with contextlib.suppress(OSError):
         found = os.statvfs("/dev/shm")
-        shared = found.f_bavail * found.f_frsize * os.access("/dev/shm", os.W_OK)
+        shared = found.f_bavail * found.f_frsize if os.access("/dev/shm", os.W_OK) else 0
     gpus, problem = _try_gpus(torch)
     return {
         "host": socket.gethostname(),
@@ -74,10 +70,8 @@ def _try_gpus(torch: Any) -> tuple[list[str], str]:
             torch.ones(2, device=context().device if names else "cuda").sum().item()
         except Exception as error:
             reason = str(said[0].message if said else error).partition("\n")[0].rstrip(".")
-            return (
-                [],
-                f"{reason}. Check `nvidia-smi` there, and that its driver suits CUDA {torch.version.cuda}",
-            )
+            advice = f"Check `nvidia-smi` there, and that its driver suits CUDA {torch.version.cuda}"
+            return [], f"{reason}. {advice}"
     return names, ""
 
 

@@ -3,9 +3,8 @@
 `multiprocessing` would have them run the caller's script, which may launch the job again.
 """
 
-from __future__ import annotations
-
 import functools
+import io
 import sys
 from typing import Any
 
@@ -38,18 +37,13 @@ def _pickled_main() -> bytes:
         if (callable(value) and getattr(value, "__module__", None) == "__main__")
         or id(value) in recipes.built_here()
     }
-    setup = restore.Setup(
-        definitions,
-        variables=restore.applied.variables,
-        statements=restore.applied.statements,
-        torch=restore.applied.torch,
-    )
-    parts: list[bytes] = []
-    pickler = values.Pickler(lambda data: parts.append(bytes(data)))
+    applied, buffer = restore.applied, io.BytesIO()
+    setup = restore.Setup(definitions, {}, applied.variables, applied.statements, applied.torch)
+    pickler = values.Pickler(buffer.write)
     pickler.globals_ref[id(main)] = values.Call(restore.main_namespace)
     pickler.salvage(setup)  # the worker may have put a file or a lock into a global
     pickler.write_value(setup, {})
-    return b"".join(parts)
+    return buffer.getvalue()
 
 
 def load_main(data: bytes) -> None:

@@ -1,7 +1,5 @@
 """Running a function, and sending back its value."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import re
@@ -13,12 +11,14 @@ from torchgang._protocol.messages import RESULT
 from torchgang._serialize import tensors, values
 from torchgang._worker import checkpoints, gpu, metrics
 from torchgang._worker.channel import Channel
+from torchgang._worker.context import tell_user
 from torchgang._worker.group import join_group
 from torchgang._worker.imports import when_imported
 from torchgang._worker.targets import children, restore, scripts
 
 _FIXES = {
-    values.Unpicklable: " Return plain data, such as a state_dict, instead.",
+    values.Unpicklable: " Return plain data, such as a state_dict, instead.\n"
+    "The rest of it is in this error's `__cause__.result`.",
     values.Partial: " For that part, use to_local(). Or return the full state dict:\n"
     + tensors.FULL_STATE_DICT,
 }
@@ -34,9 +34,9 @@ def own_rank() -> int:
 
 def run(channel: Channel) -> None:
     global rank, loading
-    assignment = channel.assignment
-    rank = assignment.worker.rank
-    sys.argv[:] = assignment.program.argv
+    assignment, program = channel.assignment, channel.assignment.program
+    rank = channel.rank
+    sys.argv[:] = program.argv
     scripts.new_main()
     loading = True
     if "TORCHGANG_DEVICE" in os.environ:
@@ -44,44 +44,36 @@ def run(channel: Channel) -> None:
     _, (function, args, kwargs), _, _, setup = values.load(assignment.payload_fd, gpu.own_device_for)
     loading = False
     os.close(assignment.payload_fd)
-    restore.apply(
-        setup, assignment.program.root, bool(assignment.program.root) and not assignment.program.linked
-    )
-    _point_at_shipped_file(function, assignment.program.root)
+    restore.apply(setup, program.root, remote=bool(program.root) and not program.linked)
+    restore.point_at_shipped_file(getattr(function, "__globals__", {}), program.root)
     when_imported("multiprocessing.spawn", children.share_main)
-    if assignment.program.backend:
-        join_group(assignment.program.backend)
+    if program.backend:
+        join_group(program.backend)
     restore.seed(setup.generators)
     del setup
-    models = _weights_of([*args, *kwargs.values(), *restore.main_namespace().values()])
+    weights = _weights_of([*args, *kwargs.values(), *restore.main_namespace().values()])
     value = function(*args, **kwargs)
-    if (
-        rank == 0
-        and not assignment.program.scored
-        and _loses_training(models, value)
-        and not _may_save(function)
-    ):
-        text = f"{assignment.program.name} has trained a copy of the caller's model, and has not returned it"
-        print(
-            f"torchgang: {text}. Return the model or its state_dict, unless it is saved\n",
-            end="",
-            file=sys.stderr,
+    if rank == 0 and not program.scored and _loses_training(weights, value) and not _may_save(function):
+        tell_user(
+            f"{program.name} has trained a copy of the caller's model, and has not returned it. "
+            "Return the model or its state_dict, unless it is saved"
         )
     gpu.synchronize()
-    if assignment.program.scored:
+    if program.scored:
         metrics.report_returned(value)
     if assignment.worker.returns and channel.mine:
-        try:
-            values.Pickler(channel.writer(RESULT)).write_value(value, {"result": value})
-        except values.Unpicklable as error:
-            fix = _FIXES.get(type(error), "")
-            failure: Any = pickle.PicklingError(
-                f"{assignment.program.name} has returned, but its result cannot be sent back: {error}.{fix}"
-            )
-            if type(error) is values.Unpicklable:
-                failure.args = (f"{failure}\nThe rest of it is in this error's `__cause__.result`.",)
-                failure.result = value
-            raise failure from None
+        _send_result(channel, program.name, value)
+
+
+def _send_result(channel: Channel, name: str, value: object) -> None:
+    try:
+        values.Pickler(channel.writer(RESULT)).write_value(value, {"result": value})
+    except values.Unpicklable as error:
+        text = f"{name} has returned, but its result cannot be sent back: {error}."
+        failure: Any = pickle.PicklingError(text + _FIXES.get(type(error), ""))
+        if type(error) is values.Unpicklable:
+            failure.result = value
+        raise failure from None
 
 
 def _weights_of(candidates: list[Any]) -> list[tuple[Any, int]]:
@@ -98,19 +90,14 @@ def _weights_of(candidates: list[Any]) -> list[tuple[Any, int]]:
 
 
 def _loses_training(weights: list[tuple[Any, int]], result: object) -> bool:
-    parts = (
-        result.values()
-        if isinstance(result, dict)
-        else result
-        if isinstance(result, list | tuple)
-        else [result]
-    )
+    if isinstance(result, dict):
+        result = list(result.values())
+    parts = result if isinstance(result, list | tuple) else [result]
     only_numbers = all(
         isinstance(part, int | float | str | None) or getattr(part, "shape", None) == () for part in parts
     )
-    return (
-        only_numbers and not checkpoints.transfers and any(weight._version != was for weight, was in weights)
-    )
+    changed = (weight._version != version for weight, version in weights)
+    return only_numbers and not checkpoints.transfers and any(changed)
 
 
 def _may_save(function: object) -> bool:
@@ -119,10 +106,3 @@ def _may_save(function: object) -> bool:
         name for each in functions if isinstance(each, types.FunctionType) for name in each.__code__.co_names
     )
     return any(re.search("save|dump|export|log_model|push_to_hub", name) for name in names)
-
-
-def _point_at_shipped_file(function: object, root: str) -> None:
-    """A function that came by value has the caller's `__file__`, and may look for files beside it."""
-    names = getattr(function, "__globals__", {})
-    if root and isinstance(file := names.get("__file__"), str) and os.path.isfile(root + file):
-        names["__file__"] = root + file

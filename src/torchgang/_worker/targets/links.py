@@ -1,7 +1,5 @@
 """Copy-on-write in a trial's own folder, where a link to the same path outside stands for a large file."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os
@@ -14,15 +12,10 @@ from typing import Any
 from torchgang._protocol.messages import Program
 from torchgang._worker.imports import when_imported
 
-# The arguments of these audit events that name an entry which is made, replaced or removed.
+# The argument of each of these audit events that names an entry which is made, replaced or removed.
 _ENTRIES = {
-    "os.mkdir": (0,),
-    "os.remove": (0,),
-    "os.rmdir": (0,),
-    "os.rename": (1,),
-    "os.link": (1,),
-    "os.symlink": (1,),
-    "shutil.rmtree": (0,),
+    **dict.fromkeys(("os.mkdir", "os.remove", "os.rmdir", "shutil.rmtree"), 0),
+    **dict.fromkeys(("os.rename", "os.link", "os.symlink"), 1),
 }
 _replacing = threading.local()  # what is done for that raises audit events too
 
@@ -41,8 +34,7 @@ def guard(program: Program) -> None:
         elif event in _ENTRIES:
             if event == "os.rename":  # under another name, a link would no longer be known for ours
                 _make_own(root, args[0], content=True)
-            for index in _ENTRIES[event]:
-                _make_own(root, args[index], content=None)
+            _make_own(root, args[_ENTRIES[event]], content=None)
         elif event == "sqlite3.connect":
             _make_own(root, args[0], content=True)
 

@@ -1,7 +1,5 @@
 """Giving a worker what the caller had set up. `_client/capture` is the other half."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib
@@ -17,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torchgang._serialize import values
-from torchgang._worker.context import context
+from torchgang._worker.context import context, tell_user
 from torchgang._worker.imports import when_imported
 
 
@@ -112,13 +110,17 @@ def _or_else_say(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if what and not context().rank:
+        if what:
             reason = f"{type(error).__name__}: {error}".partition("\n")[0]
-            print(
-                f"torchgang: the workers lack the effect of {what}, which raised {reason}\n",
-                end="",
-                file=sys.stderr,
-            )
+            tell_user(f"the workers lack the effect of {what}, which raised {reason}")
+
+
+def point_at_shipped_file(names: dict[str, Any], root: str) -> None:
+    """Correct the `__file__` of code that came by value, which may look for files beside it."""
+    if root and isinstance(file := names.get("__file__"), str) and os.path.isfile(root + file):
+        names["__file__"] = root + file
+        if file in linecache.cache:
+            linecache.cache[root + file] = linecache.cache[file]
 
 
 def apply(setup: Setup, root: str, remote: bool = False) -> None:
@@ -130,9 +132,7 @@ def apply(setup: Setup, root: str, remote: bool = False) -> None:
             main[name] = value
     for name, lines in setup.sources.items():
         linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
-    if root and isinstance(file := main.get("__file__"), str) and os.path.isfile(root + file):
-        main["__file__"] = root + file  # a function may look for files beside it
-        linecache.cache[root + file] = linecache.cache.get(file, (0, None, [], file))
+    point_at_shipped_file(main, root)
     for module, path, value in setup.variables:
         when_imported(module, functools.partial(_set_variable, module, path, value))
     for statement in setup.statements:
@@ -144,25 +144,25 @@ def apply(setup: Setup, root: str, remote: bool = False) -> None:
         _set_logger(logger, remote)
 
 
-def _set_variable(module: str, path: tuple[Any, ...], value: object) -> None:
+def _set_variable(module: str, path: tuple[Any, ...], value: Any) -> None:
     owner: Any = functools.reduce(getattr, path[:-1], sys.modules[module])
     if isinstance(path[-1], Key):
         owner[path[-1].key] = value
         return
-    old = getattr(owner, "__dict__", {}).get(path[-1])
+    old: Any = getattr(owner, "__dict__", {}).get(path[-1])
     setattr(owner, path[-1], value)
     if old is value or type(old) is not type(value):
         return
     if not isinstance(old, int | float | str | bytes | None):
         _replace_defaults(vars(sys.modules[module]), old, value)
     # Closures and other modules may still hold the object that the import has made.
-    if isinstance(old, list) and isinstance(value, list):
+    if isinstance(old, list):
         old[:] = value
     elif type(old) in (dict, set):
-        for change in (operator.methodcaller("clear"), operator.methodcaller("update", value)):
-            change(old)
+        old.clear()
+        old.update(value)
     elif hasattr(old, "__dict__") and not isinstance(old, type | types.FunctionType):
-        if isinstance(old, dict) and isinstance(value, dict):
+        if isinstance(old, dict):
             dict.update(old, value)
         vars(old).update(vars(value))
 
@@ -197,10 +197,8 @@ def is_unconfigured(logger: logging.Logger) -> bool:
     if logger is not logging.root:
         return not logger.level and not logger.handlers
     formats = [(type(each), getattr(each.formatter, "_fmt", None)) for each in logger.handlers]
-    return logger.level == logging.WARNING and formats in (
-        [],
-        [(logging.StreamHandler, logging.BASIC_FORMAT)],
-    )
+    implicit = [(logging.StreamHandler, logging.BASIC_FORMAT)]
+    return logger.level == logging.WARNING and formats in ([], implicit)
 
 
 def _set_logger(wanted: Logger, remote: bool) -> None:
@@ -228,7 +226,7 @@ def _handler(wanted: Handler) -> logging.Handler:
 
 
 def seed(generators: dict[str, Any]) -> None:
-    """Last of all, because an import may draw or seed."""
+    """Restore the random generators. That comes last, because an import may draw or seed."""
     if "torch" in generators:
         torch, (number, state) = importlib.import_module("torch"), generators["torch"]
         if torch.backends.cuda.is_built():

@@ -1,15 +1,13 @@
 """Running a script or a module as `python` itself would."""
 
-from __future__ import annotations
-
 import builtins
-import importlib.machinery
 import os
 import runpy
 import sys
 import types
 import zipfile
 from collections.abc import Sequence
+from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 
 from torchgang._worker import imports
 
@@ -50,16 +48,12 @@ def run(kind: str, name: str) -> None:
         run_module_as_main("__main__", alter_argv=False)
     else:
         path = os.path.join(os.getcwd(), name)
-        compiled = name.endswith(".pyc")
-        machinery = importlib.machinery
-        loader = (machinery.SourcelessFileLoader if compiled else machinery.SourceFileLoader)(
-            "__main__", path
-        )
-        code = (
-            loader.get_code("__main__")
-            if compiled
-            else compile(loader.get_data(path), path, "exec", dont_inherit=True)
-        )
+        if name.endswith(".pyc"):
+            loader: SourceFileLoader | SourcelessFileLoader = SourcelessFileLoader("__main__", path)
+            code = loader.get_code("__main__")
+        else:
+            loader = SourceFileLoader("__main__", path)
+            code = compile(loader.get_data(path), path, "exec", dont_inherit=True)
         namespace = vars(sys.modules["__main__"])
         namespace.update(__file__=path, __cached__=None, __loader__=loader)
         exec(code or "", namespace)

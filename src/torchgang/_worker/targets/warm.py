@@ -1,7 +1,5 @@
 """Making a fork of the fork server behave like a new process."""
 
-from __future__ import annotations
-
 import gc
 import importlib
 import os
@@ -70,19 +68,17 @@ def _warn_of_late_variables(at_import: dict[str, str]) -> None:
             return
         at_import[name] = os.fsdecode(value)
         if name.startswith(_READ_AT_IMPORT) and name not in _READ_LATER:
-            warnings.warn(
-                f"{name} is read when torch is imported, and this warm worker has imported it already. "
-                "Set it with Gang(env=...) or in the shell, or use warm=False "
-                "(on the command line, leave out --warm).",
-                RuntimeWarning,
-                stacklevel=3,
+            advice = (
+                "torch is imported, and this warm worker has imported it already. Set it with Gang(env=...) "
+                "or in the shell, or use warm=False (on the command line, leave out --warm)"
             )
         elif name == "CUDA_VISIBLE_DEVICES" and cuda_has_started():
-            warnings.warn(
-                f"{name} is read when CUDA starts, and this worker has started it already. "
-                "Use gpus_per_worker, or set it with Gang(env=...) or in the shell.",
-                RuntimeWarning,
-                stacklevel=3,
+            advice = (
+                "CUDA starts, and this worker has started it already. "
+                "Use gpus_per_worker, or set it with Gang(env=...) or in the shell"
             )
+        else:
+            return
+        warnings.warn(f"{name} is read when {advice}.", RuntimeWarning, stacklevel=3)
 
     os.putenv = watched_putenv

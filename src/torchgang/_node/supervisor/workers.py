@@ -1,0 +1,134 @@
+"""An attempt's workers on one node: starting them, passing on what they say, and telling how they ended."""
+
+import functools
+import os
+import signal
+import struct
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import IO
+
+from torchgang._node.supervisor.inputs import Inputs
+from torchgang._node.supervisor.launch import Preloaded, start_worker
+from torchgang._node.supervisor.memory import MemoryWatch
+from torchgang._node.supervisor.nccl import WatchdogLines
+from torchgang._node.supervisor.output import OutputReader, open_stream
+from torchgang._node.supervisor.uplink import Uplink
+from torchgang._os.processes import describe_exit
+from torchgang._os.reactor import Reactor
+from torchgang._protocol import messages
+from torchgang._protocol.link import Link, socket_pair
+from torchgang._protocol.messages import OUTPUT, STDERR, STDOUT, Chunk, Failure, Message
+
+
+@dataclass
+class Worker:
+    rank: int
+    pid: int
+    dump: IO[bytes]  # where it writes its stack on request
+    errors: OutputReader
+    channel: Link
+    failed: bool = False
+    finished: bool = False
+    responsive: bool = False
+    uses_cuda: bool = False
+    signals_sent: set[int] = field(default_factory=set)
+
+
+class Workers:
+    def __init__(
+        self,
+        reactor: Reactor,
+        order: messages.Prepare,
+        uplink: Uplink,
+        inputs: Inputs,
+        on_polled: Callable[[messages.Polled], object],
+    ) -> None:
+        self.by_rank: dict[int, Worker] = {}
+        self.alive: dict[int, Worker] = {}  # by process id
+        self.are_python = order.program.kind != "executable"  # else nothing listens on their channels
+        self.memory = MemoryWatch()
+        self._reactor, self._order, self._uplink, self._inputs = reactor, order, uplink, inputs
+        self._on_polled = on_polled
+        self._key = order.job, order.attempt
+        self._watchdog = WatchdogLines()
+        self._pulses, self._pulse_fd = os.pipe()
+        reactor.watch(self._pulses, self._read_pulses)
+
+    def start(self, plan: messages.WorkerPlan, preloaded: Preloaded | None) -> None:
+        order, inputs = self._order, self._inputs
+        names = [STDOUT] if order.terminal.merged else [STDOUT, STDERR]
+        our_ends, their_ends = zip(*(open_stream(name, order.terminal) for name in names), strict=True)
+        ours, theirs = socket_pair()
+        dump = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (lives as long as the process)
+        fds = inputs.payload.fileno(), self._pulse_fd, dump.fileno()
+        assignment = messages.Assignment(*self._key, order.program, plan, *fds, inputs.tables.path)
+        with theirs:
+            pid = start_worker(assignment, order.env, their_ends, theirs.fileno(), preloaded)
+        for name, our_end, their_end in zip(names, our_ends, their_ends, strict=True):
+            os.close(their_end)
+            deliver = functools.partial(self._relay_output, Chunk(*self._key, name, plan.rank))
+            self._uplink.outputs.append(reader := OutputReader(self._reactor, our_end, deliver, order.window))
+        channel = Link(self._reactor, ours, functools.partial(self._handle, plan.rank), lambda: None)
+        self._uplink.channels.append(channel)
+        self.by_rank[plan.rank] = self.alive[pid] = Worker(plan.rank, pid, dump, reader, channel)
+        if not preloaded:
+            channel.send(assignment)
+
+    def tell(self, rank: int, message: Message) -> None:
+        self.by_rank[rank].channel.send(message)
+
+    def tell_all(self, message: Message) -> None:
+        for worker in self.alive.values():
+            # Polls must not pile up for a worker that does not read.
+            if self.are_python and (worker.channel.flushed or not isinstance(message, messages.Poll)):
+                worker.channel.send(message)
+
+    def ended(self, pid: int, code: int, peak: int) -> None:
+        """Report for a worker that has not done so itself."""
+        worker = self.alive.pop(pid)
+        worker.channel.drain()
+        worker.channel.close()
+        if worker.failed or -code in worker.signals_sent:
+            return
+        if code:
+            kind = "signal" if code < 0 else "exit"
+            # A SIGKILL is no reaction to our signal, but one from outside that was slow to show.
+            late = bool(worker.signals_sent) and code != -signal.SIGKILL
+            failure = Failure(kind, describe_exit(code), worker.rank, exit_code=code, late=late)
+            if code == -signal.SIGABRT:
+                worker.errors.drain()  # its last lines say why
+            self._uplink.fail(self._watchdog.explain(self.memory.explain(failure, peak)))
+        elif not worker.finished:
+            worker.finished = True
+            self._uplink.send(messages.Finished(*self._key, worker.rank))
+
+    def _handle(self, rank: int, message: Message, body: bytes) -> None:
+        worker = self.by_rank[rank]
+        match message:
+            case messages.Failed(failure=failure):
+                worker.failed = True
+                self._uplink.fail(self.memory.explain(replace(failure, late=bool(worker.signals_sent))))
+            case messages.Polled():
+                self._on_polled(message)
+            case messages.UsesCuda():
+                worker.uses_cuda = True
+            case messages.Load():
+                self._inputs.checkpoints.ask(message)
+            case messages.Preemption() if worker.signals_sent:
+                pass  # the signal was ours
+            case _:
+                worker.finished |= isinstance(message, messages.Finished)
+                self._uplink.send(message, body)
+
+    def _relay_output(self, chunk: Chunk, data: bytes) -> None:
+        self._uplink.send(chunk, data, OUTPUT)
+        self._watchdog.read_output(chunk.rank, data)
+        if warning := self.memory.read_output(data):
+            self._uplink.send(messages.Remark(*self._key, f"rank {chunk.rank}: {warning}"))
+
+    def _read_pulses(self) -> None:
+        for (pid,) in struct.iter_unpack("i", os.read(self._pulses, 4096)):
+            if pid in self.alive:
+                self.alive[pid].responsive = True
