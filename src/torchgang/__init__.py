@@ -45,7 +45,8 @@ if _TYPE_CHECKING:
     from ._client.gang import Gang
     from ._client.job import Job, attach
     from ._data.shard import Shard, shard
-    from ._spec.options import State, Status, module
+    from ._spec.options import module
+    from ._spec.status import State, Status
     from ._tuning.results import Study, Trial
     from ._tuning.space import loguniform, randint, uniform
     from ._worker.checkpoints import load_checkpoint, save_checkpoint
@@ -63,8 +64,8 @@ else:
         "Context": "._worker.context",
         "Gang": "._client.gang",
         "Job": "._client.job",
-        "State": "._spec.options",
-        "Status": "._spec.options",
+        "State": "._spec.status",
+        "Status": "._spec.status",
         "context": "._worker.context",
         "load_checkpoint": "._worker.checkpoints",
         "module": "._spec.options",

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import torchgang as tg
-from torchgang._spec.options import parse_size
+from torchgang._spec.sizes import parse_size
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from torchgang._control.interface import CancelRequested, Heard
 from torchgang._control.plans import NodePlan
 from torchgang._protocol.events import Retrying, Waiting
 from torchgang._protocol.messages import Collect, Failed, Failure, Finished, Prepare, Release, Start, Stop
-from torchgang._spec.options import State
+from torchgang._spec.status import State
 
 
 def running(**options):

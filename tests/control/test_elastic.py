@@ -8,7 +8,8 @@ from torchgang._control.interface import NodeDown
 from torchgang._control.restarts import RestartPolicy
 from torchgang._protocol.events import Began, Retrying
 from torchgang._protocol.messages import Failure, StopAt
-from torchgang._spec.options import JobOptions, State
+from torchgang._spec.options import JobOptions
+from torchgang._spec.status import State
 
 
 def started(unreachable=(), **options):

@@ -10,7 +10,7 @@ from torchgang._control.interface import CancelRequested, NodeDown, NodePending,
 from torchgang._control.plans import Resources
 from torchgang._protocol.events import Waiting
 from torchgang._protocol.messages import Beacon, Collect, Prepare, Probe, Start, Stop
-from torchgang._spec.options import State
+from torchgang._spec.status import State
 
 
 def submitted(machines=None, blocked=None, python_version=None, **options):

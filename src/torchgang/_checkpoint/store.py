@@ -18,7 +18,7 @@ from typing import IO, Any
 from torchgang._checkpoint.storage import Storage, storage_at
 from torchgang._protocol.frames import pieces
 from torchgang._spec.errors import UsageError, logged
-from torchgang._spec.options import without_secrets
+from torchgang._spec.paths import without_secrets
 
 FORMAT = 2
 WHOLE, SETTING = "whole: ", "the global "  # how keys of a fingerprint begin

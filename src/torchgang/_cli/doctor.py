@@ -26,7 +26,9 @@ from torchgang._client.targets import resolve
 from torchgang._control.plans import LaunchOptions
 from torchgang._records.feed import NOTICE, Piece
 from torchgang._spec.errors import Error, PlacementError
-from torchgang._spec.options import JobOptions, State, show_size
+from torchgang._spec.options import JobOptions
+from torchgang._spec.sizes import show_size
+from torchgang._spec.status import State
 from torchgang._worker.targets import checkup
 from torchgang.engines import Engine
 

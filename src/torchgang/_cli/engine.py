@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchgang._client.config import Config, engine_fields
+from torchgang._spec.checks import suggest
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import suggest
 from torchgang.engines import Engine
 
 _SWITCHES = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}

@@ -10,8 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
+from torchgang._spec.checks import suggest
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import STOP_SIGNALS, suggest
+from torchgang._spec.options import STOP_SIGNALS
 
 _ABOUT_RUN = (
     "Run a script as a gang of processes. Options may be spelled with - or _, and torchrun's may be set as "

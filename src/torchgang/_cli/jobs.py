@@ -20,7 +20,7 @@ from torchgang._records.feed import NOTICE, Piece
 from torchgang._records.record import Record
 from torchgang._records.tails import Tails
 from torchgang._spec.errors import Error
-from torchgang._spec.options import State
+from torchgang._spec.status import State
 from torchgang._torchx import replicas
 
 _HANDLE_WITH_REPLICAS = r"[^/]+://[^/]*/[^/]+/([^/]+)(?:/([\d,]*))?"  # TorchX's HANDLE/ROLE/0,1

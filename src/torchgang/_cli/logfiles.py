@@ -15,8 +15,9 @@ from torchgang._client.display.console import Console
 from torchgang._os.files import NO_APPENDING, can_append
 from torchgang._protocol.messages import METRICS, STDERR, STDOUT
 from torchgang._records.feed import NOTICE, TRACEBACK, Piece
+from torchgang._spec.checks import refuse
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import check_path, refuse
+from torchgang._spec.paths import check_path
 
 PREFIX_VARIABLE = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"
 _BITS = {STDOUT: 1, STDERR: 2}

@@ -15,7 +15,7 @@ from torchgang._records.record import Record
 from torchgang._report import page, search
 from torchgang._report.job import JobReport
 from torchgang._spec.errors import Error, UsageError
-from torchgang._spec.options import check_path
+from torchgang._spec.paths import check_path
 from torchgang._spec.settings import home
 from torchgang._tuning.storage import exists
 

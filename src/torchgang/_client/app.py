@@ -14,8 +14,9 @@ from torchgang._client.job import Job
 from torchgang._client.request import JobRequest
 from torchgang._client.targets import resolve
 from torchgang._control.plans import LaunchOptions
+from torchgang._spec.checks import refuse, switch
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import JobOptions, refuse, switch
+from torchgang._spec.options import JobOptions
 from torchgang.engines import Engine
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from torchgang._records.feed import NOTICE, Piece
 from torchgang._records.record import HEARTBEAT, Record
 from torchgang._records.tails import Tails
 from torchgang._spec.errors import Error
-from torchgang._spec.options import State, Status
+from torchgang._spec.status import State, Status
 from torchgang.engines._registry import engine_type
 from torchgang.engines._shared.detached import SchedulerJob, Standing
 

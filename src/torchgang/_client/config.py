@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torchgang._spec.checks import suggest
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import OPTIONS, JobOptions, suggest
+from torchgang._spec.options import OPTIONS, JobOptions
 from torchgang._spec.settings import decode_typed
 from torchgang.engines import Engine
 from torchgang.engines._registry import ENGINES, engine_type, plain_name

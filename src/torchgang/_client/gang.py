@@ -16,8 +16,10 @@ from torchgang._client.job import Job
 from torchgang._client.request import Held, JobRequest
 from torchgang._client.targets import resolve
 from torchgang._control.plans import LaunchOptions
+from torchgang._spec.checks import Device
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import OPTIONS, Device, Module, State
+from torchgang._spec.options import OPTIONS, Module
+from torchgang._spec.status import State
 from torchgang.engines import Engine
 
 if TYPE_CHECKING:

@@ -14,8 +14,9 @@ from torchgang._client.display.console import Console, Display
 from torchgang._records import results, retention
 from torchgang._records.feed import Piece
 from torchgang._records.record import Record
+from torchgang._spec.checks import suggest
 from torchgang._spec.errors import Error, UsageError
-from torchgang._spec.options import Status, suggest
+from torchgang._spec.status import Status
 
 
 class JobHandle(abc.ABC):

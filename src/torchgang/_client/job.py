@@ -9,7 +9,8 @@ from typing import Any, Generic, TypeVar
 from torchgang._client.display import status_line
 from torchgang._client.handle import JobHandle
 from torchgang._protocol import measures
-from torchgang._spec.options import Device, Status, device_name
+from torchgang._spec.checks import Device, device_name
+from torchgang._spec.status import Status
 
 R_co = TypeVar("R_co", covariant=True)
 

@@ -17,7 +17,7 @@ from torchgang._records.feed import NOTICE, TRACEBACK, Feed, Piece, notice_line
 from torchgang._records.recorder import Recorder
 from torchgang._runtime.placement import Pool
 from torchgang._spec.errors import UsageError, logged
-from torchgang._spec.options import Status
+from torchgang._spec.status import Status
 from torchgang._tracking.trackers import Trackers
 
 _LONGEST_LOOK = 30.0

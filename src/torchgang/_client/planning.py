@@ -25,8 +25,10 @@ from torchgang._records.record import Record, new_id
 from torchgang._runtime.placement import JobInputs
 from torchgang._serialize.tables import Table
 from torchgang._spec.errors import UsageError, say
-from torchgang._spec.options import JobOptions, State, show_size
+from torchgang._spec.options import JobOptions
 from torchgang._spec.settings import setting, size_setting
+from torchgang._spec.sizes import show_size
+from torchgang._spec.status import State
 from torchgang._tracking import mlflow
 from torchgang._tracking.trackers import Subject, Trackers
 from torchgang._worker import inherited

@@ -8,8 +8,8 @@ from torchgang._control.interface import Effect, Send
 from torchgang._control.plans import JobPlan
 from torchgang._protocol.events import Outcome, Report
 from torchgang._protocol.messages import Collect, Failure, Stop
-from torchgang._spec.options import State
 from torchgang._spec.patterns import EVERYTHING
+from torchgang._spec.status import State
 
 
 class OutputCollection:

@@ -19,7 +19,7 @@ from torchgang._control.rendezvous import Rendezvous
 from torchgang._control.restarts import RESIZE, RestartPolicy
 from torchgang._protocol.events import Notice, Outcome, Report, Retrying, Stacks
 from torchgang._protocol.messages import Collected, Failure, Probed
-from torchgang._spec.options import State
+from torchgang._spec.status import State
 
 
 class Queued:

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 from torchgang._data import steps
 from torchgang._data.epochs import Epochs
 from torchgang._data.refusals import Guarded, Unreadable
+from torchgang._spec.checks import refuse, whole
 from torchgang._spec.errors import Error, UsageError, require
-from torchgang._spec.options import refuse, whole
 
 if TYPE_CHECKING:
     from torchgang._data.opening import OpenShard

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from torchgang._protocol.messages import Encodable, Failure, Message
 from torchgang._spec.frozen import frozen
-from torchgang._spec.options import State
+from torchgang._spec.status import State
 
 Subscriber = Callable[[Message, bytes], object]
 

@@ -24,8 +24,10 @@ from torchgang._protocol.frames import pieces
 from torchgang._protocol.messages import Program
 from torchgang._records import spare_home
 from torchgang._spec.errors import Error, UsageError
-from torchgang._spec.options import JobOptions, State, Status, without_secrets
+from torchgang._spec.options import JobOptions
+from torchgang._spec.paths import without_secrets
 from torchgang._spec.settings import home
+from torchgang._spec.status import State, Status
 from torchgang._version import __version__
 
 FORMAT = 1

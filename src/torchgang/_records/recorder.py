@@ -19,7 +19,8 @@ from torchgang._records.outputs import Outputs
 from torchgang._records.rank_log import RankLog
 from torchgang._records.record import Record
 from torchgang._spec.errors import log_error
-from torchgang._spec.options import State, Status, show_size
+from torchgang._spec.sizes import show_size
+from torchgang._spec.status import State, Status
 
 
 def add_to_history(record: Record, attempt: int, kind: str, explanation: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from torchgang._records.explain import recount
 from torchgang._records.record import Record
 from torchgang._spec.errors import Error, JobCancelled, JobFailed, PlacementError
-from torchgang._spec.options import State
+from torchgang._spec.status import State
 
 
 def raise_unless_succeeded(record: Record, load_cause: bool = True) -> None:

@@ -27,8 +27,8 @@ import cloudpickle
 from torchgang._serialize import classes, lightning, old_names, recipes, reducers, tensors
 from torchgang._serialize.unpicklable import locate
 from torchgang._spec.errors import logged
-from torchgang._spec.options import show_size
 from torchgang._spec.settings import size_setting
+from torchgang._spec.sizes import show_size
 
 MAGIC = b"torchgang value 1\n"
 _MOST_BYTES = "64GiB"

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import enum
-import math
-import numbers
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
+from typing import Any, Literal
 
+from torchgang._spec.checks import device_name, number, positive, refuse, suggest, switch, whole
 from torchgang._spec.errors import UsageError
-
-if TYPE_CHECKING:
-    import torch
-
-Device: TypeAlias = "str | torch.device"
+from torchgang._spec.paths import check_path, location
+from torchgang._spec.sizes import parse_size
 
 # Set for each worker by the controller, so never inherited and never the user's to give.
 RANK_VARIABLES = frozenset(
@@ -43,28 +38,6 @@ RANK_VARIABLES = frozenset(
 STOP_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"  # those that a command passes on to its job
 _DISRUPTIONS = 20
 BACKENDS = ("gloo", "nccl", "auto", "rpc")
-
-
-class State(str, enum.Enum):
-    """Where a job stands. More states may be added."""
-
-    PENDING = "pending"
-    RUNNING = "running"
-    SUCCEEDED = "succeeded"
-    FAILED = "failed"
-    CANCELLED = "cancelled"
-
-    def __str__(self) -> str:
-        return self.value
-
-
-@dataclass(frozen=True)
-class Status:
-    """A job's state at one moment, its attempt (from 0), and why it waits or has failed."""
-
-    state: State
-    attempt: int = 0
-    reason: str | None = None
 
 
 @dataclass(frozen=True)
@@ -139,41 +112,6 @@ class JobOptions:
         return [min(size, self.workers - first) for first in range(0, self.workers, size)]
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
-    import difflib
-
-    known = list(known)
-    close = difflib.get_close_matches(word, known, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
-
-
-def parse_size(name: str, value: object) -> int:
-    """Bytes, from a number or a text such as '4GiB'."""
-    if isinstance(value, str):
-        match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(I?))?B?\s*", value.upper())
-        if match is None:
-            refuse(name, value, "give a number of bytes, or a size such as '4GiB' or '500MB'")
-        number, letter, binary = match.groups()
-        return int(float(number) * (1024 if binary else 1000) ** " KMGT".index(letter or " "))
-    return int(_number(name, value))
-
-
-def show_size(size: float) -> str:
-    if 0 < size < 2**20:
-        return f"{size / 2**10:.3g} KiB" if size < 1000 << 10 else "1 MiB"
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
-
-
-def refuse(name: str, value: object, fix: str) -> NoReturn:
-    raise UsageError(f"{name}={value!r}: {fix}.")
-
-
-def whole(name: str, value: object, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        refuse(name, value, f"give a whole number, {least} or more")
-    return int(value)
-
-
 def _worker_range(value: object) -> dict[str, object]:
     if not isinstance(value, tuple | list):
         return {"fewest_workers": None}
@@ -182,55 +120,8 @@ def _worker_range(value: object) -> dict[str, object]:
     return {"workers": value[1], "fewest_workers": value[0] if value[0] < value[1] else None}
 
 
-def check_path(name: str, path: str) -> str:
-    """Refuses Spark's spellings of a path, which Python would take for a folder such as `dbfs:`."""
-    found = re.match(r"(?is)(dbfs|file|hdfs|s3a?|gs|abfss?|wasbs?):(/+)(.*)", path)
-    if found is None:
-        return path
-    scheme, is_url, rest = found[1].lower(), len(found[2]) > 1, found[3]
-    if scheme == "dbfs" and rest.partition("/")[0] == "Volumes":
-        meant = f"/{rest}"
-    elif is_url:
-        return path
-    else:
-        meant = {"dbfs": f"/dbfs/{rest}", "file": f"/{rest}"}.get(scheme, f"{scheme}://{rest}")
-    raise UsageError(
-        f"{name} begins with '{found[1]}:/', which Python takes for a folder of that name. "
-        f"Write {without_secrets(meant)!r}."
-    )
-
-
-def _location(name: str, value: object) -> str:
-    text = os.fsdecode(value) if isinstance(value, str | os.PathLike) else ""
-    if not text or "\0" in text:
-        raise UsageError(f"{name} is a {type(value).__name__}, or empty: give a folder or a URL.")
-    check_path(name, text)
-    return text if "://" in text else os.path.abspath(os.path.expanduser(text))
-
-
-def without_secrets(location: str, text: str | None = None) -> str:
-    """The URL, or a text about it, less its password and its query."""
-    text = location if text is None else text
-    if "://" in location:
-        for secret in re.findall(r"://[^/@:]*(:(?!\d+/).+)@", location) + re.findall(r"\?.+", location):
-            text = text.replace(secret, "")
-    return text
-
-
-def _number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
-        refuse(name, value, "give a finite number, 0 or more")
-    return float(value)
-
-
-def positive(name: str, value: object) -> float:
-    if _number(name, value) == 0:
-        refuse(name, value, "give a number above 0, or leave it out")
-    return _number(name, value)
-
-
 def _gpus(name: str, value: object) -> float:
-    amount = _number(name, value)
+    amount = number(name, value)
     if amount > 1 and not amount.is_integer():
         refuse(name, value, "give a whole number, or a fraction below 1 to share a GPU")
     return amount
@@ -242,20 +133,6 @@ def _backend(name: str, value: object) -> object:
         refuse(
             name, value, "give 'gloo', 'nccl', 'auto' or 'rpc', or None to call init_process_group yourself"
         )
-    return value
-
-
-def device_name(name: str, value: object) -> str | None:
-    """From a text or a `torch.device`."""
-    text = str(value).strip().lower()
-    if value is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", text):
-        refuse(name, value, "give 'cpu', 'cuda' or a GPU such as 'cuda:1'")
-    return None if value is None else text
-
-
-def switch(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        refuse(name, value, "give True or False")
     return value
 
 
@@ -312,7 +189,7 @@ def _trackers(name: str, value: object) -> tuple[str, ...]:
         if kind == "tensorboard" and "://" in check_path(name, where):
             raise UsageError(f"{name}: TensorBoard's events go to a folder, not to a URL. Give a path.")
         checked.append(
-            kind + colon + where if kind == "mlflow" else f"{kind}:{_location(name, where or 'runs')}"
+            kind + colon + where if kind == "mlflow" else f"{kind}:{location(name, where or 'runs')}"
         )
     return tuple(dict.fromkeys(checked))
 
@@ -326,7 +203,7 @@ _CHECKS: dict[str, Any] = {
     "backend": _backend,
     "max_restarts": lambda name, value: whole(name, value, least=0),
     "timeout": positive,
-    "grace_period": _number,
+    "grace_period": number,
     "env": _environment,
     "warm": switch,
     "code": lambda name, value: value if value is False else _paths(name, value),
@@ -334,7 +211,7 @@ _CHECKS: dict[str, Any] = {
     "fewest_workers": whole,
     "max_disruptions": lambda name, value: whole(name, value, least=0),
     "hang_timeout": positive,
-    "checkpoint_dir": _location,
+    "checkpoint_dir": location,
     "keep_checkpoints": whole,
     "force_resume": switch,
     "detach": switch,

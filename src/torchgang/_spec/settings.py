@@ -8,7 +8,8 @@ import os
 from typing import TYPE_CHECKING
 
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import check_path, parse_size
+from torchgang._spec.paths import check_path
+from torchgang._spec.sizes import parse_size
 
 if TYPE_CHECKING:
     from pathlib import Path

@@ -14,8 +14,9 @@ from torchgang._cli.parser import Parser
 from torchgang._cli.run import supervise
 from torchgang._client.handle import JobHandle
 from torchgang._records import results
+from torchgang._spec.checks import suggest
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import STOP_SIGNALS, suggest
+from torchgang._spec.options import STOP_SIGNALS
 from torchgang._torchx import config, schedulers
 from torchgang._torchx.components import BUILT_IN
 from torchgang._torchx.runner import AppDryRunInfo, Runner, get_runner

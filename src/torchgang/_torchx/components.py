@@ -17,8 +17,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torchgang._cli.parser import Parser
+from torchgang._spec.checks import suggest
 from torchgang._spec.errors import Error, UsageError
-from torchgang._spec.options import suggest
 from torchgang._torchx import config, dist, utils
 from torchgang._torchx.specs import AppDef
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torchgang._client.display.console import Console
+from torchgang._spec.checks import suggest
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import suggest
 
 
 def layout(facts: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib.metadata
 from collections.abc import Iterator, Mapping
 
+from torchgang._spec.checks import suggest
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import suggest
 from torchgang._torchx.specs import NULL_RESOURCE, GiB, Resource
 
 INSTANCE_TYPE = "node.kubernetes.io/instance-type"

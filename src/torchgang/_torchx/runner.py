@@ -21,7 +21,7 @@ from torchgang._records.feed import NOTICE
 from torchgang._records.record import Record
 from torchgang._records.tails import Tails
 from torchgang._spec.errors import UsageError, warn
-from torchgang._spec.options import State, Status
+from torchgang._spec.status import State, Status
 from torchgang._torchx import components, replicas, schedulers, translation
 from torchgang._torchx.specs import AppDef, Role, macros
 from torchgang._torchx.status import (

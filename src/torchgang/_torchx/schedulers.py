@@ -13,8 +13,8 @@ from typing import Any
 
 from torchgang._cli import engine as engines
 from torchgang._client import config
+from torchgang._spec.checks import suggest
 from torchgang._spec.errors import UsageError, warn
-from torchgang._spec.options import suggest
 from torchgang._torchx.config import items
 from torchgang._torchx.resources import INSTANCE_TYPE
 from torchgang._torchx.specs import Role

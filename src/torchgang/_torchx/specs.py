@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from string import Template
 from typing import Any
 
+from torchgang._spec.checks import suggest
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import suggest
 
 IMAGE = ""  # stands for the engine's own, from `-cfg image=...` or a config file
 MISSING = "<MISSING>"

@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from torchgang._spec.options import without_secrets
+from torchgang._spec.paths import without_secrets
 
 _MOST, _LONGEST, _DEEPEST = 200, 250, 3
 _NEVER = r"(secret|pass(word|wd|phrase)|pwd|credential)s?"

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from torchgang._os.sync import SafeEvent
 from torchgang._protocol.measures import Measure
-from torchgang._spec.options import without_secrets
+from torchgang._spec.paths import without_secrets
 from torchgang._spec.settings import setting
 
 _PATIENCE = 10.0

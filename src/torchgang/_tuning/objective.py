@@ -9,8 +9,9 @@ from typing import Any
 
 from torchgang._checkpoint.store import WHOLE
 from torchgang._client.targets import fingerprint, resolve
+from torchgang._spec.checks import refuse, suggest
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import JobOptions, refuse, suggest
+from torchgang._spec.options import JobOptions
 from torchgang._tracking import parameters
 from torchgang._tuning import edits
 from torchgang._tuning.space import Choices, Space

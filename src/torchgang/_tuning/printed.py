@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchgang._spec.options import refuse
+from torchgang._spec.checks import refuse
 
 _COLOURS = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 _DIGITS = r"\d{1,3}(?:,\d{3})+\.\d+|\d+(?:\.\d+|\.(?![a-df-z]))?|\.\d+"

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torchgang._spec.checks import Device, device_name
 from torchgang._spec.errors import Error, UsageError
-from torchgang._spec.options import Device, device_name
 from torchgang._tuning import table
 
 RUNNING, SUCCEEDED, PRUNED, FAILED, UNFINISHED = "running", "succeeded", "pruned", "failed", "unfinished"

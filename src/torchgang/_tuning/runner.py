@@ -15,7 +15,7 @@ from torchgang._client.targets.resolve import Target
 from torchgang._os.sync import SafeEvent
 from torchgang._records.feed import NOTICE, Piece
 from torchgang._spec.errors import PlacementError
-from torchgang._spec.options import State
+from torchgang._spec.status import State
 from torchgang._tuning.live_table import TrialTable
 from torchgang._tuning.slots import TrialSlot, TrialSlots
 

@@ -7,7 +7,7 @@ import hashlib
 import math
 from typing import Any
 
-from torchgang._spec.options import refuse, suggest
+from torchgang._spec.checks import refuse, suggest
 from torchgang._tuning.space import Space
 from torchgang._tuning.storage import load_optuna
 

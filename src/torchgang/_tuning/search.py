@@ -18,8 +18,9 @@ from torchgang._client.targets.resolve import Target
 from torchgang._control.plans import LaunchOptions
 from torchgang._protocol.measures import Measure
 from torchgang._records.record import Record
+from torchgang._spec.checks import positive, refuse, whole
 from torchgang._spec.errors import Error, JobFailed, UsageError, warn
-from torchgang._spec.options import JobOptions, positive, refuse, whole
+from torchgang._spec.options import JobOptions
 from torchgang._spec.settings import home
 from torchgang._tracking import parameters
 from torchgang._tracking.trackers import Subject, Trackers

@@ -19,8 +19,9 @@ from torchgang._os.files import NO_APPENDING, can_append
 from torchgang._os.lease import Entry, Lease
 from torchgang._records import spare_home
 from torchgang._records.record import new_id
+from torchgang._spec.checks import refuse, suggest
 from torchgang._spec.errors import Error, UsageError, require
-from torchgang._spec.options import check_path, refuse, suggest, without_secrets
+from torchgang._spec.paths import check_path, without_secrets
 from torchgang._spec.settings import home
 from torchgang._tuning.identity import Identity
 

@@ -23,7 +23,7 @@ from torchgang._records import lookup, results
 from torchgang._records.feed import Piece
 from torchgang._records.record import Record
 from torchgang._spec.errors import Error, JobCancelled, JobFailed
-from torchgang._spec.options import State
+from torchgang._spec.status import State
 from torchgang._tracking.trackers import Trackers
 from torchgang._tuning.printed import Printed
 from torchgang._tuning.reader import Reader

@@ -14,8 +14,8 @@ from typing import Any
 
 from torchgang._protocol.messages import CHECKPOINT, Load, Loaded, Message, Save, Saved
 from torchgang._serialize import tensors
+from torchgang._spec.checks import Device, device_name
 from torchgang._spec.errors import Error, UsageError
-from torchgang._spec.options import Device, device_name
 from torchgang._worker import carried, gpu
 from torchgang._worker.channel import BlockingLink, current
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from torchgang._os.processes import BOOT
 from torchgang._protocol.messages import Failure
 from torchgang._spec.errors import logged
-from torchgang._spec.options import show_size
+from torchgang._spec.sizes import show_size
 from torchgang._worker.patches import frameworks
 
 _OWN_CODE = (os.path.join(os.path.dirname(BOOT), "_"), "<frozen runpy>")

@@ -11,8 +11,8 @@ import torch
 
 from torchgang._data import opening
 from torchgang._data.shard import Shard
+from torchgang._spec.checks import whole
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import whole
 
 _partition: Shard | None = None
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import importlib
 
+from torchgang._spec.checks import suggest
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import suggest
 from torchgang.engines._base import Engine
 
 ENGINES = {

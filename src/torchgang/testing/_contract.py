@@ -16,8 +16,8 @@ from torchgang._client.app import App, Role, submit
 from torchgang._client.gang import Gang
 from torchgang._client.job import attach
 from torchgang._spec.errors import JobCancelled, JobFailed, PlacementError
-from torchgang._spec.options import State
 from torchgang._spec.settings import home
+from torchgang._spec.status import State
 from torchgang.engines import Engine
 from torchgang.testing import _drills
 

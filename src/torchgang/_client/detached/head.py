@@ -26,7 +26,7 @@ from torchgang._runtime import head
 from torchgang._runtime.head import JobPackage, Site
 from torchgang._runtime.placement import JobInputs, Pool
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import State
+from torchgang._spec.status import State
 from torchgang._tracking.mlflow import PREFIXES
 from torchgang._tracking.trackers import Run, Trackers
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from torchgang._protocol import measures
 from torchgang._records.record import Record
-from torchgang._spec.options import Status
+from torchgang._spec.status import Status
 
 _QUIET_TIME = 1.0  # a job that is over by then shows nothing
 _REDRAW = 0.25

@@ -15,7 +15,8 @@ from torchgang._client.targets import fingerprint
 from torchgang._control.plans import Variant
 from torchgang._protocol.messages import Program
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import JobOptions, Module, check_path
+from torchgang._spec.options import JobOptions, Module
+from torchgang._spec.paths import check_path
 from torchgang._tracking import parameters
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from typing import IO, Any
 from torchgang._data import columns, refusals
 from torchgang._data.spool import Piece, digest, spool
 from torchgang._serialize.tables import Deal, Layout
+from torchgang._spec.checks import suggest
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import suggest
 
 ROWS_AT_ONCE = 4096
 

@@ -17,7 +17,7 @@ from torchgang._data.sources.base import ROWS_AT_ONCE, Source, checked, chosen, 
 from torchgang._data.spool import Piece
 from torchgang._serialize.tables import Deal
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import check_path, without_secrets
+from torchgang._spec.paths import check_path, without_secrets
 
 _SMALL_BYTES = 1 << 30  # every rank can afford to read all of it
 _FEWEST_RUNS = 64  # for each rank

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchgang._protocol.messages import Failure
-from torchgang._spec.options import show_size
+from torchgang._spec.sizes import show_size
 
 _EVIDENCE_TIME = 4.0
 _SHARED = "/dev/shm"

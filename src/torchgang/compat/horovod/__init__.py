@@ -18,8 +18,9 @@ from torchgang._control.plans import LaunchOptions
 from torchgang._os.devices import visible_gpus
 from torchgang._protocol.messages import STDOUT
 from torchgang._records.feed import NOTICE, Piece
+from torchgang._spec.checks import refuse, whole
 from torchgang._spec.errors import PlacementError, UsageError
-from torchgang._spec.options import JobOptions, refuse, whole
+from torchgang._spec.options import JobOptions
 from torchgang._worker import channel
 from torchgang._worker.patches.horovod import stand_in
 from torchgang.compat.horovod._hosts import engine_for

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
+from torchgang._spec.checks import positive, whole
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import positive, whole
 from torchgang.compat.horovod import _collectives as collectives
 from torchgang.compat.horovod._agreement import agree, traits
 from torchgang.compat.horovod._collectives import Average, Compression

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchgang._spec.checks import refuse
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import refuse
 
 _SCOPES = ("last", "all", "avg", "last-5-avg", "last-10-avg")
 

@@ -18,8 +18,10 @@ from torchgang._client.targets import resolve
 from torchgang._client.targets.resolve import Target
 from torchgang._os.files import NO_APPENDING, can_append
 from torchgang._protocol.messages import Program
+from torchgang._spec.checks import positive, refuse, whole
 from torchgang._spec.errors import Error, JobFailed, PlacementError, UsageError
-from torchgang._spec.options import JobOptions, check_path, positive, refuse, whole
+from torchgang._spec.options import JobOptions
+from torchgang._spec.paths import check_path
 from torchgang._tuning import results
 from torchgang._tuning.live_table import TrialTable
 from torchgang._tuning.runner import TrialRunner

@@ -18,8 +18,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
+from torchgang._spec.checks import refuse
 from torchgang._spec.errors import UsageError, warn
-from torchgang._spec.options import JobOptions, refuse
+from torchgang._spec.options import JobOptions
 from torchgang._worker import checkpoints, metrics
 from torchgang._worker.context import context
 from torchgang.compat.ray_tune._analysis import number_in

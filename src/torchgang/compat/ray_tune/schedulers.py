@@ -7,8 +7,8 @@ import math as _math
 import statistics as _statistics
 from typing import Any as _Any
 
+from torchgang._spec.checks import refuse as _refuse
 from torchgang._spec.errors import UsageError as _UsageError
-from torchgang._spec.options import refuse as _refuse
 
 __all__ = ["ASHAScheduler", "AsyncHyperBandScheduler", "FIFOScheduler", "MedianStoppingRule"]
 

@@ -13,8 +13,9 @@ from torchgang._client.request import JobRequest
 from torchgang._client.targets import resolve
 from torchgang._control.plans import LaunchOptions, NodePlan
 from torchgang._data.shard import shard
+from torchgang._spec.checks import refuse, whole
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import JobOptions, refuse, whole
+from torchgang._spec.options import JobOptions
 from torchgang.compat.sparktorch import _texts, _training
 from torchgang.compat.sparktorch._model import HOME, SparkTorchModel, Stage, param
 from torchgang.engines import Spark

@@ -13,8 +13,8 @@ from pyspark.ml.param.shared import HasInputCol, HasPredictionCol
 from pyspark.ml.util import DefaultParamsReadable, DefaultParamsWritable
 from pyspark.sql import functions
 
+from torchgang._spec.checks import suggest
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import suggest
 from torchgang.compat.sparktorch import _texts
 
 HOME = "torchgang.compat.sparktorch"  # a saved stage names its class

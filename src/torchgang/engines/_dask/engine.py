@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 
 from torchgang._control.plans import NodePlan, Resources
 from torchgang._runtime.placement import Pool
+from torchgang._spec.checks import refuse
 from torchgang._spec.errors import PlacementError, UsageError, require
-from torchgang._spec.options import JobOptions, refuse
+from torchgang._spec.options import JobOptions
 from torchgang.engines._shared import packing as packing
 from torchgang.engines._shared.hosted import Call, Reservation, by_value, open_pool
 from torchgang.engines._shared.packing import Amounts

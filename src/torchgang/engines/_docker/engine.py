@@ -18,8 +18,10 @@ from torchgang._os.processes import cpu_count, describe_exit
 from torchgang._protocol.messages import Failure
 from torchgang._runtime.loop import ControlLoop
 from torchgang._runtime.placement import NodeRequest, Pool, Release
+from torchgang._spec.checks import refuse
 from torchgang._spec.errors import PlacementError
-from torchgang._spec.options import JobOptions, parse_size, refuse
+from torchgang._spec.options import JobOptions
+from torchgang._spec.sizes import parse_size
 from torchgang.engines._docker.gpus import PoolGpus
 from torchgang.engines._shared.bundle import bundle
 from torchgang.engines._shared.cleanup_guard import CleanupGuard

@@ -16,7 +16,7 @@ from torchgang._runtime.head import Site
 from torchgang._runtime.loop import ControlLoop
 from torchgang._runtime.placement import NodeRequest, Pool, Release, Timeouts
 from torchgang._spec.errors import PlacementError
-from torchgang._spec.options import State
+from torchgang._spec.status import State
 from torchgang.engines._kubernetes import trouble as trouble
 from torchgang.engines._kubernetes.api import Api, Object, Refused
 from torchgang.engines._kubernetes.objects import (

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from torchgang._control.plans import NodePlan
 from torchgang._runtime.loop import ControlLoop
 from torchgang._runtime.placement import Pool, Timeouts
+from torchgang._spec.checks import positive, refuse
 from torchgang._spec.errors import UsageError, warn
-from torchgang._spec.options import JobOptions, positive, refuse
+from torchgang._spec.options import JobOptions
 from torchgang.engines._shared.remote import RemoteEngine, requested_nodes, text_option
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from typing import Protocol
 
 from torchgang._control.plans import JobPlan
 from torchgang._runtime.head import Site
-from torchgang._spec.options import State
+from torchgang._spec.status import State
 
 
 @dataclass(frozen=True)

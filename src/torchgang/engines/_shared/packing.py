@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from torchgang._control.plans import NodePlan, Resources
-from torchgang._spec.options import JobOptions, show_size
+from torchgang._spec.options import JobOptions
+from torchgang._spec.sizes import show_size
 from torchgang.engines._shared.remote import requested_nodes
 
 Amounts = Mapping[str, float]  # by Ray's names: CPU, GPU and memory

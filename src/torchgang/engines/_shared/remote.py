@@ -11,8 +11,10 @@ from torchgang._control.gpus import gpus_needed
 from torchgang._control.plans import NodePlan, Resources
 from torchgang._protocol.startup import LINK_TIMEOUT, AgentSettings
 from torchgang._runtime.placement import Timeouts
+from torchgang._spec.checks import positive, refuse
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import JobOptions, check_path, positive, refuse
+from torchgang._spec.options import JobOptions
+from torchgang._spec.paths import check_path
 from torchgang._spec.settings import setting
 from torchgang.engines._base import Engine
 

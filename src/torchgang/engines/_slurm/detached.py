@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torchgang._runtime.head import Site
 from torchgang._runtime.placement import Pool, Timeouts
 from torchgang._spec.errors import PlacementError
-from torchgang._spec.options import State
+from torchgang._spec.status import State
 from torchgang.engines._shared.allocation import runs
 from torchgang.engines._shared.bundle import bundle
 from torchgang.engines._shared.detached import Departure, Standing

@@ -12,8 +12,9 @@ from torchgang._control.gpus import workers_served
 from torchgang._control.plans import NodePlan
 from torchgang._runtime.loop import ControlLoop
 from torchgang._runtime.placement import Pool
+from torchgang._spec.checks import refuse
 from torchgang._spec.errors import PlacementError, UsageError
-from torchgang._spec.options import JobOptions, refuse
+from torchgang._spec.options import JobOptions
 from torchgang._spec.settings import home
 from torchgang.engines._shared.remote import RemoteEngine, requested_nodes, text_option, words_option
 from torchgang.engines._slurm import commands as commands

@@ -22,7 +22,8 @@ from torchgang._protocol.messages import Failure, Started
 from torchgang._runtime import head
 from torchgang._runtime.placement import JobInputs, JobOwner, Pool
 from torchgang._spec.errors import PlacementError, UsageError
-from torchgang._spec.options import JobOptions, State
+from torchgang._spec.options import JobOptions
+from torchgang._spec.status import State
 from torchgang.engines._shared.identity import new_identity
 from torchgang.engines._spark import checkpoints
 from torchgang.engines._spark import layout as layout

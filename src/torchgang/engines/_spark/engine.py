@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchgang._control.plans import NodePlan
 from torchgang._runtime.placement import Pool
+from torchgang._spec.checks import refuse, switch
 from torchgang._spec.errors import PlacementError, UsageError, require
-from torchgang._spec.options import JobOptions, refuse, switch
+from torchgang._spec.options import JobOptions
 from torchgang.engines._base import Capabilities
 from torchgang.engines._shared.remote import RemoteEngine, text_option
 

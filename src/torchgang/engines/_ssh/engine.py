@@ -16,8 +16,9 @@ from torchgang._control.plans import NodePlan
 from torchgang._os.processes import describe_exit
 from torchgang._runtime.loop import ControlLoop
 from torchgang._runtime.placement import NodeRequest, Pool, Release
+from torchgang._spec.checks import refuse
 from torchgang._spec.errors import PlacementError, UsageError
-from torchgang._spec.options import JobOptions, refuse
+from torchgang._spec.options import JobOptions
 from torchgang.engines._shared.packing import side_by_side
 from torchgang.engines._shared.remote import RemoteEngine, python_choices, text_option
 from torchgang.engines._ssh import hosts as _hosts
