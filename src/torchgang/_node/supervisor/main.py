@@ -39,8 +39,9 @@ class Supervisor:
         self._reactor = reactor = Reactor()
         self._uplink = Uplink(reactor, fd, order, self._handle, self._orphaned)
         self._inputs = Inputs(self._uplink.send)
-        self._workers = Workers(reactor, order, self._uplink, self._inputs, self._polled)
+        self._workers = Workers(reactor, order, self._uplink, self._inputs)
         self._sampler = Sampler(reactor, self._workers, self._uplink.send)
+        self._workers.on_polled = self._sampler.answer
         self._stopper = Stopper(reactor, self._workers, order)
         self._store: StoreServer | None = None
         self._started = self._released = self._closing = self._ended = False
@@ -90,9 +91,6 @@ class Supervisor:
             case messages.Stop():
                 self._stopper.interrupted |= message.signal == INTERRUPT
                 self._stop(signal.SIGTERM if message.signal == INTERRUPT else signal.Signals[message.signal])
-
-    def _polled(self, message: messages.Polled) -> None:
-        self._sampler.answer(message)
 
     def _prepare(self, order: Prepare) -> None:
         if self._preloaded and self._preloaded.remark:

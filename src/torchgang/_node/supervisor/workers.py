@@ -37,20 +37,14 @@ class Worker:
 
 
 class Workers:
-    def __init__(
-        self,
-        reactor: Reactor,
-        order: messages.Prepare,
-        uplink: Uplink,
-        inputs: Inputs,
-        on_polled: Callable[[messages.Polled], object],
-    ) -> None:
+    on_polled: Callable[[messages.Polled], object]  # gets each one's answer to a poll
+
+    def __init__(self, reactor: Reactor, order: messages.Prepare, uplink: Uplink, inputs: Inputs) -> None:
         self.by_rank: dict[int, Worker] = {}
         self.alive: dict[int, Worker] = {}  # by process id
         self.are_python = order.program.kind != "executable"  # else nothing listens on their channels
         self.memory = MemoryWatch()
         self._reactor, self._order, self._uplink, self._inputs = reactor, order, uplink, inputs
-        self._on_polled = on_polled
         self._key = order.job, order.attempt
         self._watchdog = WatchdogLines()
         self._pulses, self._pulse_fd = os.pipe()
@@ -111,7 +105,7 @@ class Workers:
                 worker.failed = True
                 self._uplink.fail(self.memory.explain(replace(failure, late=bool(worker.signals_sent))))
             case messages.Polled():
-                self._on_polled(message)
+                self.on_polled(message)
             case messages.UsesCuda():
                 worker.uses_cuda = True
             case messages.Load():
