@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from pyspark.ml.param.shared import HasInputCol, HasPredictionCol
 from pyspark.ml.util import DefaultParamsReadable, DefaultParamsWritable
 from pyspark.sql import functions
 
+from torchgang._serialize import old_names
 from torchgang._spec.checks import suggest
 from torchgang._spec.errors import UsageError
 from torchgang.compat.sparktorch import _texts
@@ -52,7 +52,7 @@ class SparkTorchModel(Model, Stage):  # type: ignore[misc]
         self.setParams(**params)
 
     def getPytorchModel(self) -> Any:
-        return pickle.loads(_texts.model_pickle(self.getOrDefault(self.modStr)))
+        return old_names.loads(_texts.model_pickle(self.getOrDefault(self.modStr)))
 
     def _transform(self, dataset: Any) -> Any:
         name, as_vector = self.getInputCol(), self.getOrDefault(self.useVectorOut)

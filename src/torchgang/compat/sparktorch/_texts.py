@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import pickle
 import sys
 import threading
 from collections.abc import Iterable, Mapping
@@ -17,6 +16,7 @@ from typing import Any
 from pyspark import cloudpickle
 
 from torchgang._protocol.stacks import LIBRARY
+from torchgang._serialize import old_names
 from torchgang._spec.errors import UsageError
 
 _MODEL, _RECIPE = "torchgang model 1\n", "torchgang recipe 1\n"
@@ -64,7 +64,7 @@ def recipe_pickle(text: str) -> bytes:
 
 def build(recipe: bytes) -> tuple[Any, Any, Any]:
     """The model, the loss, and a call that makes the optimizer."""
-    parts = pickle.loads(recipe)
+    parts = old_names.loads(recipe)
     model, criterion = parts["model"], parts["criterion"]
     if "model_parameters" in parts:
         model, criterion = model(**parts["model_parameters"]), criterion()
