@@ -8,7 +8,7 @@ from torchgang._control.controller import Controller
 from torchgang._control.interface import Heard, NodeDown, NodeUp, Place, Send, Submitted, Tick
 from torchgang._control.plans import JobPlan, NodePlan, RolePlan
 from torchgang._protocol.events import Done
-from torchgang._protocol.manifests import Code
+from torchgang._protocol.manifests import FileTree
 from torchgang._protocol.messages import (
     Beacon,
     Collect,
@@ -50,7 +50,7 @@ def plan(name="j", inherited=None, remote=False, **given):
     )
     if remote:
         nodes = tuple(NodePlan(node.name, node.workers) for node in nodes)
-        return replace(made, nodes=nodes, remote=True, code=Code({}, [], {}))
+        return replace(made, nodes=nodes, remote=True, code=FileTree({}, [], {}))
     return made
 
 

@@ -19,7 +19,7 @@ from torchgang._client.request import JobRequest
 from torchgang._client.targets.resolve import Part
 from torchgang._control.plans import JobPlan, NodePlan, RolePlan
 from torchgang._protocol.frames import MAX_MESSAGE
-from torchgang._protocol.manifests import Code, pack
+from torchgang._protocol.manifests import FileTree, pack
 from torchgang._protocol.messages import Program, Terminal
 from torchgang._records.record import Record, new_id
 from torchgang._runtime.placement import JobInputs
@@ -172,7 +172,7 @@ def _own_copy(file: IO[bytes]) -> IO[bytes]:
     return open(os.dup(file.fileno()), "rb")
 
 
-def _check_size(roles: Sequence[RolePlan], copies: int, code: Code | None) -> None:
+def _check_size(roles: Sequence[RolePlan], copies: int, code: FileTree | None) -> None:
     """Each travels in one frame, and a node's workers have their arguments in one together."""
     for role in roles:
         _check_for_exec("`env`", {name: f"{name}={value}" for name, value in role.options.env.items()})
@@ -225,7 +225,7 @@ def _within(nodes: Sequence[NodePlan], held: Sequence[NodePlan]) -> tuple[NodePl
 
 def _pack(
     programs: list[Program], request: JobRequest, inputs: JobInputs
-) -> tuple[list[Program], Code | None, dict[str, str]]:
+) -> tuple[list[Program], FileTree | None, dict[str, str]]:
     """The programs as a node runs them, the files that travel, and why others do not."""
     from torchgang._client.code import credentials, ownpath, snapshot
 

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from torchgang._protocol.manifests import Code
+from torchgang._protocol.manifests import FileTree
 from torchgang._protocol.messages import Program, Terminal
 from torchgang._spec.frozen import frozen
 from torchgang._spec.options import STOP_SIGNALS, JobOptions
@@ -104,7 +104,7 @@ class JobPlan:
     inherited: Mapping[str, str] = field(default_factory=dict, repr=False)
     terminal: Terminal = field(default_factory=Terminal)
     remote: bool = False
-    code: Code | None = None
+    code: FileTree | None = None
     manifest: str = field(default="", repr=False)  # the same, packed
     most_unasked_bytes: int | None = None  # of new files that come back although `outputs` does not name them
     python_version: str | None = None  # what nodes must have, because the payload holds bytecode

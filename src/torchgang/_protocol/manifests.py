@@ -16,7 +16,7 @@ class File:
 
 
 @frozen
-class Code:
+class FileTree:
     """The files that travel, by their absolute paths on the caller's machine."""
 
     files: dict[str, File]
@@ -24,11 +24,11 @@ class Code:
     links: dict[str, str]
 
 
-def pack(code: Code) -> str:
+def pack(code: FileTree) -> str:
     files = {path: [*vars(file).values()] for path, file in code.files.items()}
     return base64.b64encode(zlib.compress(json.dumps([files, code.folders, code.links]).encode())).decode()
 
 
-def unpack(manifest: str) -> Code:
+def unpack(manifest: str) -> FileTree:
     files, folders, links = json.loads(zlib.decompress(base64.b64decode(manifest)))
-    return Code({path: File(*facts) for path, facts in files.items()}, folders, links)
+    return FileTree({path: File(*facts) for path, facts in files.items()}, folders, links)

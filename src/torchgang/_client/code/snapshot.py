@@ -13,7 +13,7 @@ from typing import IO
 
 from torchgang._client.code import credentials, ownpath
 from torchgang._client.code.ignores import Rules, is_shared, repository_of, unwanted
-from torchgang._protocol.manifests import Code, File
+from torchgang._protocol.manifests import File, FileTree
 from torchgang._protocol.messages import Program
 from torchgang._records.hints import why_left_out
 from torchgang._spec.errors import UsageError
@@ -32,7 +32,7 @@ class _TooMuch(Exception):
 @dataclass(frozen=True)
 class Snapshot:
     programs: list[Program]  # with only the user's own entries on its path
-    code: Code
+    code: FileTree
     contents: IO[bytes]
     places: dict[str, tuple[int, int]]
     left_out: dict[str, str]  # with the reason
@@ -240,7 +240,7 @@ class _Picker:
                 f"The largest are {largest}. {fix}, or raise TORCHGANG_MAX_CODE."
             )
 
-    def read(self) -> tuple[Code, IO[bytes], dict[str, tuple[int, int]]]:
+    def read(self) -> tuple[FileTree, IO[bytes], dict[str, tuple[int, int]]]:
         contents = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the job's inputs)
         files: dict[str, File] = {}
         places: dict[str, tuple[int, int]] = {}
@@ -263,7 +263,7 @@ class _Picker:
         contents.flush()
         self.withheld = [path for path in self.withheld if not self._is_named(path)]
         links = {path: target for path, target in self._links.items() if path not in self._folders}
-        return Code(files, sorted(self._folders), links), contents, places
+        return FileTree(files, sorted(self._folders), links), contents, places
 
 
 def _is_extension(path: str) -> bool:

@@ -19,13 +19,13 @@ from dataclasses import replace
 
 from torchgang._node.agent.cache import Cache
 from torchgang._protocol.frames import MAX_BODY, Frame
-from torchgang._protocol.manifests import Code
+from torchgang._protocol.manifests import FileTree
 from torchgang._protocol.messages import Collect, Collected, Output, Program
 from torchgang._spec.patterns import is_asked_for
 
 
 class Workspace:
-    def __init__(self, scratch: str, job: str, code: Code, cwd: str) -> None:
+    def __init__(self, scratch: str, job: str, code: FileTree, cwd: str) -> None:
         self.root, self._lock = _claim(scratch, job)
         self.hurried = False  # send no more files
         self._code = code
