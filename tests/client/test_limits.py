@@ -119,6 +119,7 @@ def test_the_job_of_a_killed_caller_ends_when_it_was_last_heard_of(tmp_path, mon
 def test_jobs_and_searches_share_one_refuge_from_a_home_that_takes_no_files(write, monkeypatch):
     monkeypatch.setenv("TORCHGANG_HOME", str(write("file", "") / "home"))
     monkeypatch.setattr(tempfile, "tempdir", os.getcwd())
+    monkeypatch.setattr("torchgang._records.spare_home._folder", None)
     with pytest.warns(RuntimeWarning, match=f"so they go to {os.getcwd()}/torchgang-"):
         study = tg.Gang(1).tune(lambda x: x, {"x": [2, 1]}, minimize="x", sampler="grid", show="nothing")
     (refuge,) = Path().glob("torchgang-*")

@@ -11,6 +11,7 @@ from pathlib import Path
 from torchgang._cli.parser import Parser
 from torchgang._client.attached_job import AttachedJob
 from torchgang._records import lookup
+from torchgang._records.facts import StudyFacts
 from torchgang._records.record import Record
 from torchgang._report import page, search
 from torchgang._report.job import JobReport
@@ -61,12 +62,12 @@ def _of_records(wanted: str) -> tuple[str, page.Markup]:
     return record.id, _of_job(record)
 
 
-def _study_of_trials(wanted: str) -> dict[str, str] | None:
+def _study_of_trials(wanted: str) -> StudyFacts | None:
     """A search with a storage of its own is known by its trials' records."""
     for record in lookup.newest_first()[0]:
         if record.facts.get("search") == wanted:
             if (study := record.facts.get("study")) and exists(study["storage"]):
-                return dict(study)
+                return study
             raise UsageError(f"Search {wanted} is in a database, or has been moved. Give its `storage`.")
     return None
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from torchgang._client.display.console import Display
 from torchgang._client.handle import JobHandle
 from torchgang._records import requests
+from torchgang._records.facts import failure_of_the_job
 from torchgang._records.feed import NOTICE, Piece
 from torchgang._records.record import HEARTBEAT, Record
 from torchgang._records.tails import Tails
@@ -120,7 +121,8 @@ class AttachedJob(JobHandle):
 
     def _cluster(self) -> SchedulerJob:
         if self._outpost is None:
-            place = self.record.place or {}
+            place = self.record.place
+            assert place is not None
             self._outpost = engine_type(place["engine"]).scheduler_job(place)
         return self._outpost
 
@@ -163,7 +165,7 @@ class AttachedJob(JobHandle):
 
     def _copy(self) -> bool | None:
         """Whether the head's record could be copied. None where it is this one."""
-        if not (self.record.place or {}).get("own_record"):
+        if not (place := self.record.place) or not place.get("own_record"):
             return None
         from torchgang._client.detached.mirror import Mirror
 
@@ -200,13 +202,6 @@ class AttachedJob(JobHandle):
         """For a job whose own process could not."""
         assert standing.ending is not None
         lead = "the job could not start" if standing.kind == "placement" else "the job has not finished"
-        failure = {"kind": standing.kind, "rank": None, "host": None, "exit_code": None}
-        self.record.update(
-            state=standing.ending.value,
-            reason=None,
-            ended=when or time.time(),
-            failure={**failure, "text": f"{lead}: {standing.reason}"}
-            if standing.ending is State.FAILED
-            else None,
-        )
+        failure = failure_of_the_job(standing.kind, f"{lead}: {standing.reason}")
+        self.record.end(standing.ending, failure if standing.ending is State.FAILED else None, when)
         shutil.rmtree(self.record.spool, ignore_errors=True)

@@ -142,16 +142,14 @@ def prepare(request: JobRequest, undo: contextlib.ExitStack) -> Prepared:
 def _create_record(
     request: JobRequest, plan: JobPlan, program: Program, undo: contextlib.ExitStack
 ) -> Record:
-    record = Record.create(program, plan.options, type(request.engine).__name__.lower(), plan.id)
-    undo.callback(shutil.rmtree, record.folder, ignore_errors=True)
-    undo.callback(record.unlock)
-    facts = dict(request.facts)
+    facts = request.facts.copy()
     if plan.is_app:
         facts["roles"] = [
             {"name": role.name, "workers": role.options.workers, "daemon": role.daemon} for role in plan.roles
         ]
-    if facts:
-        record.update(**facts)
+    record = Record.create(program, plan.options, type(request.engine).__name__.lower(), plan.id, facts)
+    undo.callback(shutil.rmtree, record.folder, ignore_errors=True)
+    undo.callback(record.unlock)
     return record
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,7 @@ from torchgang._client.targets.resolve import Target
 from torchgang._control.plans import LaunchOptions, NodePlan
 from torchgang._protocol.events import Subscriber
 from torchgang._protocol.messages import Terminal
+from torchgang._records.facts import Facts
 from torchgang._runtime.placement import Pool
 from torchgang._spec.options import JobOptions
 from torchgang.engines import Engine
@@ -43,7 +44,7 @@ class JobRequest:
     delivers_outputs: bool = True  # False: they stay in the record
     # The record, and who else hears of the job
     job_id: str | None = None
-    facts: Mapping[str, object] = field(default_factory=dict)
+    facts: Facts = field(default_factory=lambda: Facts())
     display: Display | None = None
     terminal: Terminal | None = None
     subscribers: Sequence[Subscriber] = ()

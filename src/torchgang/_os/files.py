@@ -1,13 +1,18 @@
-"""Writing the files of a record."""
-
-from __future__ import annotations
+"""Writing files so that readers never find half of one, and waiting out a file system's passing errors."""
 
 import contextlib
 import errno
 import os
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
 
 NO_APPENDING = "files there cannot be appended to, as on a Databricks Volume"
+_PASSING = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT)
+_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0)
 _appendable: set[Path] = set()
 
 
@@ -34,19 +39,47 @@ def can_append(folder: Path) -> bool:
     return True
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    """A reader finds the old content or all of the new."""
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+def retried(action: Callable[[], T]) -> T:
+    """Return what `action` does, trying for two seconds past the errors that NFS gives for a moment."""
+    for pause in _PAUSES:
+        try:
+            return action()
+        except OSError as error:
+            if error.errno not in _PASSING:
+                raise
+        time.sleep(pause)
+    return action()
+
+
+def size_so_far(path: Path) -> int:
+    """Return where to go on with a file that another process may have begun."""
     try:
-        write_at(draft, 0, data)
-        draft.replace(path)
+        return retried(path.stat).st_size
     except OSError:
-        draft.unlink(missing_ok=True)
+        return 0
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Give a name for a draft, which takes the place of `path` unless the block raises."""
+    draft = Path(path).with_name(f".draft-{os.urandom(6).hex()}")
+    try:
+        yield draft
+        draft.replace(path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            draft.unlink()
         raise
 
 
+def write_whole(path: Path, data: bytes) -> None:
+    """Write a file so that a reader finds the old content or all of the new."""
+    with replacing(path) as draft:
+        write_at(draft, 0, data)
+
+
 def write_at(path: Path, offset: int, data: bytes, truncate: bool = False) -> None:
-    """Opens the file each time, so that a large gang needs no descriptors."""
+    """Write into a file, which is opened each time, so that a large gang needs no descriptors."""
     try:
         fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
     except FileNotFoundError:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import functools
-import json
 import os
 import shutil
 import socket
@@ -16,13 +15,24 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, cast
 
 from torchgang._os import locks
-from torchgang._os.files import write_at, write_whole
+from torchgang._os.files import retried, write_at, write_whole
 from torchgang._protocol.frames import pieces
 from torchgang._protocol.messages import Program
 from torchgang._records import spare_home
+from torchgang._records.facts import (
+    FORMAT,
+    Facts,
+    FailureFacts,
+    OptionFacts,
+    PlaceFacts,
+    decode,
+    decode_place,
+    encode,
+    with_defaults,
+)
 from torchgang._spec.errors import Error, UsageError
 from torchgang._spec.options import JobOptions
 from torchgang._spec.paths import without_secrets
@@ -30,7 +40,9 @@ from torchgang._spec.settings import home
 from torchgang._spec.status import State, Status
 from torchgang._version import __version__
 
-FORMAT = 1
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 HEARTBEAT = 60.0  # whoever runs a job renews the date of its folder so often
 _SILENCE = 3600.0  # long, because it compares two machines' clocks
 _SPARE, _SPARE_SIZE = ".spare", 16 << 10  # room for the last job.json
@@ -41,29 +53,44 @@ def new_id() -> str:
 
 
 class Record:
-    def __init__(self, folder: Path, facts: dict[str, Any], lock: int | None = None) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, facts: Facts, lock: int | None = None) -> None:
+        self.folder, self.id = folder, folder.name
         self.facts = facts
         self.lock = lock
-        self._writing = threading.RLock()
+        self.damaged: list[str] = []  # the keys of job.json that had to be left out
         self.in_memory: dict[Path, IO[bytes]] = {}  # results for which the disk had no room
+        self._writing = threading.RLock()
+        self._is_saved = True
+
+        self.logs, self.results = folder / "logs", folder / "results"
+        self.checkpoints = folder / "checkpoints"
+        self.notices = self.logs / "notices.log"
+        self.metrics, self.timeline = self.logs / "metrics.jsonl", self.logs / "timeline.jsonl"
+        self.replaced = self.logs / "replaced"  # the user's files that outputs have taken the place of
+        # What a detached job needs to start. It may hold secrets, so it is no part of the record.
+        self.spool = folder.parent.parent / "spool" / self.id
 
     @classmethod
-    def create(cls, program: Program, options: JobOptions, engine: str, name: str | None = None) -> Record:
+    def create(
+        cls, program: Program, options: JobOptions, engine: str, name: str = "", more: Facts | None = None
+    ) -> Record:
         name = name or new_id()
         location = options.checkpoint_dir and without_secrets(options.checkpoint_dir)
         # Neither arguments nor the values of variables: they may be secrets.
-        facts = {
-            "format": FORMAT,
-            "torchgang": __version__,
-            "id": name,
-            "target": {"kind": program.kind, "name": program.name},
-            "engine": engine,
-            "options": {**vars(options), "env": sorted(options.env), "checkpoint_dir": location},
-            "created": time.time(),
-            "host": socket.gethostname(),
-        }
-        facts.update(state=State.PENDING.value, attempt=0, reason=None, ended=None, failure=None)
+        shown = {**vars(options), "env": sorted(options.env), "checkpoint_dir": location}
+        facts = Facts(
+            format=FORMAT,
+            torchgang=__version__,
+            id=name,
+            target={"kind": program.kind, "name": program.name},
+            engine=engine,
+            options=cast(OptionFacts, shown),
+            created=time.time(),
+            host=socket.gethostname(),
+            state=State.PENDING,
+            attempt=0,
+        )
+        facts = with_defaults(facts | (more or Facts()))
         try:
             return cls._begin(spare_home.checked_home() / "jobs" / name, facts)
         except OSError as error:
@@ -78,12 +105,12 @@ class Record:
         return cls(folder, facts)  # no disk has room, so only this process knows of the job
 
     @classmethod
-    def _begin(cls, folder: Path, facts: dict[str, Any]) -> Record:
-        folder.mkdir(mode=0o700, parents=True)
-        record = cls(folder, facts, locks.lock_folder(folder))
+    def _begin(cls, folder: Path, facts: Facts) -> Record:
+        retried(lambda: folder.mkdir(mode=0o700, parents=True))
+        record = cls(folder, facts, retried(lambda: locks.lock_folder(folder)))
         try:
-            write_at(folder / _SPARE, 0, b" " * _SPARE_SIZE)
-            write_whole(folder / "job.json", _encoded(facts))
+            retried(lambda: write_at(folder / _SPARE, 0, b" " * _SPARE_SIZE))
+            retried(record._save)
         except OSError:
             record.unlock()
             shutil.rmtree(folder, ignore_errors=True)
@@ -93,99 +120,65 @@ class Record:
     @classmethod
     def open(cls, folder: Path) -> Record:
         try:
-            facts = json.loads((folder / "job.json").read_bytes())
-            version = facts["format"]
-        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+            facts, damaged = decode(retried((folder / "job.json").read_bytes), folder)
+        except OSError as error:
             raise Error(f"The job record in {folder} cannot be read: {error}") from error
-        if version != FORMAT:
-            raise Error(f"The job record in {folder} has format {version}. Upgrade torchgang to open it.")
         record = cls(folder, facts)
-        try:
-            _ = (
-                record.status,
-                record.workers(),
-                record.roles,
-                round(facts["created"]),
-                facts["target"]["name"],
-                round(facts.get("ended") or 0) + facts["attempt"] + record.workers(),
-                facts["options"].get("detach"),
-            )
-        except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
-            raise Error(f"The job record in {folder} is damaged: {error!r}") from error
+        record.damaged = damaged
         return record
 
     @property
-    def id(self) -> str:
-        return self.folder.name
-
-    @property
     def ended(self) -> bool:
-        return self.facts.get("ended") is not None
+        return self.facts["ended"] is not None
 
     @property
     def status(self) -> Status:
-        failure = self.facts.get("failure")
-        reason = failure["text"].partition("\n")[0] if failure else self.facts.get("reason")
-        return Status(State(self.facts["state"]), self.facts["attempt"], reason)
+        failure = self.facts["failure"]
+        reason = failure["text"].partition("\n")[0] if failure else self.facts["reason"]
+        return Status(self.facts["state"], self.facts["attempt"], reason)
 
     def workers(self, attempt: int | None = None) -> int:
-        """By default, of the latest attempt that has begun."""
-        sizes: dict[str, int] = self.facts.get("sizes") or {"": self.facts["options"]["workers"]}
+        """Return the size of an attempt: by default, of the latest that has begun."""
+        sizes = self.facts["sizes"] or {"": self.facts["options"]["workers"]}
         return sizes.get(str(attempt)) or [*sizes.values()][-1]
 
     @functools.cached_property
     def roles(self) -> dict[str, range]:
         """The ranks of each role of an app."""
         ranks, first = {}, 0
-        for role in self.facts.get("roles") or ():
+        for role in self.facts["roles"]:
             ranks[role["name"]] = range(first, first := first + role["workers"])
         return ranks
 
     def role_of(self, rank: int | None) -> str | None:
-        """None unless the job is an app."""
+        """Return a rank's role, or None unless the job is an app."""
         return next((role for role, ranks in self.roles.items() if rank in ranks), None)
 
     def name_of(self, rank: int | None) -> str:
-        """As in "trainer-0". Empty unless the job is an app."""
+        """Return a name such as "trainer-0". It is empty unless the job is an app."""
         role = self.role_of(rank)
         return "" if role is None else f"{role}-{self.roles[role].index(rank or 0)}"
 
+    def label(self, rank: int) -> str:
+        """Return what a rank is called before its lines."""
+        return self.name_of(rank) or f"rank {rank}"
+
     @property
-    def place(self) -> dict[str, Any] | None:
+    def place(self) -> PlaceFacts | None:
         """Where a scheduler has the job. The caller writes it, so it is apart from what the head writes."""
-        with contextlib.suppress(OSError, ValueError):
-            return dict(json.loads((self.folder / "place.json").read_bytes()))
-        return None
+        path = self.folder / "place.json"
+        try:
+            return decode_place(retried(path.read_bytes), path)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise Error(f"{path} cannot be read: {error.strerror}.") from None
 
-    def set_place(self, place: dict[str, Any]) -> None:
-        write_whole(self.folder / "place.json", json.dumps(place).encode())
+    def set_place(self, place: PlaceFacts) -> None:
+        retried(lambda: write_whole(self.folder / "place.json", encode(place)))
         if place.get("own_record"):
-            (self.folder / _SPARE).unlink(missing_ok=True)
-
-    @property
-    def spool(self) -> Path:
-        """What a detached job needs to start. It may hold secrets, so it is no part of the record."""
-        return self.folder.parent.parent / "spool" / self.id
-
-    @property
-    def notices(self) -> Path:
-        return self.logs / "notices.log"
-
-    @property
-    def logs(self) -> Path:
-        return self.folder / "logs"
-
-    @property
-    def metrics(self) -> Path:
-        return self.logs / "metrics.jsonl"
-
-    @property
-    def timeline(self) -> Path:
-        return self.logs / "timeline.jsonl"
-
-    @property
-    def results(self) -> Path:
-        return self.folder / "results"
+            with contextlib.suppress(OSError):
+                (self.folder / _SPARE).unlink()
 
     def log(self, attempt: int, rank: int) -> Path:
         return self.logs / f"attempt-{attempt}" / f"rank-{rank}.log"
@@ -195,10 +188,6 @@ class Record:
 
     def result(self, rank: int) -> Path:
         return self.results / f"rank-{rank}.value"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.folder / "checkpoints"
 
     def outputs(self, node: int) -> Path:
         return self.folder / (f"outputs-node-{node}" if node else "outputs")
@@ -210,48 +199,66 @@ class Record:
             or any(path.is_file() for path in self.folder.glob("outputs*/**/*"))
         )
 
-    def update(self, **facts: Any) -> None:
-        with self._writing, contextlib.suppress(OSError):
-            self.facts.update(facts)
-            if self._was_deleted():
-                self._reclaim()
-            try:
-                write_whole(self.folder / "job.json", _encoded(self.facts))
-            except OSError:
-                if not self.ended:
-                    raise
-                self._end_in_spare()
-            if self.ended:
-                (self.folder / _SPARE).unlink()
+    def update(self, **changes: Unpack[Facts]) -> None:
+        """Change job.json. If the disk refuses, `keep_alive` tries again."""
+        with self._writing:
+            self.facts.update(changes)
+            self._is_saved = False
+            with contextlib.suppress(OSError):
+                if self.ended:
+                    self._save_end()
+                else:
+                    self._save()
+
+    def end(self, state: State, failure: FailureFacts | None, when: float | None = None) -> None:
+        self.update(state=state, reason=None, ended=when or time.time(), failure=failure)
+
+    def add_to_history(self, attempt: int, kind: str, explanation: str) -> None:
+        """Note how an attempt has ended that another will follow. The next update saves it."""
+        self.facts["history"].append((attempt, explanation.partition("\n")[0]))
+        self.facts["endings"].append(kind)
 
     def keep_alive(self) -> None:
-        """Logs bring back the folder of a deleted record, but neither its mode nor its lock."""
+        """Make up for a failed write, and for a deletion: logs bring back the folder, but not its lock."""
         with self._writing:
-            if self.folder.exists() and self._was_deleted():
+            if os.path.exists(self.folder) and (not self._is_saved or self._has_lost_lock()):
                 self.update()
 
-    def _was_deleted(self) -> bool:
-        if self.lock is None:
-            return False
-        return not self.folder.exists() or not os.path.samestat(os.fstat(self.lock), self.folder.stat())
+    def _save(self) -> None:
+        if self._has_lost_lock():
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.folder.chmod(0o700)
+            if (lock := locks.lock_folder(self.folder, wait=False)) is not None:
+                self.unlock()
+                self.lock = lock
+        write_whole(self.folder / "job.json", encode(self.facts))
+        self._is_saved = True
 
-    def _reclaim(self) -> None:
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.folder.chmod(0o700)
-        self.unlock()
-        self.lock = locks.lock_folder(self.folder)
+    def _has_lost_lock(self) -> bool:
+        try:
+            return self.lock is not None and not os.path.samestat(os.fstat(self.lock), self.folder.stat())
+        except OSError:
+            return True
+
+    def _save_end(self) -> None:
+        try:
+            retried(self._save)
+        except OSError:
+            self._end_in_spare()
+        (self.folder / _SPARE).unlink()
 
     def _end_in_spare(self) -> None:
-        """A full disk still has the blocks that were set aside."""
+        """Write job.json into the blocks that were set aside, which a full disk still has."""
         facts = self.facts
-        if len(_encoded(facts)) > _SPARE_SIZE:
-            failure = facts["failure"] and {**facts["failure"], "text": facts["failure"]["text"][:1000]}
-            facts = {**facts, "failure": failure, "history": [], "outputs": [], "unsaved": {}}
-        write_at(self.folder / _SPARE, 0, _encoded(facts), truncate=True)
+        if len(encode(facts)) > _SPARE_SIZE:
+            facts = facts | Facts(history=[], outputs=[], unsaved={})
+            if failure := facts["failure"]:
+                facts["failure"] = {**failure, "text": failure["text"][:1000]}
+        write_at(self.folder / _SPARE, 0, encode(facts), truncate=True)
         (self.folder / _SPARE).replace(self.folder / "job.json")
 
     def move_to_memory(self, path: Path, size: int) -> None:
-        """The first bytes of a file that can grow no more."""
+        """Move the first `size` bytes of a file that can grow no more into `in_memory`."""
         with contextlib.suppress(OSError):
             memory = tempfile.TemporaryFile(dir="/dev/shm")  # noqa: SIM115 (lives as long as the record)
             if size:
@@ -271,7 +278,7 @@ class Record:
         """Whether its caller still runs the job. The lock goes with a caller that is killed."""
         if self.place is not None:
             return not self.ended
-        fd = os.open(self.folder, os.O_RDONLY)
+        fd = retried(lambda: os.open(self.folder, os.O_RDONLY))
         try:
             fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -280,19 +287,15 @@ class Record:
             return not self.ended and self.silence() < _SILENCE  # a file system without such locks
         finally:
             os.close(fd)
-        elsewhere = self.facts.get("host") not in (None, socket.gethostname())
+        elsewhere = self.facts["host"] not in (None, socket.gethostname())
         return elsewhere and not self.ended and self.silence() < _SILENCE
 
     def silence(self) -> float:
-        return time.time() - self.folder.stat().st_mtime
+        return time.time() - retried(self.folder.stat).st_mtime
 
     def last_sign_of_life(self) -> float:
         times = [self.facts["created"]]
         for path in (self.folder, *self.logs.glob("*"), self.log(self.facts["attempt"], 0)):
             with contextlib.suppress(OSError):
                 times.append(path.stat().st_mtime)
-        return float(max(times))
-
-
-def _encoded(facts: dict[str, Any]) -> bytes:
-    return json.dumps(facts).encode() + b"\n"
+        return max(times)

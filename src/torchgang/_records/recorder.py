@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import shutil
-import time
 from pathlib import Path
 
 from torchgang._control.plans import JobPlan
@@ -14,6 +13,7 @@ from torchgang._os.files import write_at
 from torchgang._protocol import messages as m
 from torchgang._protocol.events import Began, Done, Notice, Outcome, Report, Retrying, Subscriber, Waiting
 from torchgang._records.explain import explain
+from torchgang._records.facts import Facts, FailureFacts, failure_of_the_job
 from torchgang._records.feed import TRACEBACK, notice_line
 from torchgang._records.outputs import Outputs
 from torchgang._records.rank_log import RankLog
@@ -21,12 +21,6 @@ from torchgang._records.record import Record
 from torchgang._spec.errors import log_error
 from torchgang._spec.sizes import show_size
 from torchgang._spec.status import State, Status
-
-
-def add_to_history(record: Record, attempt: int, kind: str, explanation: str) -> None:
-    """For an attempt that another will follow."""
-    record.facts["history"] = [*record.facts.get("history", ()), [attempt, explanation.partition("\n")[0]]]
-    record.facts["endings"] = [*record.facts.get("endings", ()), kind]
 
 
 class Recorder:
@@ -56,8 +50,7 @@ class Recorder:
                 self._set(Status(State.PENDING, self.record.facts["attempt"], event.reason))
                 self._tell(event.reason)
             case Began():
-                sizes = self.record.facts.get("sizes", {})
-                self.record.facts["sizes"] = {**sizes, str(event.attempt): event.workers}
+                self.record.update(sizes={**self.record.facts["sizes"], str(event.attempt): event.workers})
             case m.Started():
                 self._set(Status(State.RUNNING, event.attempt))
                 for rank in event.ranks:
@@ -92,7 +85,7 @@ class Recorder:
 
     def _retry(self, failed: Outcome, plan: str) -> None:
         text, kind = self._close_attempt(failed), failed.reports[0].failure.kind
-        add_to_history(self.record, failed.attempt, kind, text)
+        self.record.add_to_history(failed.attempt, kind, text)
         if kind != RESIZE:
             self._tell(text)
         self._tell(plan)
@@ -107,8 +100,7 @@ class Recorder:
         except Exception as error:  # the job must end all the same
             log_error("conclude a record")
             text = f"the job has {outcome.state}, but its record could not be completed: {error}"
-            failure = {"kind": "internal", "rank": None, "host": None, "exit_code": None, "text": text}
-            self.record.update(state=State.FAILED.value, reason=None, ended=time.time(), failure=failure)
+            self.record.end(State.FAILED, failure_of_the_job("internal", text))
         finally:
             self.record.unlock()
 
@@ -120,27 +112,22 @@ class Recorder:
             self._tell(notice)
         if outcome.state is State.FAILED:
             root = outcome.reports[0]
-            failure = {
-                "kind": root.failure.kind,
-                "rank": root.failure.rank,
-                "role": self._role_of(root.failure.rank),
-                "host": root.host,
-                "exit_code": root.failure.exit_code,
-                "summary": root.failure.summary,
-                "text": self._close_attempt(outcome),
-            }
+            failure = FailureFacts(
+                kind=root.failure.kind,
+                rank=root.failure.rank,
+                role=self._role_of(root.failure.rank),
+                host=root.host,
+                exit_code=root.failure.exit_code,
+                summary=root.failure.summary,
+                text=self._close_attempt(outcome),
+            )
         if outcome.state is not State.SUCCEEDED:
             shutil.rmtree(self.record.results, ignore_errors=True)
         self._close_logs()
         results = {rank: self.record.result(rank) for rank in range(self.plan.launch.returning)}
         folder = self.record.folder
-        self.record.update(
-            history=self.record.facts.get("history", []),
-            state=outcome.state.value,
+        self.record.facts |= Facts(
             attempt=outcome.attempt,
-            reason=None,
-            ended=time.time(),
-            failure=failure,
             returning=self.plan.launch.returning,
             returned=[rank for rank, path in results.items() if path in self._sizes],
             unsaved={
@@ -153,10 +140,11 @@ class Recorder:
                 for path in self.outputs.paths
             ],
         )
+        self.record.end(outcome.state, failure)
 
     def _set(self, status: Status) -> None:
         if status != self.record.status:
-            self.record.update(state=status.state.value, attempt=status.attempt, reason=status.reason)
+            self.record.update(state=status.state, attempt=status.attempt, reason=status.reason)
 
     def _role_of(self, rank: int | None) -> str | None:
         if not self.plan.is_app:

@@ -16,7 +16,7 @@ def raise_unless_succeeded(record: Record, load_cause: bool = True) -> None:
     status, failure = record.status, record.facts["failure"]
     if status.state is State.CANCELLED:
         raise JobCancelled(f"Job {record.id} was cancelled.")
-    if status.state is State.SUCCEEDED:
+    if status.state is State.SUCCEEDED or failure is None:
         return
     if failure["kind"] == "placement":
         raise PlacementError(failure["text"])
@@ -27,7 +27,7 @@ def raise_unless_succeeded(record: Record, load_cause: bool = True) -> None:
     )
     resumable = kept and "trial" not in record.facts
     resume = f"To resume, run it again with checkpoint_dir={str(kept)!r}.\n" if resumable else ""
-    parts = [failure["text"], recount(record.facts.get("history", ())), f"{resume}Log: {log}"]
+    parts = [failure["text"], recount(record.facts["history"]), f"{resume}Log: {log}"]
     error = JobFailed(
         "\n\n".join(filter(None, parts)),
         kind=failure["kind"],
@@ -49,10 +49,10 @@ def value(record: Record, rank: int, map_location: str | None = None) -> Any:
     cause: Exception | None = None
     if kept := record.in_memory.get(path):
         path = Path(f"/proc/self/fd/{kept.fileno()}")
-    if not kept and (unsaved := facts.get("unsaved", {}).get(str(rank))):
+    if not kept and (unsaved := facts["unsaved"].get(str(rank))):
         problem = f"could not be saved in {path.parent}: {unsaved}. Free some space, or set TORCHGANG_HOME"
     elif not path.exists():
-        if rank in facts.get("returned", ()) or 0 < facts.get("returning", 0) <= rank:
+        if rank in facts["returned"] or 0 < facts["returning"] <= rank:
             raise Error(
                 f"The result of rank {rank} is not in {path.parent}. `submit` keeps results, `run` none."
             )

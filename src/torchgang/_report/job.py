@@ -28,7 +28,7 @@ class JobReport:
     def __init__(self, record: Record) -> None:
         self._record, self._start = record, record.facts["created"]
         self._attempts = history.read(record.timeline)
-        self._failure = record.facts.get("failure") or {}
+        self._failure = record.facts["failure"]
         self._awaited: dict[int, float] = collections.defaultdict(float)
         for rank, life in (item for lives in self._attempts.values() for item in lives.items()):
             self._awaited[rank] += life.samples[-1].awaited if life.samples else 0
@@ -37,7 +37,7 @@ class JobReport:
         )
         self._ranks = max([record.workers(), *(rank + 1 for rank in self._awaited)])
         notable = [
-            *([] if self._failure.get("rank") is None else [self._failure["rank"]]),
+            *([] if not self._failure or self._failure["rank"] is None else [self._failure["rank"]]),
             *self._slowest[:4],
         ]
         self._shown = sorted(

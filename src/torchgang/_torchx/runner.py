@@ -21,7 +21,7 @@ from torchgang._records.feed import NOTICE
 from torchgang._records.record import Record
 from torchgang._records.tails import Tails
 from torchgang._spec.errors import UsageError, warn
-from torchgang._spec.status import State, Status
+from torchgang._spec.status import Status
 from torchgang._torchx import components, replicas, schedulers, translation
 from torchgang._torchx.specs import AppDef, Role, macros
 from torchgang._torchx.status import (
@@ -246,16 +246,16 @@ def _state(status: Status) -> AppState:
 
 def _status(job: JobHandle) -> AppStatus:
     now, facts = job.status(), job.record.facts
-    failure = facts["failure"] if now.state is State.FAILED else {}
-    status = AppStatus(_state(now), now.attempt, failure.get("text") or now.reason or "")
+    failure = facts["failure"]
+    status = AppStatus(_state(now), now.attempt, failure["text"] if failure else now.reason or "")
     if failure:
-        details = {"timestamp": int(facts["ended"]), "py_callstack": failure["text"]}
+        details = {"timestamp": int(facts["ended"] or 0), "py_callstack": failure["text"]}
         message = {"message": now.reason, "errorCode": failure["exit_code"], "extraInfo": details}
         status.structured_error_msg = json.dumps({"message": message})
-    culprit = None if failure.get("rank") is None else replicas.members(facts)[failure["rank"]]
+    culprit = None if not failure or failure["rank"] is None else replicas.members(facts)[failure["rank"]]
 
     def of_replica(role: str, number: int) -> ReplicaStatus:
-        if (role, number) == culprit:
+        if failure and (role, number) == culprit:
             return ReplicaStatus(
                 number, status.state, role, failure["host"] or "", status.structured_error_msg
             )

@@ -22,6 +22,7 @@ from torchgang._client.request import JobRequest
 from torchgang._client.targets import resolve
 from torchgang._control.plans import LaunchOptions, Torchrun, Variant
 from torchgang._protocol.messages import Program
+from torchgang._records.facts import Facts
 from torchgang._records.record import new_id
 from torchgang._spec.errors import UsageError, warn
 from torchgang._spec.options import RANK_VARIABLES, JobOptions
@@ -206,7 +207,7 @@ def _folder(workspace: str) -> str:
     return path
 
 
-def _facts(app: AppDef, size: int) -> dict[str, Any]:
+def _facts(app: AppDef, size: int) -> Facts:
     """For the record. `size` is the number of ranks in a replica."""
     roles = [{"name": role.name, "image": role.image, "replicas": role.num_replicas} for role in app.roles]
     return {"torchx": {"name": app.name, "roles": roles, "size": size}}

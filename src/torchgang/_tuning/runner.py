@@ -119,7 +119,7 @@ class TrialRunner:
             options = replace(
                 self._lanes.options, checkpoint_dir=entry.checkpoint_dir, max_disruptions=budget
             )
-            facts = {**self.request.facts, "trial": entry.number}
+            facts = self.request.facts | {"trial": entry.number}
             request = replace(self.request, options=options, target=entry.target, facts=facts)
             lane.busy = True
             self._runs.append(_Run(entry, lane, self._lanes.launch(lane, request)))

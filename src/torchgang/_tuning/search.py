@@ -17,6 +17,7 @@ from torchgang._client.request import Held, JobRequest
 from torchgang._client.targets.resolve import Target
 from torchgang._control.plans import LaunchOptions
 from torchgang._protocol.measures import Measure
+from torchgang._records.facts import Facts
 from torchgang._records.record import Record
 from torchgang._spec.checks import positive, refuse, whole
 from torchgang._spec.errors import Error, JobFailed, UsageError, warn
@@ -136,7 +137,7 @@ def run(engine: Engine, options: JobOptions, held: Held | None, request: Request
         if not engine.remote and plan.remaining():
             never = [store.folder, home(), options.checkpoint_dir or home()]
             plan.project = Project(objective.program, never, options.outputs or ())
-        facts = {"search": store.id, "study": store.whereabouts()}
+        facts = Facts(search=store.id, study=store.whereabouts())
         launch = LaunchOptions(1, local_rank_flag=request.local_rank_flag)
         conductor = TrialRunner(
             JobRequest(engine, options, Target(objective.program), launch, held=held, facts=facts),

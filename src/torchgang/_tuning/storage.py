@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 from torchgang._os.files import NO_APPENDING, can_append
 from torchgang._os.lease import Entry, Lease
 from torchgang._records import spare_home
+from torchgang._records.facts import StudyFacts
 from torchgang._records.record import new_id
 from torchgang._spec.checks import refuse, suggest
 from torchgang._spec.errors import Error, UsageError, require
@@ -166,7 +167,7 @@ class Store:
                 raise UsageError(f"{self.shown} has no study named {self._name!r}. {hint}".rstrip())
             return self._optuna.load_study(study_name=self._name, storage=self.backend)
 
-    def whereabouts(self) -> dict[str, str] | None:
+    def whereabouts(self) -> StudyFacts | None:
         """For a trial's record. None for a server, whose URL may hold a secret."""
         if not isinstance(self.given, str) or "://" in self.given:
             return None

@@ -9,11 +9,13 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import cast
 
 from torchgang._client.detached.head import Handover
 from torchgang._client.planning import Prepared
 from torchgang._os import locks
 from torchgang._os.processes import command, describe_exit
+from torchgang._records.facts import PlaceFacts
 from torchgang._records.record import Record
 from torchgang._runtime import head
 from torchgang._runtime.head import Site
@@ -47,7 +49,7 @@ def send_off(engine: Engine, prepared: Prepared) -> None:
         if engine.submits_head:
             place = engine.submit_head(Departure(plan, record.spool, stream, say))
             kept = place.pop("kept").replace("RECORD", str(record.folder))
-            record.set_place(place)
+            record.set_place(cast(PlaceFacts, place))
             record.unlock()
         else:
             _start_here(record, stream(_Here(engine)))

@@ -12,7 +12,6 @@ import tempfile
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from torchgang._client.owned_job import OwnedJob
 from torchgang._control.plans import JobPlan
@@ -20,8 +19,9 @@ from torchgang._control.restarts import DISRUPTIONS
 from torchgang._protocol.events import Began, Done, Outcome, Retrying, Waiting, failed
 from torchgang._protocol.messages import Failure, Message
 from torchgang._records import requests
+from torchgang._records.facts import Facts
 from torchgang._records.record import Record
-from torchgang._records.recorder import Recorder, add_to_history
+from torchgang._records.recorder import Recorder
 from torchgang._runtime import head
 from torchgang._runtime.head import JobPackage, Site
 from torchgang._runtime.placement import JobInputs, Pool
@@ -39,7 +39,7 @@ class Handover:
     """What the head needs to keep the job's record."""
 
     folder: str  # the record's, for the caller
-    facts: dict[str, Any]
+    facts: Facts
     left_out: dict[str, str]
     working_inode: int  # of the caller's working folder
     runs: list[Run]
@@ -75,7 +75,7 @@ class _HeadsJob(OwnedJob):
 def run(package: JobPackage, inputs: JobInputs, record: Record) -> bool:
     """Run until the job has ended, or the scheduler has taken it away. Return whether a signal came."""
     plan, site, handover = _resumed(package.plan, record), package.site, package.for_owner
-    record.update(state=State.PENDING.value, attempt=plan.first_attempt, host=socket.gethostname())
+    record.update(state=State.PENDING, attempt=plan.first_attempt, host=socket.gethostname())
     pool, delivers = site.open(), site.shares_files and _sees_working_folder(plan, handover)
     job = _HeadsJob(Recorder(plan, record, handover.left_out, delivers), pool, site)
     os.environ.update({name: plan.inherited[name] for name in plan.inherited if name.startswith(PREFIXES)})
@@ -96,7 +96,7 @@ def run(package: JobPackage, inputs: JobInputs, record: Record) -> bool:
     freed = pool.retire()
     while not job.take_output()[1]:  # the record has it all
         if job.signals and site.may_return and job.between_attempts:
-            record.update(state=State.PENDING.value)
+            record.update(state=State.PENDING)
             job.trackers.close(None)
             break
         job.wait_for_output(0.5)
@@ -109,14 +109,14 @@ def run(package: JobPackage, inputs: JobInputs, record: Record) -> bool:
 def _resumed(plan: JobPlan, record: Record) -> JobPlan:
     """An earlier head may have run some attempts."""
     attempt = record.facts["attempt"]
-    if str(attempt) in record.facts.get("sizes", ()):  # it had no time to say how that one ended
-        add_to_history(record, attempt, "node_lost", _LOST)
+    if str(attempt) in record.facts["sizes"]:  # it had no time to say how that one ended
+        record.add_to_history(attempt, "node_lost", _LOST)
         shutil.rmtree(record.results, ignore_errors=True)
         attempt += 1
     options, age = plan.options, max(0.0, time.time() - record.facts["created"])
     options = replace(options, timeout=options.timeout and max(1.0, round(options.timeout - age)))
     return replace(
-        plan, options=options, first_attempt=attempt, earlier_endings=tuple(record.facts.get("endings", ()))
+        plan, options=options, first_attempt=attempt, earlier_endings=tuple(record.facts["endings"])
     )
 
 
