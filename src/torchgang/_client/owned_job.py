@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from torchgang._client.display.console import Display
 from torchgang._client.handle import JobHandle
 from torchgang._os.sync import Notifier
-from torchgang._protocol import measures
 from torchgang._protocol import messages as m
 from torchgang._protocol.events import Done, Notice, Outcome, Retrying, Stacks, Subscriber, Waiting
 from torchgang._records.feed import NOTICE, TRACEBACK, Feed, Piece, notice_line
@@ -42,7 +41,7 @@ class OwnedJob(JobHandle):
         self.outcome: Outcome | None = None
         self.machines_freed: threading.Event | None = None  # if its pool ends with it
         self._recorder, self._pool, self._process = recorder, pool, os.getpid()
-        self._subscribers = [self._track, self._queue_for_display, self._note, *subscribers]
+        self._subscribers: list[Subscriber] = [trackers, self._queue_for_display, self._note, *subscribers]
         self._status = self.record.status
         self._stacks: tuple[int, str | None] = 0, None  # how many answers there were, and the latest
         self._feed = Feed(self.plan.most_log_bytes)
@@ -139,12 +138,6 @@ class OwnedJob(JobHandle):
 
     def has_stored_files(self, node: int) -> bool:
         return self._recorder.outputs.has_stored(node)
-
-    def _track(self, event: m.Message, body: bytes) -> None:
-        if isinstance(event, m.Chunk) and event.stream == m.METRICS:
-            self.trackers.log(measures.parse(body))
-        elif isinstance(event, Done):
-            self.trackers.close(self.record.status.state.value, self.record.status.reason or "")
 
     def _queue_for_display(self, event: m.Message, body: bytes) -> None:
         if isinstance(event, Notice):

@@ -30,7 +30,8 @@ from torchgang._spec.settings import setting, size_setting
 from torchgang._spec.sizes import show_size
 from torchgang._spec.status import State
 from torchgang._tracking import mlflow
-from torchgang._tracking.trackers import Subject, Trackers
+from torchgang._tracking.base import Subject
+from torchgang._tracking.trackers import Trackers
 from torchgang._worker import inherited
 from torchgang.engines import Engine
 
@@ -130,7 +131,8 @@ def prepare(request: JobRequest, undo: contextlib.ExitStack) -> Prepared:
     record = _create_record(request, plan, program, undo)
     if not options.checkpoint_dir:
         inputs.checkpoints = Checkpoints(replace(policy, location=str(record.checkpoints)))
-    trackers = Trackers.begin(options.log_to or (), Subject(program.name, record.id, target.params))
+    trackers = Trackers(status=lambda: record.status)
+    trackers.begin(options.log_to or (), Subject(program.name, record.id, target.params))
     undo.callback(trackers.close, State.FAILED.value, "the job could not start")
     own_variables = [name for part in parts for name in part.options.env]
     tracking = {**mlflow.callers_settings(own_variables), **target.variables, **trackers.variables}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
@@ -12,6 +11,7 @@ from torchgang._spec.checks import device_name, number, positive, refuse, sugges
 from torchgang._spec.errors import UsageError
 from torchgang._spec.paths import check_path, location
 from torchgang._spec.sizes import parse_size
+from torchgang._spec.trackers import check_trackers
 
 # Set for each worker by the controller, so never inherited and never the user's to give.
 RANK_VARIABLES = frozenset(
@@ -173,27 +173,6 @@ def _outputs(name: str, value: object) -> tuple[str, ...]:
     return tuple(map(os.path.normpath, patterns))
 
 
-def _trackers(name: str, value: object) -> tuple[str, ...]:
-    entries = [value] if isinstance(value, str) else value
-    if not isinstance(entries, list | tuple) or not all(
-        isinstance(entry, str) and re.fullmatch(r"(?i)(mlflow|tensorboard)(:[^\0]+)?", entry)
-        for entry in entries
-    ):
-        refuse(
-            name, value, "give 'mlflow', 'mlflow:EXPERIMENT', 'tensorboard', 'tensorboard:FOLDER' or a list"
-        )
-    checked = []
-    for entry in entries:
-        kind, colon, where = entry.partition(":")
-        kind = kind.lower()
-        if kind == "tensorboard" and "://" in check_path(name, where):
-            raise UsageError(f"{name}: TensorBoard's events go to a folder, not to a URL. Give a path.")
-        checked.append(
-            kind + colon + where if kind == "mlflow" else f"{kind}:{location(name, where or 'runs')}"
-        )
-    return tuple(dict.fromkeys(checked))
-
-
 _CHECKS: dict[str, Any] = {
     "workers": whole,
     "workers_per_node": whole,
@@ -215,7 +194,7 @@ _CHECKS: dict[str, Any] = {
     "keep_checkpoints": whole,
     "force_resume": switch,
     "detach": switch,
-    "log_to": _trackers,
+    "log_to": check_trackers,
     "map_location": device_name,
 }
 OPTIONS = tuple(name for name in _CHECKS if name != "fewest_workers")

@@ -11,14 +11,12 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torchgang._spec.errors import require
-from torchgang._tracking.trackers import Subject, tracker_timeout
+from torchgang._protocol.measures import Measure
+from torchgang._spec.errors import logged, require
+from torchgang._tracking.base import Subject, tracker_timeout
 from torchgang._worker.patches.mlflow_runs import LENT_RUN
-
-if TYPE_CHECKING:
-    from torchgang._protocol.measures import Measure
 
 PREFIXES = ("MLFLOW_", "DATABRICKS_")  # of the variables that say where runs go
 _DATABRICKS = [f"DATABRICKS_{name}" for name in ("HOST", "TOKEN", "CLIENT_ID", "CLIENT_SECRET", "INSECURE")]
@@ -32,15 +30,15 @@ _borrowed: set[str] = set()
 def callers_settings(own: Iterable[str] = ()) -> dict[str, str]:
     """What makes a worker's `mlflow` calls go where the caller's go. `own` names the job's own variables."""
     if _only_mlflow_knows():
-        with contextlib.suppress(Exception):  # not installed, or broken: a job need not use it
+        with logged("import MLflow"):  # a job need not use it
             importlib.import_module("mlflow")
     found = {name: value for name, value in os.environ.items() if name.startswith("MLFLOW_")}
-    with contextlib.suppress(Exception):  # not imported, or only halfway
-        mlflow = sys.modules["mlflow"]
-        if (run := mlflow.active_run()) or mlflow.is_tracking_uri_set():
-            found["MLFLOW_TRACKING_URI"] = mlflow.get_tracking_uri()
-        if run:
-            found["MLFLOW_RUN_ID"] = found[LENT_RUN] = run.info.run_id
+    if mlflow := sys.modules.get("mlflow"):
+        with logged("ask MLflow for its run"):  # it may be imported only halfway
+            if (run := mlflow.active_run()) or mlflow.is_tracking_uri_set():
+                found["MLFLOW_TRACKING_URI"] = mlflow.get_tracking_uri()
+            if run:
+                found["MLFLOW_RUN_ID"] = found[LENT_RUN] = run.info.run_id
     if (uri := found.get("MLFLOW_TRACKING_URI", "")).startswith("databricks"):
         found.update(_databricks_login(uri))
         chosen = _EXPERIMENT & {*found, *own}  # MLflow refuses a name and an id that differ
@@ -65,9 +63,10 @@ def login_renewer(given: Mapping[str, str]) -> Callable[[], Mapping[str, str]] |
 
 
 def _callers_uri() -> str:
-    with contextlib.suppress(Exception):  # not imported, or only halfway
-        if (mlflow := sys.modules["mlflow"]).is_tracking_uri_set():
-            return str(mlflow.get_tracking_uri())
+    if mlflow := sys.modules.get("mlflow"):
+        with logged("ask MLflow for its server"):
+            if mlflow.is_tracking_uri_set():
+                return str(mlflow.get_tracking_uri())
     return os.environ.get("MLFLOW_TRACKING_URI", "")
 
 
@@ -85,7 +84,7 @@ def _only_mlflow_knows() -> bool:
 
 def _databricks_login(uri: str) -> dict[str, str]:
     found = {name: os.environ[name] for name in _DATABRICKS if name in os.environ}
-    with contextlib.suppress(Exception):  # MLflow is absent, or has no credentials either
+    with contextlib.suppress(Exception):  # absent, or without a login. Not logged: it may quote a token
         found.update(sys.modules["mlflow.utils.databricks_utils"].get_databricks_env_vars(uri))
     return found
 
@@ -95,7 +94,7 @@ def _notebooks_experiment() -> str | None:
     found: list[str] = []
 
     def ask() -> None:
-        with contextlib.suppress(Exception):  # a tracker that is down fails nothing
+        with contextlib.suppress(Exception):  # it may be down. Not logged: it may quote a login
             found.append(sys.modules["mlflow.tracking.fluent"]._get_experiment_id())
 
     thread = threading.Thread(target=ask, name="torchgang-tracker", daemon=True)
@@ -114,15 +113,15 @@ class MlflowRun:
     owned: bool = True  # False: the caller's active run, which the caller ends
 
     @classmethod
-    def of_the_caller(cls, subject: Subject, experiment: str) -> MlflowRun:
+    def begin(cls, subject: Subject, where: str) -> MlflowRun:
         """An active run is the first job's own, as with MLflow's autologging. Later jobs nest in it."""
         mlflow = require("mlflow", "log_to='mlflow'", "mlflow")
-        active, run = mlflow.active_run(), cls(mlflow.get_tracking_uri(), subject, experiment)
+        active, run = mlflow.active_run(), cls(mlflow.get_tracking_uri(), subject, where)
         known = active.info.run_id if active else os.environ.get("MLFLOW_RUN_ID")
-        if known and not experiment:
-            run.parent, run.id, run.owned = (
-                (known, None, True) if known in _borrowed else (None, known, False)
-            )
+        if known in _borrowed and not where:
+            run.parent = known
+        elif known and not where:
+            run.id, run.owned = known, False
             _borrowed.add(known)
         return run
 
@@ -142,7 +141,7 @@ class MlflowRun:
         client = self._client()
         if self.id is None:
             tags = {"mlflow.parentRunId": self.parent} if self.parent else {}
-            with contextlib.suppress(Exception):  # the user, the source and the notebook
+            with logged("tag a run with its user, source and notebook"):
                 tags = importlib.import_module("mlflow.tracking.context.registry").resolve_tags(tags)
             self.id = client.create_run(
                 self._experiment_id(client), tags=tags, run_name=self.subject.name

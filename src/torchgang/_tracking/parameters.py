@@ -1,14 +1,12 @@
 """The arguments that are worth a tracker's while: plain values that do not look like secrets."""
 
-from __future__ import annotations
-
-import contextlib
 import enum
 import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from torchgang._spec.errors import logged
 from torchgang._spec.paths import without_secrets
 
 _MOST, _LONGEST, _DEEPEST = 200, 250, 3
@@ -21,7 +19,7 @@ _NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
 
 def of_call(arguments: Mapping[str, object]) -> dict[str, object]:
     found: dict[str, object] = {}
-    with contextlib.suppress(Exception):  # these are the user's objects
+    with logged("list the parameters of a call"):  # these are the user's objects
         found.update(itertools.islice(_flattened(arguments, "", 0), _MOST))
     return found
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from torchgang._protocol.measures import Measure
 from torchgang._spec.errors import require
-from torchgang._tracking.trackers import Subject
+from torchgang._tracking.base import Subject
 
 
 @dataclass
@@ -27,8 +27,10 @@ class TensorBoardRun:
     _next_part_at: float = 0.0
     _held: bytes = field(default=b"", repr=False)
 
-    def __post_init__(self) -> None:
+    @classmethod
+    def begin(cls, subject: Subject, where: str) -> TensorBoardRun:
         require("tensorboard.summary.writer.record_writer", "log_to='tensorboard'", "tensorboard")
+        return cls(os.path.join(where, subject.id), subject)
 
     @property
     def place(self) -> str:
@@ -70,13 +72,13 @@ class TensorBoardRun:
         end.session_end_info.status = {"succeeded": 1, "failed": 2}.get(state, 0)
         end.session_end_info.end_time_secs = time.time()
         # The page reads it as Markdown, where an indented line stays text.
-        text = "\n\n".join([state, *("    " + line for line in cause.splitlines()[:1])])
+        text = f"{state}\n\n    {cause.splitlines()[0]}" if cause else state
         tensor = {"dtype": "DT_STRING", "string_val": [text.encode(errors="replace")], "tensor_shape": {}}
         outcome = {"tag": "outcome", "tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
         self._add(_encoded([_hparams("session_end_info", end), _event([outcome])]), last=True)
 
     def _add(self, data: bytes, last: bool = False) -> None:
-        """Where appending fails, events go to further files, which TensorBoard reads in order of name."""
+        """Append events or, where that fails, write further files, which are read in order of name."""
         path = os.path.join(self.folder, self.file)
         if not self._parts:
             with contextlib.suppress(OSError):

@@ -4,129 +4,101 @@ from __future__ import annotations
 
 import atexit
 import collections
+import importlib
 import os
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Sequence
 
 from torchgang._os.sync import SafeEvent
-from torchgang._protocol.measures import Measure
+from torchgang._protocol import measures
+from torchgang._protocol.events import Done
+from torchgang._protocol.messages import METRICS, Chunk, Message
+from torchgang._spec.errors import say
 from torchgang._spec.paths import without_secrets
-from torchgang._spec.settings import setting
+from torchgang._spec.status import Status
+from torchgang._spec.trackers import TRACKERS
+from torchgang._tracking.base import Subject, TrackerRun, tracker_timeout
 
-_PATIENCE = 10.0
 _PAUSE = 1.0  # between two requests
 _MOST_WAITING, _MOST_AT_ONCE = 200_000, 500  # reports
 
 Tell = Callable[[str], object]
-_open: set[_Scribe] = set()
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A job, a search or a trial."""
-
-    name: str
-    id: str
-    params: Mapping[str, object] = field(default_factory=dict)
-
-
-class Run(Protocol):
-    """It can be pickled, for the head of a detached job."""
-
-    @property
-    def place(self) -> str: ...
-
-    def open(self) -> None:
-        """Does nothing more if it is open."""
-
-    def variables(self) -> dict[str, str]:
-        """For the workers."""
-
-    def child(self, subject: Subject) -> Run: ...
-    def log(self, measures: Sequence[Measure]) -> None: ...
-    def close(self, state: str, cause: str) -> None: ...
-
-
-def tracker_timeout() -> float:
-    return setting("TORCHGANG_TRACKER_TIMEOUT", _PATIENCE)
-
-
-def _say(text: str) -> None:
-    print(f"torchgang: {text}", file=sys.stderr, flush=True)
+_open: set[_RunWriter] = set()
 
 
 class Trackers:
-    def __init__(self, runs: Iterable[Run] = (), tell: Tell = _say) -> None:
-        """Waits for the runs to open, but not for long."""
-        self._tell = tell
-        self._scribes = [_Scribe(run) for run in runs]
+    """Subwriters to a job's events. A search, which is no job, calls `log` and `close` itself."""
+
+    def __init__(self, tell: Tell = say, status: Callable[[], Status] | None = None) -> None:
+        """`status` is that of the job's record, whose reason is the first line of its failure."""
+        self._tell, self._status = tell, status
+        self._writers: list[_RunWriter] = []
         self._children: list[Trackers] = []
-        for scribe in self._scribes:
-            if not scribe.wait(scribe.opened):
-                tell(f"{scribe.trouble()}. The job goes on without it")
 
-    @classmethod
-    def begin(cls, log_to: Sequence[str], subject: Subject, tell: Tell = _say) -> Trackers:
-        runs: list[Run] = []
+    def __call__(self, event: Message, body: bytes) -> None:
+        if self._writers and isinstance(event, Chunk) and event.stream == METRICS:
+            self.log(list(measures.parse(body)))
+        elif self._status and isinstance(event, Done):
+            status = self._status()
+            self.close(status.state.value, status.reason or "")
+
+    def begin(self, log_to: Sequence[str], subject: Subject) -> None:
+        runs = []
         for kind, _, where in (entry.partition(":") for entry in log_to):
-            if kind == "mlflow":
-                from torchgang._tracking.mlflow import MlflowRun
+            module, _, name = TRACKERS[kind].run_class.partition(":")
+            runs.append(getattr(importlib.import_module(module), name).begin(subject, where))
+        self.open(runs)
 
-                runs.append(MlflowRun.of_the_caller(subject, where))
-            else:
-                from torchgang._tracking.tensorboard import TensorBoardRun
-
-                runs.append(TensorBoardRun(os.path.join(where, subject.id), subject))
-        return cls(runs, tell)
+    def open(self, runs: Iterable[TrackerRun]) -> None:
+        """Wait for the runs to open, but not for long."""
+        self._writers = [_RunWriter(run) for run in runs]
+        for writer in self._writers:
+            if not writer.wait(writer.opened):
+                self._tell(f"{writer.trouble()}. The job goes on without it")
 
     def child(self, subject: Subject) -> Trackers:
-        """A tracker that has let one child wait is not asked for more, until it has answered."""
-        self._children = [each for each in self._children if not all(s.ended.is_set() for s in each._scribes)]
-        stuck = {s.run.place for each in self._children for s in each._scribes if not s.opened.is_set()}
-        self._children.append(
-            Trackers((run.child(subject) for run in self.runs if run.place not in stuck), self._tell)
-        )
-        return self._children[-1]
+        """Open nested runs. A tracker that has let one child wait gets no more, until it has answered."""
+        self._children = [each for each in self._children if not all(w.ended.is_set() for w in each._writers)]
+        stuck = {w.run.place for each in self._children for w in each._writers if not w.opened.is_set()}
+        self._children.append(child := Trackers(self._tell))
+        child.open(run.child(subject) for run in self.runs if run.place not in stuck)
+        return child
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[TrackerRun]:
         """Those that are open."""
-        return [scribe.run for scribe in self._scribes if scribe.opened.is_set()]
+        return [writer.run for writer in self._writers if writer.opened.is_set()]
 
     @property
     def variables(self) -> dict[str, str]:
         return {name: value for run in self.runs for name, value in run.variables().items()}
 
-    def log(self, measures: Iterable[Measure]) -> None:
-        for measure in measures if self._scribes else ():
-            for scribe in self._scribes:
-                scribe.waiting.append(measure)
+    def log(self, reports: Sequence[measures.Measure]) -> None:
+        for writer in self._writers:
+            writer.waiting.extend(reports)
 
     def close(self, state: str | None, cause: str = "") -> None:
-        """With no state, the runs stay open for another process."""
+        """End the runs, with the cause's first line. With no state, they stay open for another process."""
         for child in self._children:
             child.close("unfinished")
-        for scribe in self._scribes:
-            scribe.close(state, cause)
+        for writer in self._writers:
+            writer.close(state, cause.partition("\n")[0])
 
     def wait(self) -> None:
-        """After `close`: until all is written, or a tracker has made no progress for a while."""
-        scribes = [scribe for each in (*self._children, self) for scribe in each._scribes if scribe in _open]
-        _finish(scribes, self._tell)
+        """After `close`, wait until all is written, or a tracker has made no progress for a while."""
+        writers = [writer for each in (*self._children, self) for writer in each._writers if writer in _open]
+        _finish(writers, self._tell)
 
 
-class _Scribe:
-    def __init__(self, run: Run) -> None:
+class _RunWriter:
+    def __init__(self, run: TrackerRun) -> None:
         self.run = run
-        self.waiting: collections.deque[Measure] = collections.deque(maxlen=_MOST_WAITING)
+        self.waiting: collections.deque[measures.Measure] = collections.deque(maxlen=_MOST_WAITING)
         self.opened, self.ended, self._closing = SafeEvent(), SafeEvent(), threading.Event()
         self._outcome: tuple[str | None, str] = None, ""
         self._error: Exception | None = None
-        self._patience = tracker_timeout()
+        self._timeout = tracker_timeout()
         self._moved_at = time.monotonic()
         self._changed = threading.Condition()
         _open.add(self)
@@ -141,12 +113,12 @@ class _Scribe:
     def wait(self, goal: threading.Event) -> bool:
         with self._changed:
             while not goal.is_set() and not self._error:
-                if not self._changed.wait(self._moved_at + self._patience - time.monotonic()):
+                if not self._changed.wait(self._moved_at + self._timeout - time.monotonic()):
                     break
         return goal.is_set()
 
     def trouble(self) -> str:
-        reason = f"no answer within {self._patience:g} s"
+        reason = f"no answer within {self._timeout:g} s"
         if self._error:
             reason = " ".join(str(self._error).split())[:300].rstrip(".") or type(self._error).__name__
         return without_secrets(self.run.place, f"{self.run.place} cannot be written to ({reason})")
@@ -167,8 +139,8 @@ class _Scribe:
             if closing:
                 return True
 
-    def _keep_trying(self, action: Callable[[], Any], done: threading.Event | None = None) -> bool:
-        """Until once after the job has ended."""
+    def _keep_trying(self, action: Callable[[], object], done: threading.Event | None = None) -> bool:
+        """Repeat a failing action, for the last time after the job has ended. Return whether it worked."""
         pause = _PAUSE
         while True:
             last, error = self._closing.is_set(), None
@@ -179,7 +151,8 @@ class _Scribe:
             with self._changed:
                 if error is None:
                     self._error, self._moved_at = None, time.monotonic()
-                    done.set() if done else None
+                    if done:
+                        done.set()
                 elif last or not self.opened.is_set():
                     self._error = error
                 self._changed.notify_all()
@@ -188,22 +161,22 @@ class _Scribe:
             self._closing.wait(pause := min(60.0, 2 * pause))
 
 
-def _finish(scribes: Iterable[_Scribe], tell: Tell) -> None:
+def _finish(writers: Iterable[_RunWriter], tell: Tell) -> None:
     troubles = {}
-    for scribe in scribes:
-        if scribe.opened.is_set() and not scribe.wait(scribe.ended):
-            troubles[scribe.run.place] = scribe.trouble()
-        _open.discard(scribe)
+    for writer in writers:
+        if writer.opened.is_set() and not writer.wait(writer.ended):
+            troubles[writer.run.place] = writer.trouble()
+        _open.discard(writer)
     for trouble in troubles.values():
         tell(f"{trouble}, so a run there is incomplete. The job's record has all reports")
 
 
 @atexit.register
 def _finish_all() -> None:
-    """It runs after the hook that ends the jobs, which is registered later."""
-    for scribe in list(_open):
-        scribe.close("cancelled", "")
-    _finish(list(_open), _say)
+    """End the runs that are left, after the hook that ends the jobs, which is registered later."""
+    for writer in list(_open):
+        writer.close("cancelled", "")
+    _finish(list(_open), say)
 
 
 os.register_at_fork(after_in_child=_open.clear)

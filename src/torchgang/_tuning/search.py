@@ -24,7 +24,8 @@ from torchgang._spec.errors import Error, JobFailed, UsageError, warn
 from torchgang._spec.options import JobOptions
 from torchgang._spec.settings import home
 from torchgang._tracking import parameters
-from torchgang._tracking.trackers import Subject, Trackers
+from torchgang._tracking.base import Subject
+from torchgang._tracking.trackers import Trackers
 from torchgang._tuning import samplers
 from torchgang._tuning.folders import Project
 from torchgang._tuning.identity import Identity
@@ -128,7 +129,8 @@ def run(engine: Engine, options: JobOptions, held: Held | None, request: Request
         # A controller in the cluster cannot reach the search's folder.
         keeps_checkpoints = bool(options.checkpoint_dir) or engine.runs_controller_here()
         subject = Subject(f"search of {objective.program.name}", store.id, objective.params)
-        trackers = Trackers.begin(options.log_to or (), subject, board.tell)
+        trackers = Trackers(board.tell)
+        trackers.begin(options.log_to or (), subject)
         options = replace(options, log_to=None)  # only the search knows how a trial has gone
         plan = _Plan(
             study, store, space, objective, sampling, goal, board, total, options, keeps_checkpoints, trackers

@@ -27,8 +27,9 @@ from torchgang._runtime.head import JobPackage, Site
 from torchgang._runtime.placement import JobInputs, Pool
 from torchgang._spec.errors import UsageError
 from torchgang._spec.status import State
+from torchgang._tracking.base import TrackerRun
 from torchgang._tracking.mlflow import PREFIXES
-from torchgang._tracking.trackers import Run, Trackers
+from torchgang._tracking.trackers import Trackers
 
 _LOST = "its machines were taken away, or failed"
 _EVICTED = "the pod that ran its controller was evicted, or deleted"
@@ -42,12 +43,12 @@ class Handover:
     facts: Facts
     left_out: dict[str, str]
     working_inode: int  # of the caller's working folder
-    runs: list[Run]
+    runs: list[TrackerRun]
 
 
 class _HeadsJob(OwnedJob):
     def __init__(self, recorder: Recorder, pool: Pool, site: Site) -> None:
-        super().__init__(recorder, pool, Trackers())
+        super().__init__(recorder, pool, Trackers(self.tell, lambda: recorder.record.status))
         self.between_attempts = True
         self.signals: list[int] = []
         self._site = site
@@ -82,7 +83,7 @@ def run(package: JobPackage, inputs: JobInputs, record: Record) -> bool:
     runs = [run for run in handover.runs if site.shares_files or run.variables()]
     if len(runs) < len(handover.runs):
         job.tell("TensorBoard's folder is out of this job's reach. Its reports stay in its record")
-    job.trackers = Trackers(runs, job.tell)
+    job.trackers.open(runs)
 
     def on_signal(number: int, frame: object) -> None:
         job.signals.append(number)
