@@ -72,7 +72,7 @@ def test_one_of_many_flags_is_seen_and_a_released_fingerprint_still_matches():
 SCRIPT = """
     import json, logging, os, sys, time
     import config
-    from torchgang._client import targets
+    from torchgang._client.targets import resolve
 
     STARTED, log = time.time(), logging.getLogger("run")
     DECAY, NAMES, UNUSED = 0.1, {"a", "b", "c"}, 1
@@ -91,7 +91,7 @@ SCRIPT = """
         return schedule(), Settings.width, Settings.folder, args
 
     def now():
-        return targets.function(train, (), {}, resumes=True).fingerprint
+        return resolve.function(train, (), {}, resumes=True).fingerprint
 
     found = [now()]
     for change in sys.argv[1:]:

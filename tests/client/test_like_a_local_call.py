@@ -215,3 +215,21 @@ def test_a_program_gives_the_same_result_cell_by_cell(name, write, tmp_path):
         kernel.client.stop_channels()
         kernel.manager.shutdown_kernel(now=True)
     assert "equal:" in said and "torchgang:" not in said, said
+
+
+def test_a_long_chain_of_modules_is_traced_to_its_end(write, python):
+    """Each module's `WHO` comes from the one before, and the first one's from the process."""
+    write("m0.py", "import os\nWHO = os.getpid()")
+    for number in range(1, 400):
+        write(f"m{number}.py", f"import m{number - 1}\nWHO = int(m{number - 1}.WHO)")
+    script = """
+        import os, torchgang as tg
+        def is_own():
+            for number in range(400):
+                __import__(f"m{number}")
+            import m399
+            return m399.WHO == os.getpid()
+        is_own()
+        print(tg.Gang(1).run(is_own))
+    """
+    assert python(write("main.py", script)).stdout.strip() == "True"

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import types
 from dataclasses import replace
 from pathlib import Path
@@ -309,6 +310,24 @@ def test_a_link_to_a_folder_that_the_node_lacks_is_in_no_ones_way(tmp_path_facto
 def test_pip_is_advised_only_for_a_package_that_the_caller_has_from_an_index(module, cure):
     touch("src/mine/__init__.py")
     taken = take()
-    job = replace(plan(remote=True), code=taken.code, program=taken.programs[0])
+    job = plan(remote=True)
+    job = replace(job, code=taken.code, roles=(replace(job.roles[0], program=taken.programs[0]),))
     failure = Failure("exception", "", traceback=f"ModuleNotFoundError: No module named '{module}'")
     assert cure in hints.hint("", job, Report(failure, "n1", "python"), taken.left_out, [])
+
+
+@pytest.mark.parametrize("size", [10, 1 << 20], ids=["in the last flush", "in a write"])
+def test_a_full_disk_is_named_and_nothing_stays_behind(tmp_path_factory, monkeypatch, size):
+    def on_a_full_disk():
+        opened.append(open("/dev/full", "w+b"))  # noqa: SIM115 (the snapshot must close it)
+        return opened[-1]
+
+    opened = []
+    Path("train.py").write_text("#" * size)
+    monkeypatch.setenv("TORCHGANG_HOME", str(home := tmp_path_factory.mktemp("home")))
+    monkeypatch.setattr(tg.engines.Local, "remote", True)
+    monkeypatch.setattr(tempfile, "TemporaryFile", on_a_full_disk)
+    with pytest.raises(tg.UsageError, match=r"project's files .*\(No space left on device\).* set TMPDIR"):
+        tg.Gang(1).run("train.py")
+    assert [file.closed for file in opened] == [True]
+    assert not [path for path in home.rglob("*") if path.is_file()]

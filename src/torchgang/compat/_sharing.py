@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import linecache
 import multiprocessing
 import multiprocessing.connection
@@ -42,17 +43,11 @@ def spawn_target(
             (fn, (values.Call(functions.own_rank), *args), {}),
         )
         call = values.Call(operator.getitem, parts, 1)
-        made = payload.write(
-            program,
-            lambda write: _SharingPickler(write, script is not None),
-            call,
-            fn,
-            names,
-            seeds=start_method == "fork",
-        )
+        pickler = functools.partial(_SharingPickler, main_is_imported=script is not None)
+        written = payload.write(call, fn, names, pickler=pickler, seeds=start_method == "fork")
     # A lock that is collected here can no longer be opened there, so it lives as long as the job's payload.
-    weakref.finalize(made.payload, id, (fn, args))
-    return made
+    weakref.finalize(written["payload"], id, (fn, args))
+    return resolve.Target(program, **written)
 
 
 def _guarded_script() -> str | None:

@@ -1,6 +1,5 @@
 """The script's definitions that a worker builds from their source, because no pickle of them would do."""
 
-from __future__ import annotations
 import __future__
 
 import ast
@@ -13,40 +12,34 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from torchgang._client.capture.source import (
-    Definition,
-    Source,
-    UserCode,
-    bindings_in,
-    first_line,
-    globals_in,
-    home_of,
-    path_of,
-    variables_in,
-)
+from torchgang._client.capture import syntax
+from torchgang._client.capture.syntax import Definition, SourceText
+from torchgang._client.capture.user_code import UserCode, library_of
 from torchgang._serialize.recipes import Recipe, remember
 
+Definitions = dict[str, tuple[SourceText, Definition]]
 
-def compiled(source: Source, node: ast.stmt, code: UserCode) -> types.CodeType:
+
+def compiled(source: SourceText, node: ast.stmt, code: UserCode) -> types.CodeType:
     lazy = code.main.get("annotations") is __future__.annotations
     return _compile(source, node, __future__.annotations.compiler_flag if lazy else 0)
 
 
 @functools.lru_cache(1024)
-def _compile(source: Source, node: ast.stmt, flags: int) -> types.CodeType:
+def _compile(source: SourceText, node: ast.stmt, flags: int) -> types.CodeType:
     code: types.CodeType = compile(ast.Module([node], []), source.name, "exec", flags, dont_inherit=True)
     return code
 
 
-def definitions_of(code: UserCode) -> dict[str, tuple[Source, Definition]]:
+def definitions_of(code: UserCode) -> Definitions:
     """By name, those that have run. The two branches of an `if` may each have one."""
-    found: dict[str, tuple[Source, Definition]] = {}
+    found: Definitions = {}
     for source in code.script:
         for node in source.top_level:
             if isinstance(node, Definition) and _has_made(node, code.main.get(node.name)):
                 found[node.name] = source, node
             elif isinstance(node, ast.Assign):  # such as `step = torch.compile(step)`
-                for name in bindings_in(node.targets):
+                for name in syntax.bindings_in(node.targets):
                     found.pop(name, None)
     return found
 
@@ -55,7 +48,7 @@ def _has_made(node: Definition, value: Any) -> bool:
     if isinstance(node, ast.ClassDef):
         return isinstance(value, type) and (value.__module__, value.__name__) == ("__main__", node.name)
     if (inner := _innermost(value)) is not None:
-        return (inner.__name__, inner.__code__.co_firstlineno) == (node.name, first_line(node))
+        return (inner.__name__, inner.__code__.co_firstlineno) == (node.name, syntax.first_line(node))
     return callable(value) and bool(node.decorator_list) and not isinstance(value, type)
 
 
@@ -66,23 +59,21 @@ def _innermost(value: Any) -> types.FunctionType | None:
 
 def decorators_of(node: Definition, code: UserCode) -> Iterator[tuple[str, object]]:
     """The last name of each, and what it begins with."""
-    for path in filter(None, map(path_of, node.decorator_list)):
+    for path in filter(None, map(syntax.path_of, node.decorator_list)):
         yield path[-1], code.main.get(path[0])
 
 
-def recipes_of(code: UserCode, all_classes: bool) -> dict[int, Recipe]:
+def recipes_of(definitions: Definitions, code: UserCode, all_classes: bool) -> dict[int, Recipe]:
     """By the id of what they have made: whatever a library's decorator wraps.
 
     Other classes travel as pickles unless those fail, because a class's body may do work of its own.
     """
     found = {}
-    for name, (source, node) in definitions_of(code).items():
+    for name, (source, node) in definitions.items():
         roots = [root for _, root in decorators_of(node, code)]
         by_libraries = bool(roots) and not any(root is None or code.is_own(root) for root in roots)
         if isinstance(node, ast.ClassDef):
-            by_libraries &= any(
-                home_of(root).partition(".")[0] not in sys.stdlib_module_names for root in roots
-            )
+            by_libraries &= any(library_of(root) not in sys.stdlib_module_names for root in roots)
             has_options = any(each.arg != "metaclass" for each in node.keywords)  # for a base's hook
             by_libraries |= has_options and not any(map(code.is_own, code.main[name].__bases__))
         if by_libraries or (all_classes and isinstance(node, ast.ClassDef)):
@@ -102,7 +93,7 @@ def _outline(code: types.CodeType) -> object:
     return code.co_names, code.co_varnames, constants, operators
 
 
-def _recipe(source: Source, node: Definition, value: Any, code: UserCode) -> Recipe:
+def _recipe(source: SourceText, node: Definition, value: Any, code: UserCode) -> Recipe:
     given: dict[str, Any] = {}
     if (inner := _innermost(value)) and not isinstance(node, ast.ClassDef):
         node = _with_named_defaults(node)
@@ -114,10 +105,9 @@ def _recipe(source: Source, node: Definition, value: Any, code: UserCode) -> Rec
         for key, member in members
         if key[0] != "_" and isinstance(member, int | float | str | list | tuple | dict | None)
     }
-    names = sorted(
-        (globals_in(compiled(source, node, code)) | quoted_names(node)) & code.main.keys() - {node.name}
-    )
-    return Recipe(node.name, compiled(source, node, code), source.text, names, given, changeable, code.main)
+    statement = compiled(source, node, code)
+    names = sorted((syntax.globals_in(statement) | quoted_names(node)) & code.main.keys() - {node.name})
+    return Recipe(node.name, statement, source.text, names, given, changeable, code.main)
 
 
 @functools.lru_cache(1024)
@@ -139,8 +129,8 @@ def quoted_names(node: Definition) -> frozenset[str]:
     found: set[str] = set()
     for part in ast.walk(node):
         for annotation in filter(None, (getattr(part, "annotation", None), getattr(part, "returns", None))):
-            found |= variables_in(annotation)
+            found |= syntax.variables_in(annotation)
             for text in ast.walk(annotation):
                 if isinstance(text, ast.Constant) and isinstance(text.value, str):
-                    found.update(name for each in Source("", text.value).body for name in variables_in(each))
+                    found |= syntax.variables_in(SourceText("", text.value).tree)
     return frozenset(found)

@@ -4,8 +4,6 @@ What they have changed lies inside the library, where no pickle reaches. They ar
 assignment to something of a library's, or a call of it with a name such as `register` or `set_...`.
 """
 
-from __future__ import annotations
-
 import ast
 import copy
 import re
@@ -15,16 +13,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from torchgang._client.capture.source import (
-    Definition,
-    Statement,
-    UserCode,
-    blocks,
-    flattened,
-    home_of,
-    path_of,
-    words_in,
-)
+from torchgang._client.capture.syntax import Definition, Statement, blocks, flattened, path_of, words_in
+from torchgang._client.capture.user_code import UserCode, library_of
 from torchgang._spec.options import RANK_VARIABLES
 
 _SETS_UP = re.compile(
@@ -40,6 +30,7 @@ _STANDARD = {
     "sys": {"setrecursionlimit"},
     "warnings": {"filterwarnings", "simplefilter"},
 }
+_DEFINED_THINGS = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)  # and no instances
 # These talk to servers, or are the caller's way to its cluster.
 CALLERS_OWN = {
     "torchgang",
@@ -80,7 +71,7 @@ def set_up_by(code: UserCode) -> Iterator[tuple[str, Statement]]:
 
 
 def _pruned(node: Any, library: str, names: Mapping[str, Any], code: UserCode) -> Any:
-    if not (inner := dict(blocks(node))):
+    if not (inner := blocks(node)):
         if _library(node, names, code, set()) != library:
             return None
         return _Appending().visit(copy.deepcopy(node)) if library == "loguru" else node
@@ -139,11 +130,8 @@ def _library(node: ast.AST, names: Mapping[str, Any], code: UserCode, seen: set[
         seen.add(id(function))
         inner = ((part, each.names) for each in code.body_of(function) for part in flattened([each.node]))
         return next(filter(None, (_library(part, its, code, seen) for part, its in inner)), None)
-    library = home_of(root).partition(".")[0].lstrip("_")
-    is_the_librarys = isinstance(
-        root, type | types.ModuleType | types.FunctionType | types.BuiltinFunctionType
-    )
-    if library in CALLERS_OWN or not (is_the_librarys or library in _ALSO):
+    library = library_of(root).lstrip("_")
+    if library in CALLERS_OWN or not (isinstance(root, _DEFINED_THINGS) or library in _ALSO):
         return None
     if library in sys.stdlib_module_names:
         return library if called and verb in _STANDARD.get(library, ()) else None

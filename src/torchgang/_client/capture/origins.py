@@ -1,25 +1,17 @@
 """What a variable was computed from, as far as the words in the user's source tell."""
 
-from __future__ import annotations
-
 import ast
 import functools
+import inspect
 import re
-import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torchgang._client.capture.source import (
-    Definition,
-    Source,
-    UserCode,
-    bindings_in,
-    blocks,
-    flattened,
-    home_of,
-    path_of,
-    words_in,
-)
+from torchgang._client.capture import syntax
+from torchgang._client.capture.syntax import SourceText
+from torchgang._client.capture.user_code import UserCode, home_of
+
+Path = tuple[str, ...]  # a variable's name, or a class's and that of its variable
 
 # These make a value differ from one run to the next.
 VOLATILE = re.compile(
@@ -35,105 +27,65 @@ LOCAL = re.compile(
 )
 
 
-def is_computed_from(code: UserCode, module: str, path: tuple[str, ...], words: re.Pattern[str]) -> bool:
-    """`path` is a variable's name, or a class's and that of its variable."""
-    return (module == "__main__" or module in code.modules) and _search(code, module, path, words, set())
+class Origins:
+    """Finds out which variables were computed with certain words. It traces each once for all questions."""
 
+    def __init__(self, code: UserCode, words: re.Pattern[str]) -> None:
+        self._code, self._words = code, words
+        self._known: dict[tuple[str, Path], bool] = {}
 
-def _search(
-    code: UserCode, module: str, path: tuple[str, ...], words: re.Pattern[str], seen: set[Any]
-) -> bool:
-    if (module, path) in seen:
+    def match(self, module: str, path: Path) -> bool:
+        if module != "__main__" and module not in self._code.modules:
+            return False
+        queue, seen = [(module, path)], set()
+        for variable in queue:  # it grows
+            if variable in seen or self._known.get(variable) is False:
+                continue
+            seen.add(variable)
+            sources = self._code.sources_of(variable[0])
+            names = frozenset().union(*(_ingredients(source, variable[1]) for source in sources))
+            if self._known.get(variable) or any(map(self._words.fullmatch, names)):
+                self._known[module, path] = True
+                return True
+            # By name alone: `utils.RANK` and `from utils import RANK` both mention it.
+            for other in self._modules_behind(variable[0], names):
+                queue += [(other, (name,)) for name in names if name in self._code.names_of(other)]
+        self._known.update(dict.fromkeys(seen, False))
         return False
-    seen.add((module, path))
-    names = frozenset().union(*(_ingredients(source, path) for source in code.sources_of(module)))
-    if any(map(words.fullmatch, names)):
-        return True
-    # By name alone: `utils.RANK` and `from utils import RANK` both mention it.
-    return any(
-        _search(code, other, (name,), words, seen)
-        for other in (module, *_modules_behind(code, module, names))
-        for name in names
-        if name in code.names_of(other)
-    )
 
-
-def _modules_behind(code: UserCode, module: str, names: frozenset[str]) -> list[str]:
-    """The own modules that these words of a module's may lead into."""
-    scope = code.names_of(module)
-    found = [module]
-    for each in found:  # it grows, along `package.module.NAME`
-        inner = (
-            value for name in names if isinstance(value := code.names_of(each).get(name), types.ModuleType)
-        )
-        found += [name for name in map(home_of, inner) if name in code.modules and name not in found]
-    is_imported = any(
-        name in scope and is_imported_in(source, name) for source in code.sources_of(module) for name in names
-    )
-    return [*found[1:], *(code.imports_of(module) if is_imported else ())]
-
-
-def is_imported_in(source: Source, name: str) -> bool:
-    """Also inside a function or by `*`, where nothing binds it at the top."""
-    return all(
-        isinstance(node, ast.Import | ast.ImportFrom) for node in flattened(source.bindings.get(name, ()))
-    )
+    def _modules_behind(self, module: str, names: frozenset[str]) -> list[str]:
+        """A module, and the own modules that these words of its may lead into."""
+        code, found = self._code, [module]
+        for each in found:  # it grows, along `package.module.NAME`
+            inner = filter(inspect.ismodule, map(code.names_of(each).get, names))
+            found += [name for name in map(home_of, inner) if name in code.modules and name not in found]
+        bound = names & code.names_of(module).keys()
+        if any(bound - source.defined for source in code.sources_of(module)):
+            found += code.imports_of(module)
+        return found
 
 
 @functools.lru_cache(65536)
-def _ingredients(source: Source, path: tuple[str, ...]) -> frozenset[str]:
+def _ingredients(source: SourceText, path: Path) -> frozenset[str]:
     """The words of the statements that bind or change it, and of the conditions around those."""
-    name, body = path[-1], source.body
-    if len(path) > 1:
-        classes = (
-            node for node in flattened(source.bindings.get(path[0], ())) if isinstance(node, ast.ClassDef)
-        )
-        body = [part for node in classes for part in node.body]
-    changers = {
-        node.name
-        for node in source.top_level
-        if isinstance(node, ast.FunctionDef) and name in changed_in(node)
-    }
-    return frozenset(_words_behind(body, name, changers))
+    functions = (node for node in source.top_level if isinstance(node, ast.FunctionDef))
+    changers = {node.name for node in functions if path[-1] in syntax.changed_in(node)}
+    body = source.class_body(path[0]) if len(path) > 1 else source.tree.body
+    return frozenset(_words_behind(body, path[-1], changers))
 
 
 def _words_behind(body: Iterable[Any], name: str, changers: set[str]) -> Iterator[str]:
     for node in body:
-        if inner := [block for _, block in blocks(node)]:
-            found = [word for block in inner for word in _words_behind(block, name, changers)]
+        if inner := syntax.children(node):
+            found = list(_words_behind(inner, name, changers))
             heads = [part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr | ast.withitem)]
-            if found or name in bindings_in(heads):
-                yield from (*found, name, *(word for head in heads for word in words_in(head)))
+            if found or name in syntax.bindings_in(heads):
+                yield from (*found, name, *(word for head in heads for word in syntax.words_in(head)))
         elif isinstance(node, ast.ImportFrom):
             yield from (alias.name for alias in node.names if name in (alias.asname or alias.name, "*"))
-        elif name in bindings_in([node]):
-            yield from (name, *words_in(node))
-        elif not isinstance(node, Definition):
-            called = path_of(node.value)[:1] if isinstance(node, ast.Expr) else []
-            if name in changed_in(node) or changers.intersection(called):
-                yield from words_in(node)
-
-
-CHANGING = re.compile(r"update\w*|merge\w*|append|extend|insert|add|setdefault|pop|remove|clear|register\w*")
-
-
-@functools.lru_cache(65536)
-def changes_in(node: ast.AST) -> list[ast.expr]:
-    """What it assigns to, other than a variable, and the methods such as `update` that it calls."""
-    return [
-        part.func if isinstance(part, ast.Call) else part
-        for part in ast.walk(node)
-        if (isinstance(part, ast.Attribute | ast.Subscript) and isinstance(part.ctx, ast.Store))
-        or (
-            isinstance(part, ast.Call)
-            and isinstance(part.func, ast.Attribute)
-            and CHANGING.fullmatch(part.func.attr)
-        )
-    ]
-
-
-@functools.lru_cache(65536)
-def changed_in(node: ast.AST) -> frozenset[str]:
-    """The variables whose values it changes, or that it declares global."""
-    declared = (name for part in ast.walk(node) if isinstance(part, ast.Global) for name in part.names)
-    return frozenset([*declared, *(name for change in changes_in(node) for name in path_of(change)[:1])])
+        elif name in syntax.bindings_in([node]):
+            yield from (name, *syntax.words_in(node))
+        elif not isinstance(node, syntax.Definition):
+            called = syntax.path_of(node.value)[:1] if isinstance(node, ast.Expr) else []
+            if name in syntax.changed_in(node) or changers.intersection(called):
+                yield from syntax.words_in(node)

@@ -1,7 +1,5 @@
 """Process-wide settings that can be read: torch's, logging's, and the state of seeded generators."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import operator
@@ -10,25 +8,20 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from torchgang._client.capture.source import (
-    Statement,
-    UserCode,
-    blocks,
-    calls_in,
-    home_of,
-)
+from torchgang._client.capture.syntax import Statement, calls_in
+from torchgang._client.capture.user_code import UserCode, library_of
 from torchgang._worker.targets.restore import TORCH_SETTINGS, Handler, Logger, is_unconfigured
 
 _SEEDS_ALL = {"seed_everything", "set_seed", "set_random_seed", "seed_all", "set_determinism"}
 
 
 def of_torch() -> dict[str, Any]:
-    """Those that are not torch's defaults."""
+    """The settings that are not torch's defaults."""
+    if "torch" not in sys.modules:
+        return {}
     found = {}
-    for name, setting in TORCH_SETTINGS.items() if "torch" in sys.modules else ():
-        with contextlib.suppress(
-            AttributeError, RuntimeError
-        ):  # an older torch, or one that is set another way
+    for name, setting in TORCH_SETTINGS.items():
+        with contextlib.suppress(AttributeError, RuntimeError):  # an older torch, or set another way
             value = operator.attrgetter(setting.getter)(sys.modules["torch"])
             if str(value := value() if callable(value) else value) != str(setting.default):
                 found[name] = value
@@ -46,28 +39,22 @@ def of_logging(code: UserCode) -> list[Logger]:
         and (any(map(_handler, logger.handlers)) if logger.handlers else logger.level)
         and ((top := name.partition(".")[0]) not in sys.modules or top == "__main__" or name in code.modules)
     ]
-    found = [
-        Logger(
-            "" if logger is logging.root else logger.name,
-            logger.level,
-            logger.propagate,
-            list(filter(None, map(_handler, logger.handlers))),
-        )
-        for logger in loggers
-    ]
-    return [each for each, logger in zip(found, loggers, strict=True) if not is_unconfigured(logger)]
+    return [_logger(logger) for logger in loggers if not is_unconfigured(logger)]
+
+
+def _logger(logger: logging.Logger) -> Logger:
+    handlers = list(filter(None, map(_handler, logger.handlers)))
+    return Logger("" if logger is logging.root else logger.name, logger.level, logger.propagate, handlers)
 
 
 def _handler(handler: logging.Handler) -> Handler | None:
     """None for one that writes to something of the caller's own, such as a buffer or a socket."""
-    stream = getattr(handler, "stream", None)
+    stream, is_rich = getattr(handler, "stream", None), type(handler).__name__ == "RichHandler"
     if isinstance(handler, logging.FileHandler):
         target = handler.baseFilename
     elif stream is not None and stream in (sys.stdout, sys.__stdout__):
         target = "stdout"
-    elif (stream is not None and stream in (sys.stderr, sys.__stderr__)) or type(
-        handler
-    ).__name__ == "RichHandler":
+    elif is_rich or (stream is not None and stream in (sys.stderr, sys.__stderr__)):
         target = "stderr"
     else:
         return None
@@ -82,8 +69,8 @@ def torch_seed() -> int | None:
 
 def of_generators(code: UserCode) -> dict[str, Any]:
     """The states of those that have been seeded. Only torch's tells that itself."""
-    seed, seeded = torch_seed(), _seeded_by(code.executed, code, set(), surely=False)
-    if seed is None and "torch" in seeded and "torch" in _seeded_by(code.executed, code, set(), surely=True):
+    seed, seeded = torch_seed(), _seeded_by(code.reached, code)
+    if seed is None and "torch" in seeded and "torch" in _seeded_by(code.follow_calls(surely=True), code):
         seed = int(sys.modules["torch"].initial_seed())
     found: dict[str, Any] = {}
     if seed is not None:
@@ -97,22 +84,15 @@ def of_generators(code: UserCode) -> dict[str, Any]:
     return found
 
 
-def _seeded_by(statements: Iterable[Statement], code: UserCode, seen: set[int], surely: bool) -> set[str]:
-    """With `surely`, leave out what depends on a condition."""
+def _seeded_by(statements: Iterable[Statement], code: UserCode) -> set[str]:
+    """The libraries whose generators these statements seed."""
     found: set[str] = set()
     for statement in statements:
-        if surely and any(blocks(statement.node)):
-            continue
         for path in calls_in(statement.node):
-            if (root := statement.names.get(path[0])) is None:
+            if (root := statement.names.get(path[0])) is None or code.is_own(root):
                 continue
-            if code.is_own(root):
-                function = code.function_at(path, statement.names)
-                if id(function) not in seen:
-                    seen.add(id(function))
-                    found |= _seeded_by(code.body_of(function), code, seen, surely)
-            elif path[-1] in _SEEDS_ALL:
+            if path[-1] in _SEEDS_ALL:
                 found |= {"torch", "random", "numpy"}
             elif path[-1] in ("seed", "manual_seed") and (callable(root) or isinstance(root, type(sys))):
-                found.add(home_of(root).partition(".")[0])
+                found.add(library_of(root))
     return found

@@ -1,7 +1,5 @@
 """Which of a project's files hold credentials: by their names, or by what is in them."""
 
-from __future__ import annotations
-
 import fnmatch
 import os
 import re
@@ -10,20 +8,9 @@ from collections.abc import Iterable
 
 REASON = "it may hold secrets"
 _ANYTHING = (
-    *(
-        ".env",
-        ".env.*",
-        "*.env",
-        ".envrc",
-        ".netrc",
-        "_netrc",
-        ".pypirc",
-        ".npmrc",
-        ".pgpass",
-        ".s3cfg",
-        ".boto",
-    ),
-    *(".git-credentials", ".databrickscfg", ".vault-token", ".hf_token", ".secrets"),
+    *(".env", ".env.*", "*.env", ".envrc", ".secrets"),
+    *(".netrc", "_netrc", ".pypirc", ".npmrc", ".pgpass", ".s3cfg", ".boto"),
+    *(".git-credentials", ".databrickscfg", ".vault-token", ".hf_token"),
     *(".ssh", ".aws", ".azure", ".kube", ".gnupg", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519"),
 )
 _FILES = (  # a folder of such a name may well be a package

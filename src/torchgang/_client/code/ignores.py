@@ -33,8 +33,8 @@ def unwanted(path: str, is_folder: bool) -> str | None:
     name = os.path.basename(path)
     if name in _CLUTTER:
         return "it is a tool's own"
-    for mark, reason in _MARKED.items() if is_folder else ():
-        if os.path.exists(os.path.join(path, mark)):
+    for mark, reason in _MARKED.items():
+        if is_folder and os.path.exists(os.path.join(path, mark)):
             return reason
     return credentials.REASON if credentials.has_secret_name(name, is_folder) else None
 
@@ -56,7 +56,7 @@ def repository_of(folder: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class Rules:
+class IgnoreRules:
     """Git's ignore rules as they stand in one folder. They hold with no repository too, and with no git."""
 
     levels: tuple[tuple[str, GitIgnoreSpec], ...] = ()  # the deepest first
@@ -65,13 +65,13 @@ class Rules:
     off: bool = False  # nothing below it is ignored
 
     @classmethod
-    def at(cls, folder: str) -> Rules:
+    def at(cls, folder: str) -> IgnoreRules:
         top = repository_of(folder)
         if top is None or top == folder:
             return cls().inside(folder)
         return cls.at(os.path.dirname(folder)).inside(folder)
 
-    def inside(self, folder: str) -> Rules:
+    def inside(self, folder: str) -> IgnoreRules:
         if self.off:
             return self
         rules = replace(self, ignored=self.ignores(folder, True))
@@ -87,16 +87,15 @@ class Rules:
     def _matches(self, path: str, is_folder: bool) -> bool:
         for base, spec in self.levels:
             name = path[len(base) + 1 :]
-            found = spec.check_file(name + "/" * is_folder)
+            found = spec.check_file(f"{name}/" if is_folder else name)
             # To pathspec, though not to git, `!folder/` also brings back all that is in it.
-            inherited = (
-                found.include is False and spec.check_file(os.path.dirname(name) + "/").index == found.index
-            )
-            if found.include is not None and not (inherited and "/" in name):
+            is_kept = found.include is False and "/" in name
+            inherited = is_kept and spec.check_file(f"{os.path.dirname(name)}/").index == found.index
+            if found.include is not None and not inherited:
                 return found.include
         return False
 
-    def _with(self, base: str, file: str) -> Rules:
+    def _with(self, base: str, file: str) -> IgnoreRules:
         try:
             with open(file, encoding="utf-8-sig", errors="surrogateescape") as lines:
                 return replace(self, levels=((base, _compile(lines.read())), *self.levels))
@@ -108,14 +107,14 @@ class Rules:
 def _compile(text: str) -> GitIgnoreSpec:
     valid = []
     for line in text.split("\n"):
-        with contextlib.suppress(Exception):  # git skips a line that it cannot read
+        with contextlib.suppress(ValueError, re.error):  # git skips a line that it cannot read
             GitIgnoreSpec.from_lines([line])
             valid.append(line + "/*" if line.endswith("/**") else line)  # which is not the folder itself
     return GitIgnoreSpec.from_lines(valid)
 
 
-def _of_repository(top: str) -> Rules:
-    rules = Rules()._with(top, f"{top}/.git/info/exclude")
+def _of_repository(top: str) -> IgnoreRules:
+    rules = IgnoreRules()._with(top, f"{top}/.git/info/exclude")
     command = ["git", "-C", top, "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     try:
         names = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout

@@ -1,13 +1,12 @@
 """Telling the user's own code from what is installed, and so expected on the nodes."""
 
-from __future__ import annotations
-
 import functools
+import importlib.machinery
 import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 _SYSTEM = re.compile(r"(site|dist)-packages(/|$)|^/(usr/(local/)?(lib|lib64|share|bin)|databricks)(/|$)")
 _NEVER = ("torch", "torchgang", "pyspark", "py4j", "cloudpickle")  # even where they are installed from source
@@ -24,55 +23,41 @@ def _is_installed(path: str, folders: tuple[str, ...]) -> bool:
 
 
 def own_entries(path: Iterable[str], cwd: str) -> list[str]:
-    """Those of `sys.path` that are the user's."""
-    folders, own = _installed_folders(), []
-    for entry in dict.fromkeys(map(os.path.realpath, path)):
-        if entry == cwd or (
-            os.path.exists(entry) and not _is_installed(entry, folders) and not _is_library(entry)
-        ):
-            own.append(entry)
-    return own
+    """The entries of `sys.path` that are the user's."""
+    folders = _installed_folders()
+
+    def holds_own(entry: str) -> bool:
+        return os.path.exists(entry) and not _is_installed(entry, folders) and not _is_library(entry)
+
+    return [entry for entry in dict.fromkeys(map(os.path.realpath, path)) if entry == cwd or holds_own(entry)]
 
 
 def _is_library(entry: str) -> bool:
+    """Whether an entry of the path holds installed packages, as after `pip install --target`."""
     try:
         names = os.listdir(entry)
     except OSError:
         return os.path.basename(entry).startswith(_NEVER) or entry.endswith(".jar")
     only_ours = [name for name in names if not name.endswith(".egg-info")] == ["torchgang"]
-    return (
-        only_ours or any(name.endswith(".dist-info") for name in names) or _holds(entry, "torch/version.py")
-    )
+    has_torch = os.path.exists(os.path.join(entry, "torch/version.py"))
+    return only_ours or has_torch or any(name.endswith(".dist-info") for name in names)
 
 
-def _holds(folder: str, name: str) -> bool:
-    return os.path.exists(os.path.join(folder, name))
+_was_library = functools.cache(_is_library)
 
 
 @functools.cache
 def is_own(path: str) -> bool:
-    return (
-        path.startswith("/")
-        and not _is_installed(path, _installed_folders())
-        and not _lies_in_a_library(path)
-    )
-
-
-def _lies_in_a_library(path: str) -> bool:
-    """As with `pip install --target`."""
-    return any(path.startswith(f"{entry}/") and _has_packages(entry) for entry in sys.path[1:])
-
-
-@functools.cache
-def _has_packages(entry: str) -> bool:
-    return _is_library(entry)
+    if not path.startswith("/") or _is_installed(path, _installed_folders()):
+        return False
+    return not any(path.startswith(f"{entry}/") and _was_library(entry) for entry in sys.path[1:])
 
 
 _names: tuple[list[str], list[str]] = [], []
 
 
 def own_module_names() -> list[str]:
-    """Every call asks, and there are thousands of modules."""
+    """The names of the own modules that are loaded. Every call asks, and there are thousands of modules."""
     global _names
     if (loaded := list(sys.modules)) != _names[0]:
         found = dict(own_modules())
@@ -98,3 +83,17 @@ def own_modules() -> Iterator[tuple[str, str]]:
                 and own_name.partition(".")[0] not in (*_NEVER, "__main__", "__mp_main__")
             ):
                 yield own_name, path.removesuffix("/__init__.py")
+
+
+def module_exists(name: str, path: Sequence[str]) -> bool:
+    """Looks without importing: a package's `__init__` may import torch."""
+    top, *below = name.split(".")
+    importlib.invalidate_caches()
+    spec = importlib.machinery.PathFinder.find_spec(top, list(path))
+    for finder in sys.meta_path:
+        spec = spec or finder.find_spec(top, None)
+    for part in below:
+        if spec is None or spec.submodule_search_locations is None:
+            return False
+        spec = importlib.machinery.PathFinder.find_spec(part, list(spec.submodule_search_locations))
+    return spec is not None

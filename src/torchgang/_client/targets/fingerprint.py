@@ -3,10 +3,7 @@
 Pickles will not do, as they differ from one process to the next. Keys and digests are a stored format.
 """
 
-from __future__ import annotations
-
 import argparse
-import contextlib
 import dataclasses
 import enum
 import functools
@@ -24,54 +21,51 @@ from typing import Any
 
 from torchgang._checkpoint.store import SETTING, WHOLE
 from torchgang._client.capture import origins, settings
-from torchgang._client.capture.source import Source, UserCode, home_of
+from torchgang._client.capture.user_code import UserCode, home_of, library_of
 from torchgang._client.targets import samples
 from torchgang._protocol.messages import Program
 from torchgang._serialize import tensors
 from torchgang._serialize.unpicklable import names_in
+from torchgang._spec.errors import logged
 
 _STAMP = re.compile(r"\d{6}|\d{4}\D\d\d\D\d\d|\d\d:\d\d|\d\.\d{4}|[0-9a-f]{8}|/tmp")
 _PIECE, _DEEPEST = 16 << 20, 8
 _SIMPLE = {int, float, str, bool, bytes, type(None)}
+_DATA = (int, float, str, bytes, Mapping, Sequence, set, frozenset, enum.Enum, os.PathLike, type(None))
 _DATA_LIBRARIES = {"numpy", "pandas", "pyarrow", "scipy", "polars", "omegaconf", "datasets", "torchvision"}
 
 
 def of_command(program: Program, args: Sequence[str]) -> dict[str, str]:
     found = samples.of_command(program, args)
-    return {
-        **found,
-        f"{WHOLE}target": found["target"],
-        f"{WHOLE}its arguments": _Digests(None).of(list(args)),
-    }
+    whole = _Digests(None).of(list(args))
+    return {**found, f"{WHOLE}target": found["target"], f"{WHOLE}its arguments": whole}
 
 
-def of_call(program: Program, names: Mapping[str, object], always: bool = True) -> dict[str, str]:
+def of_call(
+    program: Program, names: Mapping[str, object], code: UserCode | None = None, always: bool = True
+) -> dict[str, str]:
     """`names` has the function, and then its arguments.
 
     Whole values take time. Without `always` they are read only if the user's code saves checkpoints.
     """
-    found, code = samples.of_call(program, names), UserCode()
+    found, code = samples.of_call(program, names), code or UserCode()
     (_, target), *arguments = names.items()
-    sources = [*code.script, *map(code.source_of, code.imported_by(["__main__", home_of(_inner(target))]))]
-    if not always and not _saves_checkpoints(sources, code):
+    if not always and not _saves_checkpoints(target, code):
         return found
     digests = _Digests(code)
-    whole = {
-        "target": program.name,
-        "what the target captures": digests.of(target),
-        **{f"`{name}`": digests.of(value) for name, value in arguments},
-        **{
-            f"{SETTING}`{name}`": digests.of(value)
-            for name, value in _settings_read(digests.definitions, code)
-        },
-    }
+    whole = {"target": program.name, "what the target captures": digests.of(target)}
+    whole |= {f"`{name}`": digests.of(value) for name, value in arguments}
+    for name, value in _settings_read(digests.definitions, code):
+        whole[f"{SETTING}`{name}`"] = digests.of(value)
     if (seed := settings.torch_seed()) is not None:
         whole[f"{SETTING}seed of torch"] = str(seed)
     return {**found, **{WHOLE + key: digest for key, digest in whole.items()}}
 
 
-def _saves_checkpoints(sources: list[Source], code: UserCode) -> bool:
-    """With torchgang's function, and not with one of the user's that has its name."""
+def _saves_checkpoints(target: object, code: UserCode) -> bool:
+    """Whether it does so with torchgang's function, and not with one of the user's that has its name."""
+    modules = code.imported_by(["__main__", home_of(samples.innermost(target))])
+    texts = [source.text for source in (*code.script, *map(code.source_of, modules))]
     names = [
         name
         for scope in (code.main, *code.modules.values())
@@ -79,17 +73,14 @@ def _saves_checkpoints(sources: list[Source], code: UserCode) -> bool:
         if value is sys.modules["torchgang"]
     ]
     ours = "|".join(["tg", "torchgang", *names])
-    pattern = rf"\b({ours})\.save_checkpoint|from torchgang import [\w\s,(]*save_checkpoint|GangCallback"
-    return any(re.search(pattern, source.text) for source in sources)
-
-
-def _inner(function: Any) -> Any:
-    return inspect.unwrap(getattr(function, "func", function))
+    call = re.compile(rf"\b({ours})\.save_checkpoint|from torchgang import [\w\s,(]*save_checkpoint")
+    return any("GangCallback" in text or ("save_checkpoint" in text and call.search(text)) for text in texts)
 
 
 def _settings_read(definitions: list[Any], code: UserCode) -> Iterator[tuple[str, object]]:
     """The user's variables that these functions and classes read, or those that they use in turn."""
     seen: set[object] = set()
+    volatile = origins.Origins(code, origins.VOLATILE)
     for definition in definitions:  # it grows
         if id(definition) in seen:
             continue
@@ -97,15 +88,13 @@ def _settings_read(definitions: list[Any], code: UserCode) -> Iterator[tuple[str
         for module, name, value in _variables_of(definition, code):
             inner = inspect.unwrap(value) if callable(value) else None
             if isinstance(inner, type | types.FunctionType):
-                definitions += [inner] if code.is_own(inner) else []
+                if code.is_own(inner):
+                    definitions.append(inner)
             elif (module, name) not in seen and _is_setting(value, code):
                 seen.add((module, name))
-                if origins.is_computed_from(code, module, tuple(name.split(".")), origins.VOLATILE):
-                    value = (
-                        _without_stamps(value)
-                        if hasattr(value, "keys") or hasattr(value, "__dict__")
-                        else None
-                    )
+                if volatile.match(module, tuple(name.split("."))):
+                    has_parts = hasattr(value, "keys") or hasattr(value, "__dict__")
+                    value = _without_stamps(value) if has_parts else None
                 yield (name if module == "__main__" else f"{module}.{name}"), value
 
 
@@ -122,7 +111,7 @@ def _without_stamps(value: Any, depth: int = 0) -> object:
 
 
 def _variables_of(definition: Any, code: UserCode) -> Iterator[tuple[str, str, Any]]:
-    """Each with its module's name."""
+    """What a class holds or a function reads, each with its module's name and its own."""
     if isinstance(definition, type):
         for name, member in vars(definition).items():
             if not name.startswith("_") or callable(member):
@@ -139,24 +128,20 @@ def _variables_of(definition: Any, code: UserCode) -> Iterator[tuple[str, str, A
                 yield module, word, value
             elif (inner := home_of(value)) in code.modules and inner not in dict(scopes):
                 scopes.append((inner, code.modules[inner]))
-    for number, default in enumerate(
-        [*(definition.__defaults__ or ()), *(definition.__kwdefaults__ or {}).values()]
-    ):
-        yield definition.__module__, f"{definition.__qualname__}'s default {number + 1}", default
+    defaults = [*(definition.__defaults__ or ()), *(definition.__kwdefaults__ or {}).values()]
+    for number, default in enumerate(defaults, 1):
+        yield definition.__module__, f"{definition.__qualname__}'s default {number}", default
 
 
 def _is_setting(value: object, code: UserCode) -> bool:
     """Data, and no logger, writer or client, whose insides change as it works."""
-    if isinstance(
-        value,
-        int | float | str | bytes | Mapping | Sequence | set | frozenset | enum.Enum | os.PathLike | None,
-    ):
+    if isinstance(value, _DATA):
         return value is not os.environ
     if isinstance(value, argparse.Namespace | types.SimpleNamespace) or dataclasses.is_dataclass(value):
         return not home_of(value).startswith("torchgang") and not isinstance(value, type)
     home = home_of(value)
     is_torchs = home == "torch" or home.startswith(("torch.nn", "torch.utils.data", "torchgang._data"))
-    return code.is_own(value) or is_torchs or home.partition(".")[0] in _DATA_LIBRARIES
+    return code.is_own(value) or is_torchs or library_of(value) in _DATA_LIBRARIES
 
 
 class _Digests:
@@ -173,7 +158,7 @@ class _Digests:
         if id(value) not in self._known:
             self._known[id(value)] = value, "itself"
             found = hashlib.sha256(type(value).__name__.encode())
-            with contextlib.suppress(Exception):  # these are the user's objects
+            with logged("read all of a value for its fingerprint"):
                 for part in self._parts(value):
                     found.update(part.encode(errors="replace") + b"\0")
             self._known[id(value)] = value, found.hexdigest()[:16]
@@ -181,13 +166,9 @@ class _Digests:
 
     def _parts(self, value: Any) -> Iterator[str]:
         kind, torch = type(value), sys.modules.get("torch")
-        for definition in (value, kind):
-            if (
-                isinstance(definition, type | types.FunctionType)
-                and self._code
-                and self._code.is_own(definition)
-            ):
-                self.definitions.append(definition)
+        if self._code:
+            named = (each for each in (value, kind) if isinstance(each, type | types.FunctionType))
+            self.definitions += filter(self._code.is_own, named)
         if isinstance(value, str | int | float | complex | range | enum.Enum | os.PathLike):
             yield str(value)
         elif isinstance(value, type | types.ModuleType | types.BuiltinFunctionType):
@@ -238,7 +219,7 @@ class _Digests:
 
 def _insides(value: Any) -> Iterator[object]:
     home = home_of(value)
-    if home.startswith(("logging", "loguru", "torchgang._client")):
+    if home.startswith(("logging", "loguru", "torchgang._client", "torchgang._records")):
         return
     elif home.startswith("datasets") and hasattr(value, "_fingerprint"):
         yield value._fingerprint
@@ -262,13 +243,8 @@ def _insides(value: Any) -> Iterator[object]:
     elif isinstance(value, types.MethodType):
         yield from (value.__func__, value.__self__)
     elif isinstance(value, types.FunctionType):
-        yield from (value.__name__, value.__defaults__, value.__kwdefaults__)
-        if value.__name__ == "<lambda>":  # it has no name to tell it by
-            yield from (
-                value.__code__.co_names,
-                [each for each in value.__code__.co_consts if type(each) in _SIMPLE],
-            )
-        yield from (cell.cell_contents for cell in value.__closure__ or ())
+        constants = [each for each in value.__code__.co_consts if type(each) in _SIMPLE]
+        yield from samples.function_parts(value, constants)
     elif hasattr(value, "__wrapped__"):
         yield value.__wrapped__
     elif isinstance(reduced := value.__reduce_ex__(4), str):
@@ -291,18 +267,17 @@ def _tensor(tensor: Any) -> Iterator[str]:
     for piece in _pieces(tensor.permute(order), tensor.element_size()):
         piece = piece.cpu().resolve_conj().contiguous()
         start = piece.storage_offset() * piece.element_size()
-        yield _hash(
-            tensors.memory_of(piece.untyped_storage())[start : start + piece.numel() * piece.element_size()]
-        )
+        end = start + piece.numel() * piece.element_size()
+        yield _hash(tensors.memory_of(piece.untyped_storage())[start:end])
 
 
 def _memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
-    """Of its axes. Reading across it would be twenty times slower."""
+    """The order of its axes in memory. Reading across it would be twenty times slower."""
     return sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]) if shape[axis] > 1 else 0)
 
 
 def _pieces(array: Any, item_size: int) -> Iterator[Any]:
-    """Along its first axes, so that one which has gaps, or is on a GPU, is never copied whole."""
+    """Cut it along its first axes, so that one which has gaps, or is on a GPU, is never copied whole."""
     row = math.prod(array.shape[1:]) * item_size
     if row > _PIECE:
         for each in array:

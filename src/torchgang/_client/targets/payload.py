@@ -9,19 +9,19 @@ import linecache
 import operator
 import os
 import sys
-import tempfile
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, TypedDict
 
 import cloudpickle
 
+from torchgang._client.capture import plugins
 from torchgang._client.capture.libraries import variables_set_by
 from torchgang._client.capture.setup import Gatherer
-from torchgang._client.capture.source import UserCode, home_of
-from torchgang._client.targets.resolve import Target, module_exists
-from torchgang._protocol.messages import Program
+from torchgang._client.capture.user_code import UserCode, home_of
+from torchgang._client.code import temporary
+from torchgang._client.code.ownpath import module_exists
 from torchgang._serialize import values
 from torchgang._spec.errors import UsageError
 from torchgang._worker.targets import restore
@@ -31,6 +31,16 @@ if TYPE_CHECKING:
     from torchgang._data.sources.frames import Frame
 
 _registry_lock = threading.RLock()
+
+
+class Written(TypedDict):
+    """What a pickled call gives its `Target`."""
+
+    payload: IO[bytes]
+    has_bytecode: bool
+    tables: tuple[Source, ...]
+    frames: tuple[Frame, ...]
+    variables: dict[str, str]
 
 
 def is_in_main(value: object) -> bool:
@@ -57,17 +67,17 @@ class CallPickler(values.Pickler):
 
     def write_call(self, call: object, peers: object, names: dict[str, object], gatherer: Gatherer) -> None:
         self._gatherer, self._names = gatherer, dict(names)
-        self.by_source.update({} if self.main_is_imported else gatherer.recipes)
         main = vars(sys.modules["__main__"])
         # What the script defines has the worker's `__main__` for its globals, as it has the caller's here.
         self.globals_ref[id(main)] = values.Call(restore.main_namespace)
         gatherer.setup.main.update({name: main[name] for name in ("__file__", "__package__") if name in main})
-        plugins = [] if self.main_is_imported else gatherer.plugins()
-        self._modules.update(plugins)
-        first = [] if self.main_is_imported else gatherer.begin()
-        self.write_value(
-            (values.Call(restore.import_plugins, plugins), call, peers, first, _Rest()), self._names
-        )
+        imports, first = [], []
+        if not self.main_is_imported:
+            self.by_source.update(gatherer.recipes)
+            imports, first = plugins.find(gatherer.code, gatherer.reachable), gatherer.begin()
+        self._modules.update(imports)
+        parts = values.Call(restore.import_plugins, imports), call, peers, first, _Rest()
+        self.write_value(parts, self._names)
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, _Rest):
@@ -150,58 +160,44 @@ def _imports(code: types.CodeType) -> list[str]:
 
 
 def write(
-    program: Program,
-    pickler: Callable[[values.Write], CallPickler],
     call: object,
     target: object,
     names: dict[str, object],
+    code: UserCode | None = None,
+    pickler: Callable[[values.Write], CallPickler] = CallPickler,
     peers: Sequence[object] = (),
     seeds: bool = False,
-) -> Target:
-    """The payload is a file with no name, so that no argument is left on disk.
+) -> Written:
+    """Pickle a call into a file with no name, so that no argument is left on disk.
 
     What `peers` use of `__main__` is defined in the worker too, so that they can call it by RPC. Without
     `seeds` ranks have random ones, as under the tools that `compat` replaces.
     """
-    code = UserCode()
-    with contextlib.ExitStack() as failed:
+    code = code or UserCode()
+
+    def attempt(all_classes: bool) -> Written:
+        with temporary.written("The call") as file, _by_value_unless_importable(target):
+            (writer := pickler(file.write)).write_call(call, peers, names, Gatherer(code, seeds, all_classes))
+        return Written(
+            payload=file,
+            has_bytecode=writer.has_bytecode,
+            tables=tuple(writer.tables),
+            frames=tuple(writer.frames),
+            variables=variables_set_by(code, os.environ),
+        )
+
+    try:
         try:
-            file = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the inputs)
-            failed.callback(file.raw.close)  # the file itself would try to flush again
-            with _by_value_unless_importable(target):
-                try:
-                    (writer := pickler(file.write)).write_call(
-                        call, peers, names, Gatherer(code, seeds, all_classes=False)
-                    )
-                except values.Unpicklable as error:
-                    if type(error) is not values.Unpicklable or not code.script:
-                        raise
-                    file.truncate(file.seek(0))
-                    (writer := pickler(file.write)).write_call(
-                        call, peers, names, Gatherer(code, seeds, all_classes=True)
-                    )
-            file.flush()
+            return attempt(all_classes=False)
         except values.Unpicklable as error:
-            fix = " Create it inside the function, or pass the plain data that it is made from."
-            fix *= not isinstance(error, values.TooLarge)
-            raise UsageError(
-                f"{next(iter(names))} cannot be sent to the workers: {error}.{fix}"
-            ) from error.__cause__
-        except OSError as error:
-            raise UsageError(
-                f"The call cannot be written to the temporary folder ({error.strerror}). "
-                "Free some space, or set TMPDIR."
-            ) from None
-        failed.pop_all()
-    return Target(
-        program,
-        (),
-        file,
-        writer.has_bytecode,
-        tables=tuple(writer.tables),
-        frames=tuple(writer.frames),
-        variables=variables_set_by(code, os.environ),
-    )
+            if type(error) is not values.Unpicklable or not code.script:
+                raise
+            return attempt(all_classes=True)
+    except values.Unpicklable as error:
+        text = f"{next(iter(names))} cannot be sent to the workers: {error}."
+        if not isinstance(error, values.TooLarge):
+            text += " Create it inside the function, or pass the plain data that it is made from."
+        raise UsageError(text) from error.__cause__
 
 
 @contextlib.contextmanager

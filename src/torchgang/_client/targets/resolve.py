@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import importlib.machinery
 import inspect
 import os
 import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import IO, TYPE_CHECKING, Any
 
+from torchgang._client.capture.user_code import UserCode
+from torchgang._client.code.ownpath import module_exists
 from torchgang._client.targets import fingerprint
 from torchgang._control.plans import Variant
 from torchgang._protocol.messages import Program
@@ -93,21 +94,16 @@ def resolve(
 
 
 def command(program: Program, args: Sequence[str], env: Mapping[str, str], remote: bool = False) -> Target:
-    """With `remote`, what is installed may be so on the nodes alone."""
+    """Check that a command exists. With `remote`, what is installed may be so on the nodes alone."""
     name = check_path("The script's path", program.name)
-    if remote and (program.kind == "module" or (program.kind == "executable" and not os.path.exists(name))):
-        pass
-    elif program.kind == "executable":
-        if shutil.which(name) is None:
-            fix = (
-                f"Write ./{name} and make it executable"
-                if os.path.exists(name)
-                else "Check its name and PATH"
-            )
+    if program.kind == "executable":
+        is_here = os.path.exists(name)
+        if shutil.which(name) is None and (is_here or not remote):
+            fix = f"Write ./{name} and make it executable" if is_here else "Check its name and PATH"
             raise UsageError(f"The program {name!r} was not found, or may not be run. {fix}.")
     elif program.kind == "module":
         path = [program.cwd, *env.get("PYTHONPATH", "").split(os.pathsep), *sys.path, *program.sys_path]
-        if program.python is None and not module_exists(name, path):
+        if not remote and program.python is None and not module_exists(name, path):
             raise UsageError(
                 f"There is no module {name!r} in {program.cwd} or on Python's path. Check its name."
             )
@@ -116,12 +112,8 @@ def command(program: Program, args: Sequence[str], env: Mapping[str, str], remot
         raise UsageError(f"The script {name!r} does not exist in {program.cwd}. Check the path. {hint}.")
     elif os.path.isdir(name) and not os.path.exists(os.path.join(name, "__main__.py")):
         raise UsageError(f"{name!r} is a folder with no __main__.py. Name the script in it.")
-    return Target(
-        program,
-        tuple(args),
-        fingerprint=fingerprint.of_command(program, args),
-        params=parameters.of_command(args),
-    )
+    prints = fingerprint.of_command(program, args)
+    return Target(program, tuple(args), fingerprint=prints, params=parameters.of_command(args))
 
 
 def function(
@@ -137,13 +129,17 @@ def function(
 
     program = function_program(target, backend)
     names = name_arguments(target, program.name, args, kwargs)
-    made = payload.write(program, payload.CallPickler, (target, args, kwargs), target, names, peers, seeds)
-    params = parameters.of_call({**_positional(names, kwargs), **kwargs})
-    return replace(made, fingerprint=fingerprint.of_call(program, names, always=resumes), params=params)
+    code = UserCode()
+    return Target(
+        program,
+        **payload.write((target, args, kwargs), target, names, code, peers=peers, seeds=seeds),
+        params=parameters.of_call({**_positional(names, kwargs), **kwargs}),
+        fingerprint=fingerprint.of_call(program, names, code, always=resumes),
+    )
 
 
 def _positional(names: Mapping[str, object], kwargs: Mapping[str, Any]) -> dict[str, object]:
-    """Less the function itself, and the dict that its `**` parameter collects."""
+    """The arguments by name, less the function itself and the dict that its `**` parameter collects."""
     return {
         name: value
         for name, value in list(names.items())[1:]
@@ -157,8 +153,8 @@ def wrapped(wrapper: Callable[..., Any], target: Callable[..., Any], args: Seque
 
     program = function_program(target)
     names = {program.name: target, "its arguments": args}
-    made = payload.write(program, payload.CallPickler, (wrapper, (target, *args), {}), target, names)
-    return replace(made, fingerprint={"target": program.name})
+    written = payload.write((wrapper, (target, *args), {}), target, names)
+    return Target(program, **written, fingerprint={"target": program.name})
 
 
 def function_program(target: Callable[..., Any], backend: str | None = None) -> Program:
@@ -187,20 +183,6 @@ def name_arguments(
             f"{name}({', '.join(signature.parameters)}) cannot be called this way: {error}. "
             "Every argument after the target is passed to it; job options go to Gang(...)."
         ) from None
-
-
-def module_exists(name: str, path: Sequence[str]) -> bool:
-    """Looks without importing: a package's `__init__` may import torch."""
-    top, *below = name.split(".")
-    importlib.invalidate_caches()
-    spec = importlib.machinery.PathFinder.find_spec(top, list(path))
-    for finder in sys.meta_path:
-        spec = spec or finder.find_spec(top, None)
-    for part in below:
-        if spec is None or spec.submodule_search_locations is None:
-            return False
-        spec = importlib.machinery.PathFinder.find_spec(part, list(spec.submodule_search_locations))
-    return spec is not None
 
 
 def working_folder() -> str:

@@ -3,9 +3,6 @@
 It is compared where one side has no digests of whole values. Its keys and digests are a stored format.
 """
 
-from __future__ import annotations
-
-import contextlib
 import enum
 import functools
 import hashlib
@@ -19,6 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torchgang._protocol.messages import Program
+from torchgang._spec.errors import logged
 
 _PLAIN = (int, float, str, tuple, list, dict)
 _MOST_PARTS = 20_000
@@ -34,25 +32,29 @@ def of_command(program: Program, args: Sequence[str]) -> dict[str, str]:
 def of_call(program: Program, names: Mapping[str, object]) -> dict[str, str]:
     """`names` has the function, and then its arguments."""
     (_, target), *arguments = names.items()
-    digests = {f"`{name}`": _digest(value) for name, value in arguments}
-    return {
-        "target": program.name,
-        "what the target captures": _digest(target),
-        **digests,
-        **_settings(target),
-    }
+    found = {"target": program.name, "what the target captures": _digest(target)}
+    return found | {f"`{name}`": _digest(value) for name, value in arguments} | _settings(target)
+
+
+def innermost(target: Any) -> Any:
+    """The function behind a `partial` and its decorators."""
+    return inspect.unwrap(getattr(target, "func", target))
+
+
+def function_parts(function: types.FunctionType, constants: object) -> Iterator[object]:
+    """What tells a function from others. Not its code, which may be edited between two runs."""
+    yield from (function.__name__, function.__defaults__, function.__kwdefaults__)
+    if function.__name__ == "<lambda>":  # it has no name to tell it by
+        yield from (function.__code__.co_names, constants)
+    yield from (cell.cell_contents for cell in function.__closure__ or ())
 
 
 def _settings(target: object) -> dict[str, str]:
     """The plain global variables that the function itself reads, as notebooks keep their settings there."""
-    function = inspect.unwrap(getattr(target, "func", target))  # type: ignore[arg-type]
-    if not isinstance(function, types.FunctionType):
+    if not isinstance(function := innermost(target), types.FunctionType):
         return {}
-    used = {
-        name: function.__globals__[name]
-        for name in function.__code__.co_names
-        if name in function.__globals__
-    }
+    scope = function.__globals__
+    used = {name: scope[name] for name in function.__code__.co_names if name in scope}
     return {
         f"the global `{name}`": _digest(value)
         for name, value in used.items()
@@ -65,7 +67,7 @@ def _settings(target: object) -> dict[str, str]:
 def _digest(value: object, sets: tuple[int, ...] = ()) -> str:
     """`sets` has the ids of those that it is inside, as their members may point back at them."""
     found = hashlib.sha256()
-    with contextlib.suppress(Exception):  # these are the user's objects
+    with logged("sample a value for its fingerprint"):
         for part in itertools.islice(_parts(value, 0, sets), _MOST_PARTS):
             found.update(part.encode(errors="replace") + b"\0")
     return found.hexdigest()[:16]
@@ -105,19 +107,12 @@ def _samples(array: Any) -> Any:
     """Evenly spaced elements. Flattening first would copy a transposed array, on its GPU too."""
     size = math.prod(array.shape)
     step = max(1, size // _SAMPLE)
-    is_plain = type(array).__name__ in ("Tensor", "ndarray") and "sparse" not in str(
-        getattr(array, "layout", "")
-    )
-    if step == 1 or not is_plain:
+    is_sparse = "sparse" in str(getattr(array, "layout", ""))
+    if step == 1 or is_sparse or type(array).__name__ not in ("Tensor", "ndarray"):
         return array.reshape(-1)[::step]
     strides = [math.prod(array.shape[axis + 1 :]) for axis in range(len(array.shape))]
-    places = range(0, size, step)
-    return array[
-        tuple(
-            [at // stride % length for at in places]
-            for stride, length in zip(strides, array.shape, strict=True)
-        )
-    ]
+    places, axes = range(0, size, step), zip(strides, array.shape, strict=True)
+    return array[tuple([at // stride % length for at in places] for stride, length in axes)]
 
 
 def _insides(value: Any, sets: tuple[int, ...]) -> Iterator[object]:
@@ -125,9 +120,8 @@ def _insides(value: Any, sets: tuple[int, ...]) -> Iterator[object]:
         yield len(value)
         keys = sorted(key for key in itertools.islice(value, 16 * _SAMPLE) if isinstance(key, str))
         yield from itertools.chain.from_iterable((key, value[key]) for key in keys)
-        yield from (
-            item for key, item in itertools.islice(value.items(), _SAMPLE) if not isinstance(key, str)
-        )
+        first = itertools.islice(value.items(), _SAMPLE)
+        yield from (item for key, item in first if not isinstance(key, str))
     elif isinstance(value, list | tuple):
         yield len(value)
         yield from value[:: len(value) // _SAMPLE + 1]
@@ -140,10 +134,7 @@ def _insides(value: Any, sets: tuple[int, ...]) -> Iterator[object]:
     elif isinstance(value, types.MethodType):
         yield from (value.__name__, value.__self__)
     elif isinstance(value, types.FunctionType):
-        yield from (value.__name__, value.__defaults__, value.__kwdefaults__)
-        if value.__name__ == "<lambda>":  # it has no name to tell it by
-            yield from (value.__code__.co_names, value.__code__.co_consts)
-        yield from (cell.cell_contents for cell in value.__closure__ or ())
+        yield from function_parts(value, value.__code__.co_consts)
     elif hasattr(value, "__dict__"):
         yield vars(value)
     elif slots := getattr(type(value), "__slots__", None):

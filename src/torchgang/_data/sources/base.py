@@ -18,7 +18,6 @@ class Source:
     """Rows that can be read by their numbers."""
 
     travels = True  # False: each worker reads its own
-    schema: Any  # as the rows are stored
 
     def __init__(self, strict: bool) -> None:
         self._strict = strict  # the user has named the columns, and so will read them all
@@ -37,6 +36,10 @@ class Source:
     @functools.cached_property
     def _digest(self) -> str:
         return digest(self.whole()[0])
+
+    @property
+    def schema(self) -> Any:
+        raise NotImplementedError
 
     def count(self) -> int:
         raise NotImplementedError

@@ -93,7 +93,7 @@ class _Files(Source):
     def count(self) -> int:
         return sum(sum(each.groups) for each in self._contents.files)
 
-    @functools.cached_property
+    @property
     def schema(self) -> Any:
         return self._contents.schema
 

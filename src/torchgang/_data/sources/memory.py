@@ -17,14 +17,18 @@ from torchgang._spec.errors import UsageError
 class _InMemory(Source):
     def __init__(self, table: Any, strict: bool) -> None:
         super().__init__(strict)
-        self._table, self.schema = table, checked(table.schema, strict)
+        self._table, self._schema = table, checked(table.schema, strict)
 
     @functools.cached_property
     def description(self) -> str:
         rows = self._table.num_rows
-        table = self._table.select(readable(self.schema))
+        table = self._table.select(readable(self._schema))
         sample = [table.slice(at, 1).to_pylist() for at in range(0, rows, rows // 16 + 1)]
-        return f"{rows} {self.schema} {sample}"
+        return f"{rows} {self._schema} {sample}"
+
+    @property
+    def schema(self) -> Any:
+        return self._schema
 
     def count(self) -> int:
         return int(self._table.num_rows)
