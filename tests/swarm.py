@@ -16,7 +16,6 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
-from typing import ClassVar
 
 from torchgang._os.processes import allow_descriptors
 from torchgang._os.reactor import Reactor
@@ -24,10 +23,9 @@ from torchgang._protocol import messages as m
 from torchgang._protocol import tls
 from torchgang._protocol.link import Link, socket_pair
 from torchgang._protocol.tls_listener import TlsListener
-from torchgang._runtime.loop import ControlLoop
 from torchgang._version import __version__
+from torchgang.engines import RemoteEngine, requested_nodes
 from torchgang.engines._shared.identity import new_identity
-from torchgang.engines._shared.remote import RemoteEngine, requested_nodes
 
 TRACEBACK = "Traceback (most recent call last):\n" + '  File "train.py", line 9, in step\n    step()\n' * 12
 LINES = (b"x" * 99 + b"\n") * 160
@@ -39,7 +37,6 @@ class Swarm(RemoteEngine):
 
     events: str = os.devnull
     secure: bool = True  # False: plain streams, as the engines have that bring their own encryption
-    shares_pool: ClassVar[bool] = False
 
     def plan(self, options, env):
         return requested_nodes(options, options.workers_per_node)
@@ -47,9 +44,9 @@ class Swarm(RemoteEngine):
     def open(self):
         children = []
 
-        def place(seats):
-            fills, identity = [seat.fill for seat in seats], new_identity()
-            pairs = [] if self.secure else [socket_pair() for _ in seats]
+        def place(requests):
+            fills, identity = [request.fill for request in requests], new_identity()
+            pairs = [] if self.secure else [socket_pair() for _ in requests]
             port, fds = (
                 TlsListener(identity, None, fills).port if self.secure else 0,
                 [pair[1].fileno() for pair in pairs],
@@ -59,10 +56,10 @@ class Swarm(RemoteEngine):
                 theirs.close()
                 fill(ours)
             with children[-1].stdin as orders:
-                orders.write(json.dumps([port, fds, identity, len(seats), self.events]).encode())
-            return [lambda lost: "the simulated agent ended"] * len(seats)
+                orders.write(json.dumps([port, fds, identity, len(requests), self.events]).encode())
+            return [lambda lost: "the simulated agent ended"] * len(requests)
 
-        return ControlLoop(place, self._patience(), lambda: [(each.kill(), each.wait()) for each in children])
+        return self.open_pool(place, lambda: [(each.kill(), each.wait()) for each in children])
 
 
 def times(path):

@@ -146,7 +146,7 @@ def test_a_job_that_a_person_cancels_does_not_return(detach, budget):
         job.result()
 
 
-@pytest.mark.parametrize(("generations", "same_job"), [(2, True), (3, False)], ids=["agent", "porter"])
+@pytest.mark.parametrize(("generations", "same_job"), [(2, True), (3, False)], ids=["agent", "listener"])
 def test_a_lost_node_is_replaced(generations, same_job):
     job = started(gang(max_disruptions=1, warm=False).submit(until_started()))
     (first,) = queue()

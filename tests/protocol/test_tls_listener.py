@@ -20,11 +20,11 @@ from torchgang.engines._shared.identity import new_identity
 
 
 @pytest.fixture
-def door():
+def listener():
     identity, arrivals = new_identity(), queue.SimpleQueue()
-    door = TlsListener(identity, None, [arrivals.put])
-    yield door, identity, arrivals
-    door.close()
+    listener = TlsListener(identity, None, [arrivals.put])
+    yield listener, identity, arrivals
+    listener.close()
 
 
 def is_dropped(connection, data):
@@ -36,23 +36,23 @@ def is_dropped(connection, data):
     return True
 
 
-def test_strangers_are_dropped_and_the_agent_still_gets_in(door):
-    door, identity, arrivals = door
+def test_strangers_are_dropped_and_the_agent_still_gets_in(listener):
+    listener, identity, arrivals = listener
 
     def connect():
-        return socket.create_connection(("127.0.0.1", door.port))
+        return socket.create_connection(("127.0.0.1", listener.port))
 
     silent = [connect() for _ in range(200)]
-    claim = tls.SEAT.pack(0) + frame(Hello("0", "stranger"))
+    claim = tls.NUMBER.pack(0) + frame(Hello("0", "stranger"))
     for data in (claim, os.urandom(5000), struct.pack("!II", 1 << 31, 1 << 31), b"GET / HTTP/1.0\r\n\r\n"):
         assert is_dropped(connect(), data)
     for context in (ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), tls.context(new_identity(), server=False)):
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         assert is_dropped(context.wrap_socket(connect()), claim)
-    assert is_dropped(tls.context(identity, server=False).wrap_socket(connect()), tls.SEAT.pack(7))
+    assert is_dropped(tls.context(identity, server=False).wrap_socket(connect()), tls.NUMBER.pack(7))
     assert arrivals.empty()
 
-    agent, reactor, heard = tls.dial(["127.0.0.1"], door.port, identity, 0), Reactor(), []
+    agent, reactor, heard = tls.dial(["127.0.0.1"], listener.port, identity, 0), Reactor(), []
     body = os.urandom(1 << 20)
     link = Link(reactor, agent, print, reactor.stop)
     for _ in range(20):
@@ -66,11 +66,11 @@ def test_strangers_are_dropped_and_the_agent_still_gets_in(door):
     Link(reactor, arrivals.get(timeout=10), hear, reactor.stop)
     reactor.run()
     assert heard == [body] * 20
-    wait_until(lambda: not listening(door.port))
+    wait_until(lambda: not listening(listener.port))
     for connection in silent:
         connection.close()
 
 
-def test_an_agent_trusts_no_other_pools_door(door):
+def test_an_agent_trusts_no_other_pools_listener(listener):
     with pytest.raises(OSError, match=r"127\.0\.0\.1 \(.*certificate verify failed"):
-        tls.dial(["127.0.0.1"], door[0].port, new_identity(), 0)
+        tls.dial(["127.0.0.1"], listener[0].port, new_identity(), 0)

@@ -17,7 +17,6 @@ from torchgang._cli import engine as engines
 from torchgang._cli import run
 from torchgang._cli.options import configure, job_options
 from torchgang._client import launcher, planning
-from torchgang._client.config import engine_fields
 from torchgang._client.display.console import Console
 from torchgang._client.display.status_line import printable
 from torchgang._client.job import Job
@@ -31,6 +30,7 @@ from torchgang._spec.sizes import show_size
 from torchgang._spec.status import State
 from torchgang._worker.targets import checkup
 from torchgang.engines import Engine
+from torchgang.engines._registry import engine_type
 
 _START_TIMEOUT = 60.0
 _ENGINE_DEFAULTS = {"start_timeout": _START_TIMEOUT, "strategy": "SPREAD"}
@@ -64,7 +64,7 @@ def _request(flags: argparse.Namespace) -> tuple[Engine, JobOptions]:
     """By default two workers, on a cluster on two nodes, or one on each host that is named."""
     settings, flags.shutdown_timeout = configure(flags), 1
     name = flags.on or "local"
-    own = {key: value for key, value in _ENGINE_DEFAULTS.items() if key in engine_fields(name)}
+    own = {key: value for key, value in _ENGINE_DEFAULTS.items() if key in engine_type(name).text_options()}
     tables = {name: {**own, **settings.engines.get(name, {})}}
     engine = engines.build(name, flags.option, replace(settings, engines=tables))
     if "nnodes" not in flags.given and "workers" not in settings.options:

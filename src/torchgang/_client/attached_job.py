@@ -18,7 +18,7 @@ from torchgang._records.tails import Tails
 from torchgang._spec.errors import Error
 from torchgang._spec.status import State, Status
 from torchgang.engines._registry import engine_type
-from torchgang.engines._shared.detached import SchedulerJob, Standing
+from torchgang.engines._shared.detached import SchedulerEngine, SchedulerJob, SchedulerStatus
 
 if TYPE_CHECKING:
     from torchgang._client.detached.mirror import Mirror
@@ -58,7 +58,7 @@ class AttachedJob(JobHandle):
                 return
             if self.record.place is None:
                 if not self.record.in_use() and not self._reread():
-                    standing = Standing("the process that ran it has died", State.FAILED)
+                    standing = SchedulerStatus("the process that ran it has died", State.FAILED)
                     self._write_end(standing, self.record.last_sign_of_life())
                 return
             try:
@@ -82,7 +82,7 @@ class AttachedJob(JobHandle):
         with self._lock:
             self._cluster().remove()
             if not self._reread():
-                self._write_end(Standing(ending=State.CANCELLED))
+                self._write_end(SchedulerStatus(ending=State.CANCELLED))
 
     def stacks(self) -> str | None:
         if self.status().state is not State.RUNNING:
@@ -123,7 +123,9 @@ class AttachedJob(JobHandle):
         if self._outpost is None:
             place = self.record.place
             assert place is not None
-            self._outpost = engine_type(place["engine"]).scheduler_job(place)
+            kind = engine_type(place["engine"])
+            assert issubclass(kind, SchedulerEngine)
+            self._outpost = kind.scheduler_job(place)
         return self._outpost
 
     def _refresh_from_cluster(self) -> None:
@@ -140,7 +142,7 @@ class AttachedJob(JobHandle):
             self._inquire()
 
     def _inquire(self) -> None:
-        standing = self._cluster().standing()
+        standing = self._cluster().status()
         self._inquiry_due = time.monotonic() + self._inquiry_pause
         self._inquiry_pause = min(_RAREST_INQUIRY, self._inquiry_pause * 1.5)
         if standing.head_runs and not self._copy():
@@ -159,7 +161,7 @@ class AttachedJob(JobHandle):
         """A head cannot see why its pods did not start, so that is added first."""
         failure = self.record.facts["failure"]
         with contextlib.suppress(Error):
-            if failure and failure["kind"] == "placement" and (why := self._cluster().standing().reason):
+            if failure and failure["kind"] == "placement" and (why := self._cluster().status().reason):
                 self.record.update(failure={**failure, "text": f"{failure['text']}. In the cluster: {why}"})
             self._cluster().remove()
 
@@ -198,7 +200,7 @@ class AttachedJob(JobHandle):
             f"The process on {host} that runs job {self.record.id} does not answer. Is it suspended?"
         )
 
-    def _write_end(self, standing: Standing, when: float | None = None) -> None:
+    def _write_end(self, standing: SchedulerStatus, when: float | None = None) -> None:
         """For a job whose own process could not."""
         assert standing.ending is not None
         lead = "the job could not start" if standing.kind == "placement" else "the job has not finished"

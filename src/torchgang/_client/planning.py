@@ -34,6 +34,7 @@ from torchgang._tracking.base import Subject
 from torchgang._tracking.trackers import Trackers
 from torchgang._worker import inherited
 from torchgang.engines import Engine
+from torchgang.engines._registry import name_of
 
 # Remote workers get their node's environment, and of the caller's only these and MLflow's.
 _TRAVELLING_VARIABLES = (
@@ -62,9 +63,9 @@ class Prepared:
 
 def find_nodes(engine: Engine, options: JobOptions, parts: Sequence[Part] = ()) -> tuple[NodePlan, ...]:
     env = {**os.environ, **options.env}
-    if options.detach and not engine.detaches:
+    if options.detach and not engine.capabilities.detaches:
         raise UsageError(f"A job on {engine!r} ends with its session, so it cannot be detached.")
-    if parts and not engine.runs_apps:
+    if parts and not engine.capabilities.runs_apps:
         raise UsageError(f"{engine!r} cannot run an app with roles. Use another engine, or a Gang.")
 
     def with_image(node: NodePlan) -> NodePlan:
@@ -95,8 +96,7 @@ def prepare(request: JobRequest, undo: contextlib.ExitStack) -> Prepared:
     inputs = JobInputs(Checkpoints(policy), [part.target.payload for part in parts])
     undo.callback(inputs.close)
     hang_warning, announcement = setting("TORCHGANG_HANG_WARNING", JobPlan.hang_warning), None
-    claims_here = engine.runs_controller_here() if options.checkpoint_dir else False
-    if claims_here and not (options.detach and engine.submits_head):
+    if options.checkpoint_dir and engine.runs_controller_here(options.detach):
         undo.callback(inputs.checkpoints.release)
         announcement = claim(inputs.checkpoints, options.timeout, say)
     programs, code, left_out = [part.target.program for part in parts], None, dict[str, str]()
@@ -149,7 +149,7 @@ def _create_record(
         facts["roles"] = [
             {"name": role.name, "workers": role.options.workers, "daemon": role.daemon} for role in plan.roles
         ]
-    record = Record.create(program, plan.options, type(request.engine).__name__.lower(), plan.id, facts)
+    record = Record.create(program, plan.options, name_of(request.engine), plan.id, facts)
     undo.callback(shutil.rmtree, record.folder, ignore_errors=True)
     undo.callback(record.unlock)
     return record

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 LENGTH = struct.Struct("!Q")
 LINK_TIMEOUT = 30.0
 BEATS = 6  # in the time after which a link counts as lost
-# For porters: how their lines about themselves begin, what tells them their seat, and how they exit
+# For listeners: how their lines about themselves begin, what tells them their number, and how they exit
 # when no controller has come.
-ANNOUNCEMENT, SEAT_VARIABLE, UNWANTED = "torchgang porter: ", "TORCHGANG_SEAT", 42
+ANNOUNCEMENT, NUMBER_VARIABLE, UNWANTED = "torchgang porter: ", "TORCHGANG_NODE_NUMBER", 42
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,9 @@ class AgentSettings:
     ports: list[int] | None = None
     # With no hosts to dial, the standard streams are the link. Else the input is only a lifeline.
     hosts: list[str] = field(default_factory=list)
-    port: int = 0  # to dial, or for a porter to listen on
+    port: int = 0  # to dial, or for a listener to listen on
     identity: str = field(default="", repr=False)
-    seat: int = 0
+    number: int = 0
 
 
 def sized(data: bytes) -> bytes:

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 # The first bytes after the handshake: which of the expected agents this is.
 _T = TypeVar("_T")
-SEAT = struct.Struct("!I")
+NUMBER = struct.Struct("!I")
 _CERTIFICATE_END = "-----END CERTIFICATE-----\n"
 
 
@@ -56,34 +56,32 @@ class Tls:
             raise BlockingIOError from None
 
 
-def secure(plain: socket.socket, client: ssl.SSLContext, seat: int) -> Tls:
+def secure(plain: socket.socket, client: ssl.SSLContext, number: int) -> Tls:
     with plain:
         plain.settimeout(10)
         secured = client.wrap_socket(plain)
     try:
-        secured.sendall(SEAT.pack(seat))
+        secured.sendall(NUMBER.pack(number))
     except OSError:
         secured.close()
         raise
     return Tls(secured)
 
 
-def dial(hosts: Sequence[str], port: int, identity: str, seat: int) -> Tls:
+def dial(hosts: Sequence[str], port: int, identity: str, number: int) -> Tls:
     client = context(identity, server=False)
-    return try_each(hosts, port, lambda plain: secure(plain, client, seat), first_patience=2.0)
+    return try_each(hosts, port, lambda plain: secure(plain, client, number), first_timeout=2.0)
 
 
-def try_each(
-    hosts: Sequence[str], port: int, use: Callable[[socket.socket], _T], first_patience: float
-) -> _T:
+def try_each(hosts: Sequence[str], port: int, use: Callable[[socket.socket], _T], first_timeout: float) -> _T:
     """Until `use` accepts a connection. Raises OSError, with what became of each address."""
     problems: dict[str, OSError] = {}
-    for patience in (first_patience, 10.0):  # a dead address must not hold up a good one for long
+    for timeout in (first_timeout, 10.0):  # a dead address must not hold up a good one for long
         for host in hosts:
             if host in problems and not isinstance(problems[host], TimeoutError):
                 continue
             try:
-                return use(socket.create_connection((host, port), patience))
+                return use(socket.create_connection((host, port), timeout))
             except OSError as error:
                 problems[host] = error
     raise OSError(", ".join(f"{host} ({error.strerror or 'timed out'})" for host, error in problems.items()))

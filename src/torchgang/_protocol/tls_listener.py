@@ -14,28 +14,28 @@ from torchgang._protocol import tls
 from torchgang._protocol.link import Connection
 
 _HANDSHAKE_TIME = 20.0
-_SPARE_VISITORS = 128  # past this, the one that has waited longest is dropped
+_SPARE_CLIENTS = 128  # past this, the one that has waited longest is dropped
 
 
 class TlsListener:
-    """A visitor without the pool's certificate gets no further than the handshake."""
+    """A client without the pool's certificate gets no further than the handshake."""
 
     def __init__(
         self,
         identity: str,
         ports: Sequence[int] | None,
-        seats: Sequence[Callable[[Connection], None]],
-        first_seat: int = 0,
+        receivers: Sequence[Callable[[Connection], None]],
+        first_number: int = 0,
     ) -> None:
         self._context = tls.context(identity, server=True)
         self._listener = network.listen(None, ports)
         self._listener.setblocking(False)
         self.port: int = self._listener.getsockname()[1]
-        self._free = dict(enumerate(seats, first_seat))
-        self._visitors: dict[ssl.SSLSocket, bytes] = {}
+        self._free = dict(enumerate(receivers, first_number))
+        self._clients: dict[ssl.SSLSocket, bytes] = {}
         self._reactor = Reactor()
         self._reactor.watch(self._listener.fileno(), self._accept)
-        self.thread = threading.Thread(target=self._run, name="torchgang-door", daemon=True)
+        self.thread = threading.Thread(target=self._run, name="torchgang-listener", daemon=True)
         self.thread.start()
 
     @property
@@ -49,49 +49,49 @@ class TlsListener:
         try:
             self._reactor.run()
         finally:
-            for visitor in (*self._visitors, self._listener):
-                visitor.close()
+            for client in (*self._clients, self._listener):
+                client.close()
             self._reactor.close()
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError), self._listener.accept()[0] as plain:
             plain.setblocking(False)
-            visitor = self._context.wrap_socket(plain, server_side=True, do_handshake_on_connect=False)
-            self._visitors[visitor] = b""
-            self._reactor.later(_HANDSHAKE_TIME, functools.partial(self._turn_away, visitor))
-            self._listen_to(visitor)
-        if len(self._visitors) > len(self._free) + _SPARE_VISITORS:
-            self._turn_away(next(iter(self._visitors)))
+            client = self._context.wrap_socket(plain, server_side=True, do_handshake_on_connect=False)
+            self._clients[client] = b""
+            self._reactor.later(_HANDSHAKE_TIME, functools.partial(self._refuse, client))
+            self._listen_to(client)
+        if len(self._clients) > len(self._free) + _SPARE_CLIENTS:
+            self._refuse(next(iter(self._clients)))
 
-    def _listen_to(self, visitor: ssl.SSLSocket) -> None:
-        again = functools.partial(self._listen_to, visitor)
+    def _listen_to(self, client: ssl.SSLSocket) -> None:
+        again = functools.partial(self._listen_to, client)
         try:
-            visitor.do_handshake()
-            while (missing := tls.SEAT.size - len(self._visitors[visitor])) and (
-                data := visitor.recv(missing)
+            client.do_handshake()
+            while (missing := tls.NUMBER.size - len(self._clients[client])) and (
+                data := client.recv(missing)
             ):
-                self._visitors[visitor] += data
+                self._clients[client] += data
         except ssl.SSLWantReadError:
-            self._reactor.watch(visitor.fileno(), again)
+            self._reactor.watch(client.fileno(), again)
         except ssl.SSLWantWriteError:
-            self._reactor.watch(visitor.fileno(), None, again)
+            self._reactor.watch(client.fileno(), None, again)
         except OSError:
-            self._turn_away(visitor)
+            self._refuse(client)
         else:
-            self._turn_away(visitor) if missing else self._admit(visitor)
+            self._refuse(client) if missing else self._admit(client)
 
-    def _admit(self, visitor: ssl.SSLSocket) -> None:
-        (number,) = tls.SEAT.unpack(self._visitors[visitor])
+    def _admit(self, client: ssl.SSLSocket) -> None:
+        (number,) = tls.NUMBER.unpack(self._clients[client])
         if number not in self._free:
-            self._turn_away(visitor)
+            self._refuse(client)
             return
-        del self._visitors[visitor]
-        self._reactor.watch(visitor.fileno())
-        self._free.pop(number)(tls.Tls(visitor))
+        del self._clients[client]
+        self._reactor.watch(client.fileno())
+        self._free.pop(number)(tls.Tls(client))
         if not self._free:
             self._reactor.stop()
 
-    def _turn_away(self, visitor: ssl.SSLSocket) -> None:
-        if self._visitors.pop(visitor, None) is not None:
-            self._reactor.watch(visitor.fileno())
-            visitor.close()
+    def _refuse(self, client: ssl.SSLSocket) -> None:
+        if self._clients.pop(client, None) is not None:
+            self._reactor.watch(client.fileno())
+            client.close()

@@ -9,10 +9,10 @@ import pprint
 from collections.abc import Callable, Sequence
 
 from torchgang._cli.parser import Parser
-from torchgang._client.config import engine_fields
 from torchgang._spec.errors import Error, UsageError
 from torchgang._torchx import components, config, schedulers
 from torchgang._torchx.runner import get_runner
+from torchgang.engines._registry import engine_type
 
 _CONFIG = ".torchxconfig"
 
@@ -85,11 +85,8 @@ def _add_to_config(text: str) -> None:
 def _options(scheduler: str) -> dict[str, object]:
     """Each with its default."""
     engine, extras = schedulers.engine_and_extras(scheduler)
-    defaults = {name: field.default for name, field in engine_fields(engine).items()}
-    return {
-        **{name: None if value is dataclasses.MISSING else value for name, value in defaults.items()},
-        **dict.fromkeys(extras),
-    }
+    defaults = {name: option.default for name, option in engine_type(engine).text_options().items()}
+    return {**defaults, **dict.fromkeys(extras)}
 
 
 _COMMANDS: dict[str, Callable[[Parser, Sequence[str]], None]] = {

@@ -19,6 +19,7 @@ from torchgang._torchx.config import items
 from torchgang._torchx.resources import INSTANCE_TYPE
 from torchgang._torchx.specs import Role
 from torchgang.engines import Engine
+from torchgang.engines._registry import engine_type
 
 DEFAULT = "local_docker"
 _NO_IMAGE_IS_BUILT = ("image_repo", "quiet")
@@ -50,7 +51,7 @@ def engine_and_extras(name: str) -> tuple[str, Sequence[str]]:
 
 def find(name: str, cfg: Mapping[str, Any], roles: Sequence[Role]) -> Scheduler:
     engine, extras = engine_and_extras(name)
-    fields, options, own = config.engine_fields(engine), list[str](), _Cfg()
+    fields, options, own = engine_type(engine).text_options(), list[str](), _Cfg()
     for key, value in cfg.items():
         if key in extras:
             own[key] = value

@@ -23,8 +23,13 @@ from torchgang._protocol.messages import Program
 from torchgang._spec.errors import JobFailed, PlacementError, UsageError
 from torchgang._spec.options import JobOptions
 from torchgang.engines import Local, Spark
-from torchgang.engines._spark.access import access_advice, hides_settings, read_setting
-from torchgang.engines._spark.engine import active_session, is_connect
+from torchgang.engines._spark.access import (
+    access_advice,
+    active_session,
+    hides_settings,
+    is_connect,
+    read_setting,
+)
 from torchgang.engines._spark.feed import count_partitions
 
 __all__ = ["DeepspeedTorchDistributor", "TorchDistributor"]

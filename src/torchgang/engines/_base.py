@@ -1,3 +1,5 @@
+"""The base of all engines. docs/engines.md tells how to write one."""
+
 from __future__ import annotations
 
 import abc
@@ -5,16 +7,18 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from torchgang._control.plans import NodePlan
-from torchgang._runtime.placement import Pool
+from torchgang._runtime.placement import NodeRequest, Pool, Release
 from torchgang._spec.errors import PlacementError, UsageError
 from torchgang._spec.options import JobOptions
+from torchgang.engines._options import EngineOption, declared_options
 
 if TYPE_CHECKING:
     from torchgang._data.sources.frames import Frame
-    from torchgang.engines._shared.detached import Departure, SchedulerJob
+
+Nodes = tuple[NodePlan, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,77 +43,93 @@ class Capabilities:
 
 
 class Engine(abc.ABC):
-    """The base of all engines."""
+    """The base of all engines: a frozen dataclass of options, with `plan` and `start_agent`.
+
+    A new engine subclasses `RemoteEngine`. All other methods have defaults.
+    """
 
     # True: equal engines share one pool, which stays for a while after each job. False: others
     # may be waiting for the machines, so a pool lasts for one job or one `with` block.
-    shares_pool: ClassVar[bool] = True
-    remote: ClassVar[bool] = True
-    detaches: ClassVar[bool] = True
-    runs_apps: ClassVar[bool] = True
-    # True: a detached job's head runs in the cluster, and the engine has `submit_head` and `scheduler_job`.
-    submits_head: ClassVar[bool] = False
+    shares_pool: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        for name, declared in declared_options(self).items():
+            if declared.check:
+                object.__setattr__(self, name, declared.check(name, getattr(self, name)))
+
+    @classmethod
+    def text_options(cls) -> dict[str, EngineOption]:
+        """List the options that `-o` and config files can give, each with its default and its parser."""
+        return {name: each for name, each in declared_options(cls).items() if each.form != "object"}
 
     @property
     def capabilities(self) -> Capabilities:
-        return Capabilities(remote=self.remote, detaches=self.detaches, runs_apps=self.runs_apps)
+        """What it promises. A class attribute of this name does as well."""
+        return Capabilities()
 
-    def runs_controller_here(self) -> bool:
-        return True
+    @property
+    def remote(self) -> bool:
+        """Short for `capabilities.remote`."""
+        return self.capabilities.remote
 
-    def rejoin_timeout(self) -> float:
-        return 0.0
+    @abc.abstractmethod
+    def plan(self, options: JobOptions, env: Mapping[str, str]) -> Nodes:
+        """Divide a job's workers into nodes. Raise `PlacementError` if it can never run."""
 
-    def default_node_count(self, detach: bool) -> int:
-        """The nodes that a command line means when it gives no --nnodes."""
-        return 1
+    def start_agent(self, request: NodeRequest) -> Release:
+        """Start a node's agent without waiting for it, and return what frees the node."""
+        raise NotImplementedError(f"{type(self).__name__} defines neither start_agent nor open")
 
-    def plan_elastic(self, options: JobOptions, env: Mapping[str, str]) -> tuple[NodePlan, ...]:
-        """The most nodes that an elastic job could ever use."""
+    @abc.abstractmethod
+    def open(self) -> Pool:
+        """Return a pool with no agents yet."""
+
+    def describe(self, nodes: Sequence[NodePlan], options: JobOptions, job: str) -> str:
+        """Show what would be sent, less its secrets."""
+        return "".join(f"{node.name}: {counted(node.workers, 'worker')}\n" for node in nodes)
+
+    def plan_elastic(self, options: JobOptions, env: Mapping[str, str]) -> Nodes:
+        """Plan the most nodes that an elastic job could ever use."""
         for workers in range(options.workers, options.fewest_workers or 0, -1):
             with contextlib.suppress(PlacementError):
                 if workers == options.workers or workers % (options.workers_per_node or 1) == 0:
                     return self.plan(replace(options, workers=workers), env)
         return self.plan(replace(options, workers=options.fewest_workers or 1), env)
 
-    def plan_app(self, roles: Sequence[JobOptions], env: Mapping[str, str]) -> tuple[NodePlan, ...]:
-        """No node serves two roles."""
+    def plan_app(self, roles: Sequence[JobOptions], env: Mapping[str, str]) -> Nodes:
+        """Plan all roles of an app. No node serves two, so `NAME-N` is numbered anew."""
         numbers = itertools.count()
         return tuple(
-            replace(node, role=role, name=f"{node.name.rpartition('-')[0]}-{next(numbers)}")
+            replace(node, role=role, name=f"{node.name.rpartition('-')[0] or node.name}-{next(numbers)}")
             for role, options in enumerate(roles)
             for node in self.plan(options, env)
         )
 
-    def plan_parallel(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[tuple[NodePlan, ...]]:
-        """The nodes of each of the jobs that can run side by side. It has no end if a scheduler decides."""
+    def plan_parallel(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[Nodes]:
+        """Plan each of the jobs that can run side by side. It has no end if a scheduler decides."""
         return itertools.repeat(self.plan(options, env))
 
     def plan_frames(
         self, nodes: Sequence[NodePlan], options: JobOptions, frames: Sequence[Frame], role: int
-    ) -> tuple[tuple[NodePlan, ...], object]:
-        """The nodes of a job that shards Spark DataFrames, and what their seats get to bring those."""
+    ) -> tuple[Nodes, object]:
+        """Plan a job that shards Spark DataFrames. Return its nodes, and the `feed` of their requests."""
         raise UsageError(
             f"The shard of a Spark DataFrame needs a gang on Spark, and this one is on {self!r}. "
             "Pass on='spark', or write the DataFrame to Parquet and shard that."
         )
 
-    def describe(self, nodes: Sequence[NodePlan], options: JobOptions, job: str) -> str:
-        """What would be sent, less its secrets."""
-        return "".join(f"{node.name}: {node.workers} worker{'s' * (node.workers > 1)}\n" for node in nodes)
+    def default_node_count(self, detach: bool) -> int:
+        """Count the nodes that a command line means when it gives no --nnodes."""
+        return 1
 
-    def submit_head(self, departure: Departure) -> dict[str, Any]:
-        """Start a head there. Returns what `scheduler_job` needs as JSON, and a text under `kept`."""
-        raise NotImplementedError
+    def rejoin_timeout(self) -> float:
+        """Return the seconds for which a lost node is asked for again, when the engine gives it up."""
+        return 0.0
 
-    @classmethod
-    def scheduler_job(cls, place: Mapping[str, Any]) -> SchedulerJob:
-        raise NotImplementedError
+    def runs_controller_here(self, detach: bool = False) -> bool:
+        """Tell whether a job's controller runs on the caller's machine."""
+        return True
 
-    @abc.abstractmethod
-    def plan(self, options: JobOptions, env: Mapping[str, str]) -> tuple[NodePlan, ...]:
-        """Where a job would run. Raises `PlacementError` if it never can."""
 
-    @abc.abstractmethod
-    def open(self) -> Pool:
-        """A pool with no agents yet."""
+def counted(number: float, noun: str) -> str:
+    return f"{number:g} {noun}" if number == 1 else f"{number:g} {noun}s"

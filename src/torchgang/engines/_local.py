@@ -6,28 +6,25 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 from torchgang._control.gpus import Ledger, gpus_needed, unusable_gpus
-from torchgang._control.plans import NodePlan
 from torchgang._os import process_tree
 from torchgang._os.devices import ask_driver, memory_size, other_gpus, visible_gpus
 from torchgang._os.processes import command, cpu_count, describe_exit
 from torchgang._protocol.link import socket_pair
 from torchgang._runtime.loop import ControlLoop
-from torchgang._runtime.placement import NodeRequest, Pool, Release
 from torchgang._spec.errors import PlacementError, warn
-from torchgang._spec.options import JobOptions
-from torchgang.engines._base import Engine
+from torchgang.engines import Capabilities, Engine, JobOptions, NodePlan, NodeRequest, Nodes, Pool, Release
 
 
 @dataclass(frozen=True)
 class Local(Engine):
     """This machine. Each node of a job is an agent of its own, which rehearses a multi-node job."""
 
-    remote: ClassVar[bool] = False
+    capabilities = Capabilities(remote=False)
+    shares_pool = True
 
-    def plan(self, options: JobOptions, env: Mapping[str, str]) -> tuple[NodePlan, ...]:
+    def plan(self, options: JobOptions, env: Mapping[str, str]) -> Nodes:
         _check_cpus(options)
         _check_memory(options)
         gpus = _checked_gpus(options, env)
@@ -37,7 +34,7 @@ class Local(Engine):
             for index, size in enumerate(options.node_sizes())
         )
 
-    def plan_app(self, roles: Sequence[JobOptions], env: Mapping[str, str]) -> tuple[NodePlan, ...]:
+    def plan_app(self, roles: Sequence[JobOptions], env: Mapping[str, str]) -> Nodes:
         nodes = super().plan_app(roles, env)
         shares = [roles[node.role].gpus_per_worker or 0 for node in nodes]
         if Ledger().acquire("", nodes, shares) is None:
@@ -48,44 +45,43 @@ class Local(Engine):
             )
         return nodes
 
-    def plan_parallel(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[tuple[NodePlan, ...]]:
+    def plan_parallel(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[Nodes]:
         from torchgang.engines._shared.packing import side_by_side
 
         count = side_by_side(options, options.workers, cpu_count(), len(visible_gpus(env)), memory_size())
         return itertools.repeat(self.plan(options, env), count)
 
     def open(self) -> Pool:
-        return ControlLoop(lambda seats: [_start_agent(seat) for seat in seats])
+        return ControlLoop(lambda requests: [self.start_agent(request) for request in requests])
 
+    def start_agent(self, request: NodeRequest) -> Release:
+        errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed by release)
+        ours, theirs = socket_pair()
+        with theirs:
+            # A session of its own, so that it survives the terminal's signals and can clean up.
+            process = subprocess.Popen(
+                command("agent", theirs.fileno()),
+                pass_fds=[theirs.fileno()],
+                stdout=errors,
+                stderr=errors,
+                start_new_session=True,
+            )
+        request.fill(ours)
 
-def _start_agent(seat: NodeRequest) -> Release:
-    errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed by release)
-    ours, theirs = socket_pair()
-    with theirs:
-        # A session of its own, so that it survives the terminal's signals and can clean up.
-        process = subprocess.Popen(
-            command("agent", theirs.fileno()),
-            pass_fds=[theirs.fileno()],
-            stdout=errors,
-            stderr=errors,
-            start_new_session=True,
-        )
-    seat.fill(ours)
+        def release(lost: bool) -> str:
+            with errors:
+                try:
+                    ending = describe_exit(process.wait(timeout=1))
+                except subprocess.TimeoutExpired:
+                    ending = "was told to stop"  # and is giving its workers their grace period
+                    if process_tree.is_stopped(process.pid):
+                        process.kill()  # its supervisors then stop their workers
+                        ending = "was stopped, as by SIGSTOP, and did not answer"
+                errors.seek(0)
+                last_words = errors.read().decode(errors="replace").strip().splitlines()[-1:]
+            return ": ".join([f"the agent {ending}", *(last_words if process.returncode == 1 else [])])
 
-    def release(lost: bool) -> str:
-        with errors:
-            try:
-                ending = describe_exit(process.wait(timeout=1))
-            except subprocess.TimeoutExpired:
-                ending = "was told to stop"  # and is giving its workers their grace period
-                if process_tree.is_stopped(process.pid):
-                    process.kill()  # its supervisors then stop their workers
-                    ending = "was stopped, as by SIGSTOP, and did not answer"
-            errors.seek(0)
-            last_words = errors.read().decode(errors="replace").strip().splitlines()[-1:]
-        return ": ".join([f"the agent {ending}", *(last_words if process.returncode == 1 else [])])
-
-    return release
+        return release
 
 
 def _check_cpus(options: JobOptions) -> None:

@@ -21,7 +21,7 @@ from torchgang._spec.status import State
 from torchgang.engines import Engine
 from torchgang.testing import _drills
 
-_PATIENCE = 90.0
+_TIMEOUT = 90.0
 _CALLER = """
 import pickle, sys
 import torchgang as tg
@@ -113,7 +113,7 @@ class EngineContract:
     def test_cancel_leaves_nothing(self, gang: Gang, engine: Engine) -> None:
         mark, pids = os.urandom(8).hex(), list[str]()
         job = gang.submit(_drills.linger, mark)
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         while engine.capabilities.live_logs and len(pids := _pids(job.logs())) < 2:
             assert job.status().state in (State.PENDING, State.RUNNING) and time.monotonic() < deadline
             time.sleep(0.05)
@@ -154,8 +154,8 @@ class EngineContract:
             pytest.skip("the engine does not declare it")
         with gang:
             first, second = (gang.submit(_drills.ancestry).results() for _ in range(2))
-        for (worker, template), (next_worker, next_template) in zip(first, second, strict=True):
-            assert worker != next_worker and template == next_template
+        for (worker, fork_server), (next_worker, next_fork_server) in zip(first, second, strict=True):
+            assert worker != next_worker and fork_server == next_fork_server
 
     def test_a_search_runs_its_trials_and_prunes_one(self, gang: Gang, engine: Engine) -> None:
         optuna = pytest.importorskip("optuna")
@@ -181,7 +181,7 @@ class EngineContract:
         job_id = subprocess.check_output([sys.executable, "-c", _DETACHER], input=orders).decode().strip()
         for _ in ("while it runs", "after it has ended"):
             job = attach(job_id)
-            assert [(rank, total.item()) for rank, total in job.results(_PATIENCE)] == [(0, 1), (1, 1)]
+            assert [(rank, total.item()) for rank, total in job.results(_TIMEOUT)] == [(0, 1), (1, 1)]
             assert f"out of 1, told {token[::-1]}\n" in job.logs(1)
         assert not _holding(token, job_id)
 
@@ -190,7 +190,7 @@ class EngineContract:
             pytest.skip("the engine does not declare it")
         job = attach(gang.options(detach=True).submit(_drills.linger, "detached").id)
         try:
-            deadline = time.monotonic() + _PATIENCE
+            deadline = time.monotonic() + _TIMEOUT
             while len(_pids(job.logs())) < 2:
                 assert job.status().state in (State.PENDING, State.RUNNING) and time.monotonic() < deadline
                 time.sleep(0.05)

@@ -85,9 +85,9 @@ def linger(mark: str) -> None:
     time.sleep(600)
 
 
-def survivors(mark: str, pids: list[str], patience: float) -> list[str]:
+def survivors(mark: str, pids: list[str], timeout: float) -> list[str]:
     """The command lines of what `linger` has left on this node, once that is nothing or time is up."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while (found := _marked(mark, pids[context().rank : context().rank + 1])) and time.monotonic() < deadline:
         time.sleep(0.05)
     return found
@@ -109,6 +109,6 @@ def _marked(mark: str, pids: list[str]) -> list[str]:
 
 
 def ancestry() -> tuple[int, int]:
-    """This worker, and the template that it comes from."""
+    """This worker, and the fork server that it comes from."""
     supervisor = Path(f"/proc/{os.getppid()}/stat").read_text()
     return os.getpid(), int(supervisor.rpartition(")")[2].split()[1])

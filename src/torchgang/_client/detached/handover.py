@@ -22,7 +22,7 @@ from torchgang._runtime.head import Site
 from torchgang._runtime.placement import Pool
 from torchgang._spec.errors import PlacementError, say
 from torchgang.engines import Engine
-from torchgang.engines._shared.detached import Departure
+from torchgang.engines._shared.detached import HeadRequest, SchedulerEngine
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ def send_off(engine: Engine, prepared: Prepared) -> None:
 
     kept = f"Its logs and results are kept in {record.folder}"
     try:
-        if engine.submits_head:
-            place = engine.submit_head(Departure(plan, record.spool, stream, say))
+        if isinstance(engine, SchedulerEngine):
+            place = engine.submit_head(HeadRequest(plan, record.spool, stream, say))
             kept = place.pop("kept").replace("RECORD", str(record.folder))
             record.set_place(cast(PlaceFacts, place))
             record.unlock()

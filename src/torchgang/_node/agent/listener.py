@@ -18,18 +18,18 @@ from torchgang._node.agent.remote import RemoteAgent, read_settings, usable_addr
 from torchgang._os import process_tree
 from torchgang._os.network import own_addresses
 from torchgang._protocol.link import Connection
-from torchgang._protocol.startup import ANNOUNCEMENT, SEAT_VARIABLE, UNWANTED, AgentSettings
+from torchgang._protocol.startup import ANNOUNCEMENT, NUMBER_VARIABLE, UNWANTED, AgentSettings
 from torchgang._protocol.tls_listener import TlsListener
 from torchgang._worker.stops import NOTICES
 
 _SIGNALS = (*NOTICES, signal.SIGINT, signal.SIGHUP)
-_PATIENCE = 4  # link timeouts
+_WAIT = 4  # link timeouts
 _DISMISSED, _NOTIFIED = 70, 71  # an agent's exit codes
 
 
-class _Porter:
-    def __init__(self, settings: AgentSettings, seat: int) -> None:
-        self._settings, self._seat = settings, seat
+class _Listener:
+    def __init__(self, settings: AgentSettings, number: int) -> None:
+        self._settings, self._number = settings, number
         self._addresses = usable_addresses(settings.interface)
         self._arrivals: queue.SimpleQueue[Connection | None] = queue.SimpleQueue()
         self._agent: int | None = None
@@ -52,7 +52,7 @@ class _Porter:
         return 128 + (self._signal or signal.SIGTERM)
 
     def announce(self, **facts: object) -> None:
-        text = json.dumps({"seat": self._seat, "host": socket.gethostname(), **facts})
+        text = json.dumps({"number": self._number, "host": socket.gethostname(), **facts})
         with contextlib.suppress(OSError):
             os.write(1, f"\n{ANNOUNCEMENT}{text}\n".encode())
 
@@ -64,21 +64,21 @@ class _Porter:
     def _wait_for_controller(self) -> Connection | None:
         settings = self._settings
         ports = [settings.port] * 2 if settings.port else settings.ports
-        door = TlsListener(settings.identity, ports, [self._arrivals.put], self._seat)
-        self.announce(port=door.port, addresses=list(own_addresses()))
+        listener = TlsListener(settings.identity, ports, [self._arrivals.put], self._number)
+        self.announce(port=listener.port, addresses=list(own_addresses()))
         try:
-            return self._arrivals.get(timeout=_PATIENCE * settings.link_timeout)
+            return self._arrivals.get(timeout=_WAIT * settings.link_timeout)
         except queue.Empty:
             return None
         finally:
-            door.close()
-            door.thread.join()
+            listener.close()
+            listener.thread.join()
 
     def _serve(self, connection: Connection) -> int:
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-        porter, self._agent = os.getpid(), os.fork()
+        listener, self._agent = os.getpid(), os.fork()
         if not self._agent:
-            os._exit(self._be_agent(connection, porter))
+            os._exit(self._be_agent(connection, listener))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         connection.close()
         while (ended := os.wait())[0] != self._agent:
@@ -87,9 +87,9 @@ class _Porter:
         process_tree.send(process_tree.descendants(), signal.SIGKILL)
         return os.waitstatus_to_exitcode(ended[1])
 
-    def _be_agent(self, connection: Connection, porter: int) -> int:
+    def _be_agent(self, connection: Connection, listener: int) -> int:
         try:
-            process_tree.die_with(porter)
+            process_tree.die_with(listener)
             for number in _SIGNALS:
                 signal.signal(number, signal.SIG_DFL)
             agent = RemoteAgent(connection, self._settings, self._addresses)
@@ -105,11 +105,11 @@ def main(args: list[str]) -> None:
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     # Such as "SLURM_PROCID+2": the scheduler numbers the nodes of each role from 0.
-    variable, _, offset = os.environ.pop(SEAT_VARIABLE).partition("+")
-    porter = _Porter(settings, int(os.environ[variable]) + int(offset))
+    variable, _, offset = os.environ.pop(NUMBER_VARIABLE).partition("+")
+    listener = _Listener(settings, int(os.environ[variable]) + int(offset))
     try:
-        code = porter.run()
+        code = listener.run()
     except OSError as error:
         sys.exit(str(error))
-    porter.announce(left=code)
+    listener.announce(left=code)
     os._exit(code)

@@ -222,7 +222,7 @@ def _connect(settings: AgentSettings) -> Connection:
     from torchgang._protocol import tls
 
     try:
-        return tls.dial(settings.hosts, settings.port, settings.identity, settings.seat)
+        return tls.dial(settings.hosts, settings.port, settings.identity, settings.number)
     except OSError as error:
         sys.exit(
             f"it cannot reach the controller on port {settings.port}. Tried {error}. "

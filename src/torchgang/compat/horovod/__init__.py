@@ -25,8 +25,7 @@ from torchgang._worker import channel
 from torchgang._worker.patches.horovod import stand_in
 from torchgang.compat.horovod._hosts import engine_for
 from torchgang.engines import Engine, Local, Spark
-from torchgang.engines._spark.access import read_setting
-from torchgang.engines._spark.engine import active_session
+from torchgang.engines._spark.access import active_session, read_setting
 
 __all__ = ["HorovodRunner", "log_to_driver", "run"]
 

@@ -19,7 +19,7 @@ from torchgang._spec.options import JobOptions
 from torchgang.compat.sparktorch import _texts, _training
 from torchgang.compat.sparktorch._model import HOME, SparkTorchModel, Stage, param
 from torchgang.engines import Spark
-from torchgang.engines._spark.engine import is_connect
+from torchgang.engines._spark.access import is_connect
 from torchgang.engines._spark.feed import count_partitions
 
 _DEFAULTS = {
@@ -95,7 +95,7 @@ class SparkTorch(Estimator, Stage, HasLabelCol):  # type: ignore[misc]
             )
         rows = shard(dataset, list(dict.fromkeys(filter(None, (lesson.features, lesson.labels)))))
         if (workers := self._value("partitions")) <= 0:
-            workers = max(1, engine._flavour().slots(max(1, count_partitions(dataset))))
+            workers = max(1, engine.slots(max(1, count_partitions(dataset))))
         options = JobOptions(workers, gpus_per_worker=0 if self._value("device") == "cpu" else 1)
         weights = (_hogwild if mode == "hogwild" else _synchronous)(engine, options, lesson, rows)
         model = _texts.build(lesson.recipe)[0]

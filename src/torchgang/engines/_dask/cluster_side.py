@@ -78,29 +78,29 @@ def give_back(dask_scheduler: Any, names: list[str]) -> None:
         vars(dask_scheduler).get("_torchgang_claims_1", {}).pop(name, None)
 
 
-class _Berth:
+class _NodeHandler:
     """A handler for the worker's own server, which passes calls on to a node's host."""
 
     def __init__(self, host: Any, threads: int) -> None:
         self.host, self.missing = host, threads
-        self.seated, self.left = asyncio.Event(), threading.Event()
+        self.occupied, self.left = asyncio.Event(), threading.Event()
 
-    def seat(self) -> None:
+    def count_thread(self) -> None:
         self.missing -= 1
         if not self.missing:
-            self.seated.set()
+            self.occupied.set()
 
     async def handle(self, method: str, args: list[Any]) -> dict[str, Any]:
-        if method == "seated":
+        if method == "occupied":
             try:
-                return {"value": await asyncio.wait_for(self.seated.wait(), *args)}
+                return {"value": await asyncio.wait_for(self.occupied.wait(), *args)}
             except asyncio.TimeoutError:
                 return {"value": False}
         return {"value": await getattr(self.host, method)(*args)}
 
 
-def open_berth(dask_worker: Any, name: str, host: type, threads: int) -> None:
-    dask_worker.handlers[name] = _Berth(host(), threads).handle
+def add_handler(dask_worker: Any, name: str, host: type, threads: int) -> None:
+    dask_worker.handlers[name] = _NodeHandler(host(), threads).handle
 
 
 def occupy(name: str) -> None:
@@ -110,12 +110,12 @@ def occupy(name: str) -> None:
     worker: Any = get_worker()
     if (handler := worker.handlers.get(name)) is None:
         return
-    berth, key = handler.__self__, worker.get_current_task()
-    worker.loop.add_callback(berth.seat)
-    while not berth.left.wait(0.1) and worker.status.name in ("running", "paused"):
+    node, key = handler.__self__, worker.get_current_task()
+    worker.loop.add_callback(node.count_thread)
+    while not node.left.wait(0.1) and worker.status.name in ("running", "paused"):
         if getattr(worker.state.tasks.get(key), "state", None) != "executing":
             break
-    berth.left.set()
-    berth.host.hang_up()
+    node.left.set()
+    node.host.hang_up()
     # Calls may still be on their way, and the worker logs an error for each that has no handler.
     worker.loop.add_callback(worker.loop.call_later, 30, worker.handlers.pop, name, None)

@@ -5,18 +5,25 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
-from torchgang._control.plans import NodePlan, Resources
-from torchgang._runtime.placement import Pool
 from torchgang._spec.checks import refuse
 from torchgang._spec.errors import PlacementError, UsageError, require
-from torchgang._spec.options import JobOptions
-from torchgang.engines._shared import packing as packing
-from torchgang.engines._shared.hosted import Call, Reservation, by_value, open_pool
+from torchgang.engines import (
+    Capabilities,
+    JobOptions,
+    Nodes,
+    Pool,
+    RemoteEngine,
+    Resources,
+    option,
+)
+from torchgang.engines._options import text
+from torchgang.engines._shared import packing
+from torchgang.engines._shared.hosted import Call, Reservation, by_value, open_hosted
 from torchgang.engines._shared.packing import Amounts
-from torchgang.engines._shared.remote import RemoteEngine, text_option
+from torchgang.engines._shared.reasons import one_line
 
 
 @dataclass(frozen=True)
@@ -27,47 +34,38 @@ class Dask(RemoteEngine):
         client: A `distributed.Client`. Default: the current one.
         address: A scheduler to connect to instead.
         python: The nodes' interpreter. Default: that of Dask's workers.
-        interface: The network interface for training, or several to choose from, with commas.
-        ports: The lowest and the highest port that torchgang may listen on.
-        scratch: The folder on each node for code and working folders. Default: its temporary folder.
+        interface, ports, scratch: As for every `RemoteEngine`.
         start_timeout: Seconds to wait for busy workers.
     """
 
-    client: Any = field(default=None, repr=False)
-    address: str | None = field(default=None, kw_only=True, repr=False)
-
+    client: Any = option(form="object")
+    _: KW_ONLY
+    address: str | None = option(check=text)
     _made: Any = field(default=None, init=False, repr=False, compare=False)
 
-    shares_pool: ClassVar[bool] = False
-    detaches: ClassVar[bool] = False
+    capabilities = Capabilities(detaches=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        text_option("address", self.address)
         if self.client is not None and not hasattr(self.client, "run_on_scheduler"):
             refuse("client", self.client, "give a distributed.Client. A scheduler's address goes in address=")
         if self.client is not None and self.address:
             raise UsageError("Dask takes a client or an address. Leave out one of them.")
 
-    def __repr__(self) -> str:
-        return "Dask()"
-
-    def plan(self, options: JobOptions, env: Mapping[str, str]) -> tuple[NodePlan, ...]:
+    def plan(self, options: JobOptions, env: Mapping[str, str]) -> Nodes:
         machines = self._machines(bool(options.gpus_per_worker))
         return _checked(packing.fewest_nodes(options, _need, machines), machines)
 
-    def plan_app(self, roles: Sequence[JobOptions], env: Mapping[str, str]) -> tuple[NodePlan, ...]:
+    def plan_app(self, roles: Sequence[JobOptions], env: Mapping[str, str]) -> Nodes:
         nodes = super().plan_app(roles, env)
         return _checked(nodes, self._machines(any(node.resources.gpus for node in nodes)))
 
-    def plan_parallel(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[tuple[NodePlan, ...]]:
+    def plan_parallel(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[Nodes]:
         nodes, machines = self.plan(options, env), self._machines(bool(options.gpus_per_worker))
-        needs, count = [_need(node.resources) for node in nodes], 0
-        while packing.fits(needs * (count := count + 1), machines) or count == 1:
-            yield nodes
+        return packing.copies(nodes, [_need(node.resources) for node in nodes], machines)
 
     def open(self) -> Pool:
-        return open_pool(self, functools.partial(_Claim, self._client()))
+        return open_hosted(self, functools.partial(_Claim, self._client()))
 
     def _machines(self, with_gpus: bool) -> list[Amounts]:
         """Workers that see the same GPUs get equal parts of them."""
@@ -76,7 +74,7 @@ class Dask(RemoteEngine):
             workers = client.run_on_scheduler(side["list_workers"])
             gpus = _gpus(client) if with_gpus else {}
         except Exception as error:
-            raise PlacementError(f"{_explain(error)}.") from error
+            raise PlacementError(f"Dask says: {one_line(error)}.") from error
         owners: dict[tuple[str, str], str] = {}
         for _ in range(max(map(len, gpus.values()), default=0)):
             for address in workers.keys() & gpus:
@@ -102,7 +100,9 @@ class Dask(RemoteEngine):
                 ) from None
         elif client is None:
             try:
-                self._settle("_made", client := distributed.Client(self.address, set_as_default=False))
+                object.__setattr__(
+                    self, "_made", client := distributed.Client(self.address, set_as_default=False)
+                )
             except (OSError, ValueError) as error:
                 raise PlacementError(f"Dask's scheduler cannot be reached: {error}") from error
         if client.asynchronous:
@@ -112,13 +112,13 @@ class Dask(RemoteEngine):
         return client
 
 
-def _need(request: Resources) -> dict[str, int]:
+def _need(resources: Resources) -> dict[str, int]:
     """Dask has only whole threads, and here only whole GPUs."""
-    wanted = {"CPU": math.ceil(request.cpus or 1), "GPU": request.gpus, "memory": request.memory}
+    wanted = {"CPU": math.ceil(resources.cpus or 1), "GPU": resources.gpus, "memory": resources.memory}
     return {name: amount for name, amount in wanted.items() if amount}
 
 
-def _checked(nodes: tuple[NodePlan, ...], machines: Sequence[Amounts]) -> tuple[NodePlan, ...]:
+def _checked(nodes: Nodes, machines: Sequence[Amounts]) -> Nodes:
     if packing.fits(needs := [_need(node.resources) for node in nodes], machines):
         return nodes
     raise PlacementError(
@@ -133,23 +133,19 @@ def _gpus(client: Any) -> dict[str, list[str]]:
     return found
 
 
-def _explain(error: Exception) -> str:
-    return f"Dask says: {' '.join(str(error).split())[:400].rstrip('.') or type(error).__name__}"
-
-
 class _Claim(Reservation):
     """The scheduler keeps a ledger of all clients' claims, so no job holds a part and waits for another's."""
 
-    def __init__(self, client: Any, requests: Sequence[Resources]) -> None:
+    def __init__(self, client: Any, resources: Sequence[Resources]) -> None:
         self._client, self._side = client, by_value("_dask/cluster_side")
-        self._needs = [{"GPU": 0, "memory": 0, **_need(request)} for request in requests]
+        self._needs = [{"GPU": 0, "memory": 0, **_need(each)} for each in resources]
         token = os.urandom(6).hex()
-        self._names = [f"torchgang_{token}_{index}" for index in range(len(requests))]
+        self._names = [f"torchgang_{token}_{index}" for index in range(len(resources))]
         self._places: list[tuple[str, list[str]]] | None = None
         self._tasks: dict[str, list[Any]] = {}
         self._gpus: tuple[float, dict[str, list[str]]] = -math.inf, {}
 
-    def take(self, patience: float) -> str | None:
+    def take(self, timeout: float) -> str | None:
         client = self._client
         if self._places is None:
             if any(need["GPU"] for need in self._needs) and time.monotonic() > self._gpus[0] + 10:
@@ -157,17 +153,17 @@ class _Claim(Reservation):
             wish = {"client": client.id, "names": self._names, "needs": self._needs, "gpus": self._gpus[1]}
             self._places = client.run_on_scheduler(self._side["claim"], **wish)
             if self._places is None:
-                time.sleep(patience)
+                time.sleep(timeout)
                 return "waiting for Dask workers that other torchgang jobs hold"
             for name, need, (worker, _) in zip(self._names, self._needs, self._places, strict=True):
                 self._occupy(name, need["CPU"], worker)
-        if all(self._call(index, "seated", patience) for index in range(len(self._names))):
+        if all(self._call(index, "occupied", timeout) for index in range(len(self._names))):
             return None
         return "waiting for tasks to end on the Dask workers"
 
     def _occupy(self, name: str, threads: int, worker: str) -> None:
-        host = by_value("_shared/host")["Host"]
-        self._client.run(self._side["open_berth"], name=name, host=host, threads=threads, workers=[worker])
+        host = by_value("_shared/host")["AgentParent"]
+        self._client.run(self._side["add_handler"], name=name, host=host, threads=threads, workers=[worker])
         keys = [f"torchgang-{name[10:]}_{number}" for number in range(threads)]
         submit = functools.partial(self._client.submit, self._side["occupy"], name, workers=[worker])
         self._tasks[name] = [submit(key=key, priority=1 << 30) for key in keys]
@@ -196,4 +192,6 @@ class _Claim(Reservation):
             self._give_back(self._names)
 
     def explain(self, error: Exception) -> str:
-        return "its Dask worker cannot be reached" if isinstance(error, OSError) else _explain(error)
+        if isinstance(error, OSError):
+            return "its Dask worker cannot be reached"
+        return f"Dask says: {one_line(error)}"

@@ -25,7 +25,7 @@ Object = dict[str, Any]
 _GROUPS = {"jobs": "apis/batch/v1", "podgroups": "apis/scheduling.volcano.sh/v1beta1"}
 _OWN_NAMESPACE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 _RBAC = "docs/schedulers.md lists the permissions that are needed"
-_JANITORS_TRIES = 180
+_REMOVAL_TRIES = 180
 _STDIN, _STDOUT = b"\0", b"\1"
 # Joins its streams to a port of its pod, or to a socket there, once that listens.
 _RELAY = """
@@ -247,8 +247,8 @@ def _pump(stream: Any, local: socket.socket) -> None:
 
 
 def main(args: Sequence[str]) -> None:
-    """For a janitor."""
-    for _ in range(_JANITORS_TRIES):
+    """Delete a Job, for a cleanup guard."""
+    for _ in range(_REMOVAL_TRIES):
         try:
             Api(**json.loads(args[0])).delete_job(args[1])
             return

@@ -14,10 +14,11 @@ from torchgang._protocol import tls
 from torchgang._protocol.messages import Failure
 from torchgang._runtime.head import Site
 from torchgang._runtime.loop import ControlLoop
-from torchgang._runtime.placement import NodeRequest, Pool, Release, Timeouts
+from torchgang._runtime.placement import Timeouts
 from torchgang._spec.errors import PlacementError
 from torchgang._spec.status import State
-from torchgang.engines._kubernetes import trouble as trouble
+from torchgang.engines import NodeRequest, Pool, Release
+from torchgang.engines._kubernetes import trouble
 from torchgang.engines._kubernetes.api import Api, Object, Refused
 from torchgang.engines._kubernetes.objects import (
     GANG,
@@ -28,9 +29,9 @@ from torchgang.engines._kubernetes.objects import (
     find_scheduler,
     no_scheduler,
 )
-from torchgang.engines._kubernetes.pods import Gang
-from torchgang.engines._shared.allocation import node_number
-from torchgang.engines._shared.detached import Departure, Standing
+from torchgang.engines._kubernetes.pods import PodGang
+from torchgang.engines._shared.detached import HeadRequest, SchedulerStatus
+from torchgang.engines._shared.grouping import node_number
 from torchgang.engines._shared.identity import new_identity
 
 if TYPE_CHECKING:
@@ -46,25 +47,25 @@ class _InPod(Site):
     hosts: Sequence[str]
     port: int
     identity: str = field(repr=False)
-    patience: Timeouts
+    timeouts: Timeouts
 
     shares_files: ClassVar[bool] = False
 
     def open(self) -> Pool:
-        return ControlLoop(lambda seats: [self._call(seat) for seat in seats], self.patience)
+        return ControlLoop(lambda requests: [self._call(request) for request in requests], self.timeouts)
 
-    def _call(self, seat: NodeRequest) -> Release:
-        released, number = threading.Event(), node_number(seat.node)
+    def _call(self, request: NodeRequest) -> Release:
+        released, number = threading.Event(), node_number(request.node)
         client, host = tls.context(self.identity, server=False), self.hosts[number]
 
         def dial() -> None:
             start = time.monotonic()
             while not released.is_set():
                 with contextlib.suppress(OSError):
-                    seat.fill(tls.secure(socket.create_connection((host, self.port), 3), client, number))
+                    request.fill(tls.secure(socket.create_connection((host, self.port), 3), client, number))
                     return
                 if (waited := time.monotonic() - start) > 10:
-                    seat.wait("waiting for pods to start")
+                    request.wait("waiting for pods to start")
                 released.wait(min(3.0, 0.2 + waited / 30))
 
         def release(lost: bool) -> str:
@@ -75,26 +76,26 @@ class _InPod(Site):
         return release
 
 
-def depart(engine: Kubernetes, departure: Departure) -> dict[str, Any]:
-    plan, api, identity, changed = departure.plan, Api.of(engine), new_identity(), threading.Condition()
-    scheduler, patience = find_scheduler(engine, api), engine._patience()
+def submit_head(engine: Kubernetes, request: HeadRequest) -> dict[str, Any]:
+    plan, api, identity, changed = request.plan, Api.of(engine), new_identity(), threading.Condition()
+    scheduler, timeouts = find_scheduler(engine, api), engine.timeouts()
     if engine.queue and not scheduler:
-        departure.tell(no_scheduler(engine))
-        patience = replace(patience, start=engine.start_timeout)
-    requests, name = [node.resources for node in plan.nodes], f"torchgang-{plan.id[-8:]}"
-    objects = Objects(engine, name, requests, scheduler, True, fewest_pods(plan.nodes, plan.options))
-    gang = Gang(api, objects, changed)
+        request.tell(no_scheduler(engine))
+        timeouts = replace(timeouts, start=engine.start_timeout)
+    resources, name = [node.resources for node in plan.nodes], f"torchgang-{plan.id[-8:]}"
+    objects = Objects(engine, name, resources, scheduler, True, fewest_pods(plan.nodes, plan.options))
+    gang = PodGang(api, objects, changed)
     try:
         gang.create(objects.first(identity))
-        head = _wait_for_head(gang, changed, departure)
+        head = _wait_for_head(gang, changed, request)
         site = _InPod(
-            [f"{host}.{api.namespace}.svc" for host in objects.hosts()], objects.port, identity, patience
+            [f"{host}.{api.namespace}.svc" for host in objects.hosts()], objects.port, identity, timeouts
         )
         with api.connect(head, objects.python, HEAD_SOCKET) as connection:
-            _hand_over(connection, departure, site, head)
-        # Only now, as a porter that no one dials soon leaves.
+            _hand_over(connection, request, site, head)
+        # Only now, as a listener that no one dials soon leaves.
         gang.create(objects.rest())
-        if not scheduler and len({request.image for request in requests}) > 1:
+        if not scheduler and len({each.image for each in resources}) > 1:
             _check_images(gang, changed)
     except BaseException:
         gang.remove()
@@ -108,7 +109,7 @@ def depart(engine: Kubernetes, departure: Departure) -> dict[str, Any]:
     return {"engine": "kubernetes", "own_record": True, **facts, "kept": kept}
 
 
-def _wait_for_head(gang: Gang, changed: threading.Condition, departure: Departure) -> str:
+def _wait_for_head(gang: PodGang, changed: threading.Condition, request: HeadRequest) -> str:
     limit, reason = gang.objects.engine.start_timeout, ""
     deadline = time.monotonic() + limit
     while (pod := gang.newest().get(None)) is None or not trouble.runs(pod):
@@ -117,18 +118,19 @@ def _wait_for_head(gang: Gang, changed: threading.Condition, departure: Departur
             late = f"its first pod did not start within {limit:g} s ({reason or 'no reason is known'})"
             raise PlacementError(f"the job could not start: {found.text if found.fatal else late}")
         if found.text and found.text != reason:
-            departure.tell(reason := found.text)
+            request.tell(reason := found.text)
         with changed:
             changed.wait_for(lambda: gang.newest().get(None) != pod, 1)
     return str(pod["metadata"]["name"])
 
 
-def _check_images(gang: Gang, changed: threading.Condition) -> None:
+def _check_images(gang: PodGang, changed: threading.Condition) -> None:
     """The head has shown that the first role's is good. Another's mistake shows within seconds."""
-    seats, deadline = range(len(gang.objects.requests)), time.monotonic() + _IMAGE_TIME
+    numbers, deadline = range(len(gang.objects.resources)), time.monotonic() + _IMAGE_TIME
     while (left := deadline - time.monotonic()) > 0:
         pods = gang.newest()
-        starting = [pods.get(seat) for seat in seats if seat not in pods or not trouble.has_begun(pods[seat])]
+        begun = {number for number, pod in pods.items() if trouble.has_begun(pod)}
+        starting = [pods.get(number) for number in numbers if number not in begun]
         for found in (trouble.of_pod(pod, gang.api) for pod in starting if pod):
             if found.fatal:
                 raise PlacementError(f"the job could not start: {found.text}")
@@ -138,10 +140,10 @@ def _check_images(gang: Gang, changed: threading.Condition) -> None:
             changed.wait_for(lambda pods=pods: gang.newest() != pods, left)  # type: ignore[misc]
 
 
-def _hand_over(connection: socket.socket, departure: Departure, site: Site, pod: str) -> None:
+def _hand_over(connection: socket.socket, request: HeadRequest, site: Site, pod: str) -> None:
     with contextlib.suppress(OSError):
         connection.settimeout(120)
-        for part in departure.commission(site):
+        for part in request.package(site):
             connection.sendall(part)
         if connection.recv(1):
             return
@@ -150,22 +152,22 @@ def _hand_over(connection: socket.socket, departure: Departure, site: Site, pod:
     )
 
 
-class KubernetesOutpost:
+class KubernetesJob:
     def __init__(self, place: Mapping[str, Any]) -> None:
         self._api, self._name, self._python = Api(**place["where"]), place["name"], place["python"]
 
-    def standing(self) -> Standing:
+    def status(self) -> SchedulerStatus:
         pods = self._pods()
         head = pods.pop(None, None)
         if head is None or trouble.has_ended(head):
             cause = trouble.ending(head) if head else f"the Job {self._name}-head was deleted, or has expired"
             text = cause.summary if isinstance(cause, Failure) else cause
             expiry = f"One that cannot start is removed after {UNSTARTED_KEEP / 60:g} minutes"
-            return Standing(f"{text}. It held the job's record. {expiry}", State.FAILED)
+            return SchedulerStatus(f"{text}. It held the job's record. {expiry}", State.FAILED)
         troubles = [trouble.of_pod(pod, self._api) for pod in pods.values() if not trouble.runs(pod)]
         troubles += filter(None, [None if pods else trouble.from_events(self._api, f"{self._name}-0")])
-        worst = max(troubles, key=lambda found: (found.fatal, bool(found.text)), default=trouble.Trouble(""))
-        return Standing(worst.text, State.FAILED if worst.fatal else None, "placement", head_runs=True)
+        worst = max(troubles, key=lambda found: found.weight, default=trouble.Trouble(""))
+        return SchedulerStatus(worst.text, State.FAILED if worst.fatal else None, "placement", head_runs=True)
 
     def remove(self) -> None:
         self._api.delete_job(f"{self._name}-head")

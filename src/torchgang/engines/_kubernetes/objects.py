@@ -11,18 +11,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from torchgang._control.plans import NodePlan, Resources
-from torchgang._protocol.startup import SEAT_VARIABLE, UNWANTED
+from torchgang._protocol.startup import NUMBER_VARIABLE, UNWANTED
 from torchgang._spec.errors import PlacementError
-from torchgang._spec.options import JobOptions
+from torchgang.engines import JobOptions, NodePlan, Resources
 from torchgang.engines._kubernetes.api import Api, Object
-from torchgang.engines._shared.allocation import runs
 from torchgang.engines._shared.bundle import bundle
+from torchgang.engines._shared.grouping import runs
 
 if TYPE_CHECKING:
     from torchgang.engines._kubernetes.engine import Kubernetes
 
-GANG, FIRST_SEAT = "torchgang/gang", "torchgang/first-seat"
+GANG, FIRST_NUMBER = "torchgang/gang", "torchgang/first-seat"
 HEAD_SOCKET = "/var/run/torchgang-head/socket"
 UNSTARTED_KEEP = 300.0  # for the head of a job that could not start, as its pods may hold GPUs
 _FILES = "/var/run/torchgang"
@@ -52,14 +51,14 @@ def no_scheduler(engine: Kubernetes) -> str:
 class Objects:
     engine: Kubernetes
     name: str
-    requests: Sequence[Resources]
+    resources: Sequence[Resources]
     scheduler: str | None
     detached: bool = False
     fewest: int | None = None  # of its pods, for an elastic job
 
     @property
     def port(self) -> int:
-        return (self.engine._port_list() or [_PORT])[0]
+        return (self.engine.agent_settings().ports or [_PORT])[0]
 
     @property
     def python(self) -> str:
@@ -71,7 +70,7 @@ class Objects:
 
     def hosts(self) -> list[str]:
         """The pods' names in the cluster's DNS."""
-        groups = enumerate(runs(self.requests))
+        groups = enumerate(runs(self.resources))
         return [
             f"{self.name}-{group}-{index}.{self.name}"
             for group, (_, pods) in groups
@@ -80,8 +79,8 @@ class Objects:
 
     def first(self, identity: str) -> list[Object]:
         """The owner, and all that its pods need."""
-        briefing = replace(self.engine._briefing(), identity=identity, port=self.port)
-        data = {name: base64.b64encode(data).decode() for name, data in bundle().files(briefing).items()}
+        settings = replace(self.engine.agent_settings(), identity=identity, port=self.port)
+        data = {name: base64.b64encode(data).decode() for name, data in bundle().files(settings).items()}
         secret = {**self._object("v1", "Secret", self.name), "immutable": True, "data": data}
         names = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {GANG: self.name}}
         service = {**self._object("v1", "Service", self.name), "spec": names}
@@ -96,21 +95,23 @@ class Objects:
         return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels}}
 
     def _pod_group(self) -> Object:
-        spec = {"minMember": self.fewest or len(self.requests), "queue": self.engine.queue}
+        spec = {"minMember": self.fewest or len(self.resources), "queue": self.engine.queue}
         if priority := (self.engine.pod_patch or {}).get("spec", {}).get("priorityClassName"):
             spec["priorityClassName"] = priority
         return {**self._object("scheduling.volcano.sh/v1beta1", "PodGroup", self.name), "spec": spec}
 
     def _jobs(self) -> list[Object]:
-        return [self._job(group, request, pods) for group, (request, pods) in enumerate(runs(self.requests))]
+        return [self._job(group, each, pods) for group, (each, pods) in enumerate(runs(self.resources))]
 
-    def _job(self, group: int, request: Resources, pods: range) -> Object:
+    def _job(self, group: int, resources: Resources, pods: range) -> Object:
         job = self._object("batch/v1", "Job", f"{self.name}-{group}")
-        template = self._template(request, "porter", {SEAT_VARIABLE: f"JOB_COMPLETION_INDEX+{pods.start}"})
-        template["metadata"]["annotations"][FIRST_SEAT] = str(pods.start)
-        limits: Object = {self.engine.gpu_resource: str(request.gpus)} if request.gpus else {}
-        limits |= {"memory": str(request.memory)} if request.memory else {}
-        wanted = {**limits, **({"cpu": f"{math.ceil(request.cpus * 1000)}m"} if request.cpus else {})}
+        template = self._template(
+            resources, "listener", {NUMBER_VARIABLE: f"JOB_COMPLETION_INDEX+{pods.start}"}
+        )
+        template["metadata"]["annotations"][FIRST_NUMBER] = str(pods.start)
+        limits: Object = {self.engine.gpu_resource: str(resources.gpus)} if resources.gpus else {}
+        limits |= {"memory": str(resources.memory)} if resources.memory else {}
+        wanted = {**limits, **({"cpu": f"{math.ceil(resources.cpus * 1000)}m"} if resources.cpus else {})}
         template["spec"]["containers"][0]["resources"] = {"requests": wanted, "limits": limits}
         hopeless = {"containerName": "main", "operator": "In", "values": HOPELESS_EXITS}
         job["spec"] = {
@@ -134,7 +135,7 @@ class Objects:
         orders = json.dumps(
             {"socket": HEAD_SOCKET, "keep": self.engine.keep_days * 86400, "keep_unstarted": UNSTARTED_KEEP}
         )
-        template = self._template(self.requests[0], "pod-head", {"TORCHGANG_HEAD": orders})
+        template = self._template(self.resources[0], "pod-head", {"TORCHGANG_HEAD": orders})
         template["metadata"]["annotations"]["cluster-autoscaler.kubernetes.io/safe-to-evict"] = "false"
         _mount(template["spec"], "torchgang-head", HEAD_SOCKET.rpartition("/")[0], {"emptyDir": {}})
         template = patched(template, self.engine.pod_patch or {})
@@ -145,12 +146,12 @@ class Objects:
         spec = {"backoffLimit": 0, "ttlSecondsAfterFinished": _LINGER, "template": template}
         return {**self._object("batch/v1", "Job", self.owner), "spec": spec}
 
-    def _template(self, request: Resources, role: str, env: dict[str, str]) -> Object:
+    def _template(self, resources: Resources, role: str, env: dict[str, str]) -> Object:
         engine = self.engine
         command = [self.python, *bundle().arguments_in(_FILES, role, engine.scratch)]
         container = {
             "name": "main",
-            "image": request.image,
+            "image": resources.image,
             "command": [word.replace("$", "$$") for word in command],  # or $(NAME) would be expanded
             "env": [{"name": name, "value": value} for name, value in env.items()],
             "volumeMounts": [],
@@ -164,21 +165,17 @@ class Objects:
             "restartPolicy": "Never",
             "subdomain": self.name,
             "enableServiceLinks": False,
-            "terminationGracePeriodSeconds": math.ceil(request.grace) + 5,
+            "terminationGracePeriodSeconds": math.ceil(resources.grace) + 5,
             **{name: copy.deepcopy(value) for name, value in placing.items() if value},
             "containers": [container],
             "volumes": [],
         }
         _mount(spec, "torchgang", _FILES, {"secret": {"secretName": self.name}})
-        volumes = {"/dev/shm": {"emptyDir": {"medium": "Memory"}}, **(engine.volumes or {})}
+        volumes: Object = {"/dev/shm": {"emptyDir": {"medium": "Memory"}}, **(engine.volumes or {})}
         for number, (path, source) in enumerate(volumes.items()):
-            claim = {"persistentVolumeClaim": {"claimName": source}}
-            _mount(
-                spec,
-                f"volume-{number}" if number else "shm",
-                path,
-                claim if isinstance(source, str) else source,
-            )
+            if isinstance(source, str):
+                source = {"persistentVolumeClaim": {"claimName": source}}
+            _mount(spec, f"volume-{number}" if number else "shm", path, source)
         return {"metadata": {"labels": {GANG: self.name}, "annotations": {}}, "spec": spec}
 
 
@@ -223,11 +220,12 @@ def render(engine: Kubernetes, nodes: Sequence[NodePlan], options: JobOptions, j
         with contextlib.suppress(PlacementError):
             scheduler = find_scheduler(engine, Api.of(engine))
             remark = "" if scheduler else f"# {no_scheduler(engine).capitalize()}.\n"
-    requests, name = [node.resources for node in nodes], f"torchgang-{job[-8:]}"
-    gangs = [Objects(engine, name, requests, scheduler, options.detach, fewest_pods(nodes, options))]
+    resources, name = [node.resources for node in nodes], f"torchgang-{job[-8:]}"
+    gangs = [Objects(engine, name, resources, scheduler, options.detach, fewest_pods(nodes, options))]
     if options.fewest_workers and not options.detach:
         gangs = [
-            Objects(engine, f"{name[:-1]}{index:x}", [each], scheduler) for index, each in enumerate(requests)
+            Objects(engine, f"{name[:-1]}{index:x}", [each], scheduler)
+            for index, each in enumerate(resources)
         ]
     documents = []
     for gang in gangs:
@@ -242,7 +240,8 @@ def fewest_pods(nodes: Sequence[NodePlan], options: JobOptions) -> int | None:
 
 
 def _hide(body: Object, namespace: str | None) -> Object:
-    body["metadata"].update({"namespace": namespace} if namespace else {})
+    if namespace:
+        body["metadata"]["namespace"] = namespace
     if body["kind"] == "Secret":
         body["stringData"] = dict.fromkeys(body.pop("data"), _HIDDEN)
     pod = body.get("spec", {}).get("template", {}).get("spec", {})

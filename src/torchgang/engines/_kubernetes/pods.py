@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import threading
@@ -12,13 +11,15 @@ from typing import TYPE_CHECKING
 
 from torchgang._os.processes import command
 from torchgang._protocol.messages import Failure
-from torchgang._runtime.placement import NodeRequest
-from torchgang.engines._kubernetes import trouble as trouble
+from torchgang._spec.errors import logged
+from torchgang.engines import NodeRequest
+from torchgang.engines._kubernetes import trouble
 from torchgang.engines._kubernetes.api import Api, Object, Refused
 from torchgang.engines._kubernetes.objects import GANG, Objects, find_scheduler, no_scheduler, owned
 from torchgang.engines._kubernetes.trouble import Trouble
-from torchgang.engines._shared.allocation import Allocation, runs
+from torchgang.engines._shared.allocation import Allocation
 from torchgang.engines._shared.cleanup_guard import CleanupGuard
+from torchgang.engines._shared.grouping import runs
 
 if TYPE_CHECKING:
     from torchgang.engines._kubernetes.engine import Kubernetes
@@ -28,7 +29,7 @@ _AUTOSCALER_TIME = 15.0  # in which one would have answered
 _LAST_WORD = 3.0  # for the kubelet to say why a pod has died
 
 
-class Gang:
+class PodGang:
     """A gang's objects in the cluster, and its pods as they change."""
 
     def __init__(self, api: Api, objects: Objects, changed: threading.Condition) -> None:
@@ -37,7 +38,7 @@ class Gang:
         self._owner: Object | None = None
         self._refusal: Refused | None = None
         self._watching = True
-        self._janitor: CleanupGuard | None = None
+        self._guard: CleanupGuard | None = None
         self.begin_wait()
 
     def begin_wait(self) -> None:
@@ -45,9 +46,9 @@ class Gang:
         self._look_due = self._since + _FIRST_LOOK
 
     def create(self, bodies: Sequence[Object]) -> None:
-        if self._janitor is None:
-            self._janitor = CleanupGuard(
-                command("kubernetes-janitor", json.dumps(self.api.where), self.objects.owner)
+        if self._guard is None:
+            self._guard = CleanupGuard(
+                command("kubernetes-cleanup", json.dumps(self.api.where), self.objects.owner)
             )
             threading.Thread(target=self._watch, name="torchgang-pods", daemon=True).start()
         for body in bodies:
@@ -56,15 +57,15 @@ class Gang:
 
     def let_go(self) -> None:
         self._watching = False
-        if self._janitor:
-            self._janitor.dismiss()
+        if self._guard:
+            self._guard.dismiss()
 
     def remove(self) -> None:
         try:
             self.api.delete_job(self.objects.owner)
         except Refused:
-            if self._janitor:
-                self._janitor.take_over()
+            if self._guard:
+                self._guard.take_over()
         self.let_go()
 
     def newest(self) -> dict[int | None, Object]:
@@ -74,32 +75,26 @@ class Gang:
             return trouble.newest(self.pods.values())
 
     def diagnose(self, jobs: dict[int | None, str], queued: bool) -> Trouble:
-        """Why the pods of these seats, which belong to these Jobs, do not run."""
+        """Find out why the pods of these numbers, which belong to these Jobs, do not run."""
         pods, now = self.newest(), time.monotonic()
-        found = {seat: trouble.of_pod(pods[seat], self.api) for seat in jobs if seat in pods}
-        seat = max(
-            jobs,
-            key=lambda seat: (found[seat].fatal, bool(found[seat].text)) if seat in found else (False, True),
-        )
-        worst = found.get(
-            seat, Trouble(f"waiting in the queue {self.objects.engine.queue}" if queued else "")
-        )
+        found = {number: trouble.of_pod(pods[number], self.api) for number in jobs if number in pods}
+        # A pod that does not exist counts as one that gives a reason to wait.
+        number = max(jobs, key=lambda each: found[each].weight if each in found else (False, True))
+        queue = f"waiting in the queue {self.objects.engine.queue}" if queued else ""
+        worst = found.get(number, Trouble(queue))
         if worst.fatal or now < self._look_due:
             return worst if worst.fatal or worst.unschedulable else Trouble("")
         self._look_pause = min(_RAREST_LOOK, self._look_pause * 1.5)
         self._look_due = now + self._look_pause
         if worst.unschedulable:
             late = now - self._since > _AUTOSCALER_TIME and not queued
-            return (
-                Trouble(why, fatal=True)
-                if (why := late and trouble.never_fits(self.api, pods[seat]))
-                else worst
-            )
-        if seat in pods and not trouble.has_ended(pods[seat]):
-            return trouble.from_events(self.api, pods[seat]["metadata"]["name"]) or worst
-        if self.has_ended(jobs[seat]):
-            return Trouble(worst.text or f"the Job {jobs[seat]} has ended", fatal=True)
-        return trouble.from_events(self.api, jobs[seat]) or worst
+            why = late and trouble.never_fits(self.api, pods[number])
+            return Trouble(why, fatal=True) if why else worst
+        if number in pods and not trouble.has_ended(pods[number]):
+            return trouble.from_events(self.api, pods[number]["metadata"]["name"]) or worst
+        if self.has_ended(jobs[number]):
+            return Trouble(worst.text or f"the Job {jobs[number]} has ended", fatal=True)
+        return trouble.from_events(self.api, jobs[number]) or worst
 
     def has_ended(self, name: str) -> bool:
         try:
@@ -121,7 +116,8 @@ class Gang:
                     with self._changed:
                         if kind == "DELETED":  # its last state says why
                             pod["metadata"].setdefault("deletionTimestamp", "")
-                        self.pods.update({} if kind == "ERROR" else {pod["metadata"]["name"]: pod})
+                        if kind != "ERROR":
+                            self.pods[pod["metadata"]["name"]] = pod
                         self._changed.notify_all()
                     if not self._watching:
                         return
@@ -136,37 +132,38 @@ class Gang:
 
 
 class Pods(Allocation):
-    def __init__(self, engine: Kubernetes, api: Api, seats: Sequence[NodeRequest], identity: str) -> None:
-        super().__init__(seats, identity)
+    def __init__(self, engine: Kubernetes, api: Api, requests: Sequence[NodeRequest], identity: str) -> None:
+        super().__init__(requests, identity)
         self._engine, self._api = engine, api
-        self._gang: Gang | None = None
+        self._gang: PodGang | None = None
         self._dialing: dict[int, threading.Thread] = {}
         self._linked: dict[int, str] = {}  # the pod at the end of each link
         self._denial: Refused | None = None
 
     def supervise(self) -> str:
-        engine, requests = self._engine, [seat.resources for seat in self.members]
+        engine, resources = self._engine, [request.resources for request in self.members]
         scheduler = find_scheduler(engine, self._api)
         if engine.queue and not scheduler:
             self._tell(no_scheduler(engine))
-        objects = Objects(engine, f"torchgang-{os.urandom(4).hex()}", requests, scheduler)
-        gang = self._gang = Gang(self._api, objects, self.changed)
+        objects = Objects(engine, f"torchgang-{os.urandom(4).hex()}", resources, scheduler)
+        gang = self._gang = PodGang(self._api, objects, self.changed)
         gang.create([*objects.first(self.identity), *objects.rest()])
         jobs = {
-            seat: f"{objects.name}-{group}"
-            for group, (_, seats) in enumerate(runs(requests))
-            for seat in seats
+            number: f"{objects.name}-{group}"
+            for group, (_, numbers) in enumerate(runs(resources))
+            for number in numbers
         }
         deadline, reason = time.monotonic() + engine.start_timeout, ""
         while not self.unwanted:
             waiting, pods = self.awaited(), gang.newest()
             if self._denial:
                 raise self._denial
-            for number in (number for number in waiting if number in pods and trouble.runs(pods[number])):
-                self._dial(objects, number, waiting[number], pods[number]["metadata"]["name"])
-            absent: dict[int | None, str] = {
-                n: jobs[n] for n in waiting if n not in pods or not trouble.runs(pods[n])
-            }
+            absent: dict[int | None, str] = {}
+            for number, request in waiting.items():
+                if number in pods and trouble.runs(pods[number]):
+                    self._dial(objects, number, request, pods[number]["metadata"]["name"])
+                else:
+                    absent[number] = jobs[number]
             found = gang.diagnose(absent, queued=scheduler is not None) if absent else Trouble("")
             if found.fatal:
                 return found.text
@@ -178,7 +175,7 @@ class Pods(Allocation):
                 deadline = time.monotonic() + engine.start_timeout
             elif engine.queue and time.monotonic() > deadline:
                 late = (
-                    f"{len(waiting)} of {len(requests)} pods did not start within {engine.start_timeout:g} s"
+                    f"{len(waiting)} of {len(resources)} pods did not start within {engine.start_timeout:g} s"
                 )
                 more = "The engine's `start_timeout` option allows more"
                 return f"{late} ({reason or 'no reason is known'}). {more}"
@@ -187,7 +184,7 @@ class Pods(Allocation):
 
     def free(self) -> None:
         if gang := self._gang:
-            with contextlib.suppress(Refused):
+            with logged("look whether a Job was deleted"):
                 if self.reached and self._api.get("jobs", gang.objects.owner) is None:
                     self.veto = f"the Job {gang.objects.owner} was deleted"
             gang.remove()
@@ -203,7 +200,7 @@ class Pods(Allocation):
             return trouble.ending(gang.pods[name]) if name in gang.pods else "its pod is gone"
 
     def _wait_for_news(
-        self, gang: Gang, waiting: dict[int, NodeRequest], pods: dict[int | None, Object]
+        self, gang: PodGang, waiting: dict[int, NodeRequest], pods: dict[int | None, Object]
     ) -> None:
         with self.changed:
             self.changed.wait_for(
@@ -212,17 +209,17 @@ class Pods(Allocation):
             )
 
     def _tell(self, reason: str) -> None:
-        for seat in self.awaited().values():
-            seat.wait(reason)
+        for request in self.awaited().values():
+            request.wait(reason)
 
-    def _dial(self, objects: Objects, number: int, seat: NodeRequest, pod: str) -> None:
+    def _dial(self, objects: Objects, number: int, request: NodeRequest, pod: str) -> None:
         def dial() -> None:
             try:
                 self._linked[number] = pod
-                self.admit(number, seat, self._api.connect(pod, objects.python, objects.port))
+                self.admit(number, request, self._api.connect(pod, objects.python, objects.port))
             except Refused as error:
                 self._denial = error if error.status in (401, 403) else None
-                seat.wait(f"waiting for a connection to a pod: {str(error).rstrip('.')}")
+                request.wait(f"waiting for a connection to a pod: {str(error).rstrip('.')}")
             except OSError:
                 pass  # the pod's status will say why
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from torchgang._protocol.messages import Failure
 from torchgang._protocol.startup import ANNOUNCEMENT
 from torchgang.engines._kubernetes.api import Api, Object, Refused
-from torchgang.engines._kubernetes.objects import FIRST_SEAT, HOPELESS_EXITS
+from torchgang.engines._kubernetes.objects import FIRST_NUMBER, HOPELESS_EXITS
 
 _IMAGE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _CONFIGURATION = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
@@ -24,17 +24,21 @@ class Trouble:
     fatal: bool = False
     unschedulable: bool = False
 
+    @property
+    def weight(self) -> tuple[bool, bool]:
+        return self.fatal, bool(self.text)
 
-def seat_of(pod: Object) -> int | None:
-    """None for a head."""
+
+def number_of(pod: Object) -> int | None:
+    """Return a pod's number among the nodes, or None for a head."""
     notes = pod["metadata"].get("annotations", {})
     index = notes.get("batch.kubernetes.io/job-completion-index")
-    return None if index is None else int(notes.get(FIRST_SEAT, 0)) + int(index)
+    return None if index is None else int(notes.get(FIRST_NUMBER, 0)) + int(index)
 
 
 def newest(pods: Iterable[Object]) -> dict[int | None, Object]:
     ordered = sorted(pods, key=lambda pod: (not has_ended(pod), pod["metadata"]["creationTimestamp"]))
-    return {seat_of(pod): pod for pod in ordered}
+    return {number_of(pod): pod for pod in ordered}
 
 
 def has_ended(pod: Object) -> bool:
@@ -51,7 +55,7 @@ def runs(pod: Object) -> bool:
 
 
 def of_pod(pod: Object, api: Api) -> Trouble:
-    """For one that does not run."""
+    """Say why a pod does not run."""
     status = pod["status"]
     for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
         waiting = container["state"].get("waiting", {})
@@ -66,12 +70,8 @@ def of_pod(pod: Object, api: Api) -> Trouble:
         if isinstance(cause, Failure):
             return Trouble(cause.summary, fatal=True)
         code = _state(pod).get("terminated", {}).get("exitCode")
-        lines = (
-            [line for line in api.last_lines(pod["metadata"]["name"]).splitlines() if line]
-            if code == 1
-            else []
-        )
-        said = next((line for line in reversed(lines) if ANNOUNCEMENT not in line), "")
+        lines = api.last_lines(pod["metadata"]["name"]).splitlines() if code == 1 else []
+        said = next((line for line in reversed(lines) if line and ANNOUNCEMENT not in line), "")
         return Trouble(f"{cause}: {said.rstrip('.')}" if said else cause, fatal=code in (0, *HOPELESS_EXITS))
     for condition in status.get("conditions", ()):
         if condition["type"] == "PodScheduled" and condition["status"] == "False":
@@ -96,15 +96,13 @@ def ending(pod: Object) -> str | Failure:
         return f"the pod {name} has ended: {why[:500].rstrip('. ')}"
     if "deletionTimestamp" in pod["metadata"]:
         return f"the pod {name} was deleted"
-    return (
-        f"the pod {name} has exited with code {end['exitCode']}"
-        if end
-        else f"the link to the pod {name} has closed"
-    )
+    if end:
+        return f"the pod {name} has exited with code {end['exitCode']}"
+    return f"the link to the pod {name} has closed"
 
 
 def from_events(api: Api, name: str) -> Trouble | None:
-    """Of a pod that is slow to start, or of a Job that has none."""
+    """Say why a pod is slow to start, or why a Job has none."""
     for event in reversed(_events(api, name)):
         said = event.get("message", "")[:600].rstrip(".")
         if event.get("reason") == "FailedCreate":
@@ -118,7 +116,7 @@ def from_events(api: Api, name: str) -> Trouble | None:
 
 
 def never_fits(api: Api, pod: Object) -> str:
-    """Empty if a node could take the pod once it is free, if one is being added, or if that is not known."""
+    """Say why no node could ever take the pod. Empty if one could, if one is being added, or if unknown."""
     if any(event.get("reason") in _SCALING for event in _events(api, pod["metadata"]["name"])):
         return ""
     try:

@@ -11,7 +11,7 @@ import importlib
 from typing import Any
 
 
-class Janitor:
+class GroupGuard:
     async def never(self) -> None:
         await asyncio.Event().wait()
 

@@ -3,25 +3,54 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import importlib
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
-from torchgang._control.plans import NodePlan, Resources
-from torchgang._runtime.placement import Pool
 from torchgang._spec.checks import refuse, switch
-from torchgang._spec.errors import PlacementError, require
-from torchgang._spec.options import JobOptions
-from torchgang.engines._shared import packing as packing
-from torchgang.engines._shared.hosted import Call, Reservation, by_value, open_pool
+from torchgang._spec.errors import PlacementError, logged, require
+from torchgang.engines import (
+    Capabilities,
+    JobOptions,
+    NodePlan,
+    Nodes,
+    Pool,
+    RemoteEngine,
+    Resources,
+    option,
+)
+from torchgang.engines._options import parse_switch, text
+from torchgang.engines._shared import packing
+from torchgang.engines._shared.hosted import Call, Reservation, by_value, open_hosted
 from torchgang.engines._shared.packing import Amounts
-from torchgang.engines._shared.remote import RemoteEngine, text_option
+from torchgang.engines._shared.reasons import one_line
 
 # Ray's proxy now and then loses the server that it forks for a client.
 _LOST_SERVER = "Starting Ray client server failed|Proxy failed to Connect to backend"
 _STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 _LAUNCHED = "ray.io/node-group"  # the label of nodes that KubeRay or Ray's cluster launcher has started
+
+
+def _strategy(name: str, value: object) -> str:
+    if (strategy := str(value).upper()) not in _STRATEGIES:
+        refuse(name, value, f"give one of {', '.join(_STRATEGIES)}")
+    return strategy
+
+
+def _custom_resources(name: str, value: Any) -> dict[str, float]:
+    try:
+        amounts = {str(key): float(amount) for key, amount in (value or {}).items()}
+    except (AttributeError, TypeError, ValueError):
+        amounts = {"": 0}
+    if not all(amount > 0 for amount in amounts.values()) or amounts.keys() & {"CPU", "GPU", "memory"}:
+        refuse(name, value, "give custom resources, each with an amount above 0")
+    return amounts
+
+
+def _switch_or_none(name: str, value: object) -> bool | None:
+    return None if value is None else switch(name, value)
 
 
 @dataclass(frozen=True)
@@ -35,75 +64,56 @@ class Ray(RemoteEngine):
         autoscaling: Whether a job that is too large waits for more machines. Default: if the cluster's
             machines come from KubeRay or from Ray's cluster launcher.
         python: The nodes' interpreter. Default: that of Ray's workers.
-        interface: The network interface for training, or several to choose from, with commas.
-        ports: The lowest and the highest port that torchgang may listen on.
-        scratch: The folder on each node for code and working folders. Default: its temporary folder.
+        interface, ports, scratch: As for every `RemoteEngine`.
         start_timeout: Seconds to wait for busy resources, or for the autoscaler.
     """
 
-    address: str | None = field(default=None, repr=False)
-    strategy: str = field(default="PACK", kw_only=True)
-    resources: Mapping[str, float] | None = field(default=None, kw_only=True, hash=False)
-    autoscaling: bool | None = field(default=None, kw_only=True)
+    address: str | None = option(check=text)
+    _: KW_ONLY
+    strategy: str = option("PACK", _strategy)
+    resources: Mapping[str, float] | None = option(check=_custom_resources, form="table")
+    autoscaling: bool | None = option(check=_switch_or_none, parse=parse_switch, flag=True)
 
-    shares_pool: ClassVar[bool] = False
-    detaches: ClassVar[bool] = False
+    capabilities = Capabilities(detaches=False)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        text_option("address", self.address)
-        if self.autoscaling is not None:
-            switch("autoscaling", self.autoscaling)
-        if str(self.strategy).upper() not in _STRATEGIES:
-            refuse("strategy", self.strategy, f"give one of {', '.join(_STRATEGIES)}")
-        self._settle("strategy", self.strategy.upper())
-        try:
-            amounts = {str(name): float(amount) for name, amount in (self.resources or {}).items()}
-        except (AttributeError, TypeError, ValueError):
-            amounts = {"": 0}
-        if not all(amount > 0 for amount in amounts.values()) or amounts.keys() & {"CPU", "GPU", "memory"}:
-            refuse("resources", self.resources, "give custom resources, each with an amount above 0")
-        self._settle("resources", amounts)
-
-    def __repr__(self) -> str:
-        return "Ray()"
-
-    def plan(self, options: JobOptions, env: Mapping[str, str]) -> tuple[NodePlan, ...]:
+    def plan(self, options: JobOptions, env: Mapping[str, str]) -> Nodes:
         return self._checked(self._grouped(options))
 
-    def plan_elastic(self, options: JobOptions, env: Mapping[str, str]) -> tuple[NodePlan, ...]:
+    def plan_elastic(self, options: JobOptions, env: Mapping[str, str]) -> Nodes:
         return self._grouped(options) if self._grows() else super().plan_elastic(options, env)
 
-    def plan_app(self, roles: Sequence[JobOptions], env: Mapping[str, str]) -> tuple[NodePlan, ...]:
+    def plan_app(self, roles: Sequence[JobOptions], env: Mapping[str, str]) -> Nodes:
         return self._checked(super().plan_app(roles, env))
 
-    def plan_parallel(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[tuple[NodePlan, ...]]:
+    def plan_parallel(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[Nodes]:
         nodes = self.plan(options, env)
-        needs, count = [self._bundle(node.resources) for node in nodes], 1
-        machines, grows = _machines(self._ray()), self._grows()
-        yield nodes
-        while grows or packing.fits(needs * (count := count + 1), machines):
-            yield nodes
+        if self._grows():
+            return itertools.repeat(nodes)
+        return packing.copies(nodes, [self._bundle(node.resources) for node in nodes], _machines(self._ray()))
 
     def open(self) -> Pool:
         ray = self._ray()
         # Ray knows the caller's task only in the caller's thread.
         lent, in_worker = _lent_group(ray), _context(ray) is not None
-        return open_pool(self, lambda requests: _Group(self, ray, requests, lent, in_worker))
+
+        def reserve(resources: Sequence[Resources]) -> Reservation:
+            return _PlacementGroup(ray, [*map(self._bundle, resources)], self.strategy, lent, in_worker)
+
+        return open_hosted(self, reserve)
 
     def describe(self, nodes: Sequence[NodePlan], options: JobOptions, job: str) -> str:
         bundles = "".join(f"    {self._bundle(node.resources)},\n" for node in nodes)
         return f"ray.util.placement_group([\n{bundles}], strategy={self.strategy!r})\n"
 
-    def _bundle(self, request: Resources) -> dict[str, float]:
-        return {**packing.amounts(request), **(self.resources or {})}
+    def _bundle(self, resources: Resources) -> dict[str, float]:
+        return {**packing.amounts(resources), **(self.resources or {})}
 
-    def _grouped(self, options: JobOptions) -> tuple[NodePlan, ...]:
+    def _grouped(self, options: JobOptions) -> Nodes:
         ray = self._ray()
         offers = [_spare_bundles(_lent_group(ray)), _free(ray), _machines(ray)]
         return packing.fewest_nodes(options, self._bundle, *offers)
 
-    def _checked(self, nodes: tuple[NodePlan, ...]) -> tuple[NodePlan, ...]:
+    def _checked(self, nodes: Nodes) -> Nodes:
         ray, needs = self._ray(), [self._bundle(node.resources) for node in nodes]
         machines = _machines(ray)
         if packing.fits(needs, _spare_bundles(_lent_group(ray))) or self._grows():
@@ -137,18 +147,12 @@ class Ray(RemoteEngine):
                 break
             except Exception as error:
                 if not tries_left or not re.search(_LOST_SERVER, str(error)):
-                    raise PlacementError(f"Ray cannot be reached: {_reason(error)}.") from error
+                    raise PlacementError(f"Ray cannot be reached: {one_line(error)}.") from error
         return ray
 
 
-def _reason(error: Exception) -> str:
-    """Without the frames of a traceback that a server has sent."""
-    text = re.sub(r"(?m)^Traceback .*\n(?: .*\n)*", "", str(error))
-    return " ".join(text.split())[:500].rstrip(".") or type(error).__name__
-
-
 def _context(ray: Any) -> Any:
-    """None in a driver."""
+    """Return the context of the calling task or actor, or None in a driver."""
     if ray.util.client.ray.is_connected():
         return None
     context = ray.get_runtime_context()
@@ -168,14 +172,14 @@ def _spare_bundles(group: Any) -> list[Amounts]:
 
 
 def _own_resources(ray: Any) -> Amounts:
-    with contextlib.suppress(Exception):
-        held: Amounts = _context(ray).get_assigned_resources()
-        return held
+    if context := _context(ray):
+        with logged("ask Ray what this task holds"):
+            return dict(context.get_assigned_resources())
     return {}
 
 
 def _machines(ray: Any) -> list[Amounts]:
-    """Less what the caller holds, which is not free before the job has ended."""
+    """List the machines, less what the caller holds, which is not free before the job has ended."""
     own = _own_resources(ray)
     here = _context(ray).get_node_id() if own else None
     return [
@@ -186,24 +190,23 @@ def _machines(ray: Any) -> list[Amounts]:
 
 
 def _free(ray: Any) -> list[Amounts]:
-    with contextlib.suppress(Exception):  # Ray Client cannot tell
-        if not ray.util.client.ray.is_connected():
+    with logged("ask Ray for its free resources"):
+        if not ray.util.client.ray.is_connected():  # Ray Client cannot tell
             return list(ray._private.state.available_resources_per_node().values())
     return []
 
 
-class _Group(Reservation):
+class _PlacementGroup(Reservation):
     heals = True
 
     def __init__(
-        self, engine: Ray, ray: Any, requests: Sequence[Resources], lent: Any, in_worker: bool
+        self, ray: Any, bundles: list[dict[str, float]], strategy: str, lent: Any, in_worker: bool
     ) -> None:
-        self._engine, self._module, self._in_worker = engine, ray, in_worker
-        self._bundles = [engine._bundle(request) for request in requests]
+        self._module, self._bundles, self._strategy, self._in_worker = ray, bundles, strategy, in_worker
         self._lent = bool(lent) and packing.fits(self._bundles, _spare_bundles(lent))
         self._in_trial = bool(lent)
         self._group = lent if self._lent else None
-        self._janitor: Any = None
+        self._guard: Any = None
 
     @property
     def _ray(self) -> Any:
@@ -211,7 +214,7 @@ class _Group(Reservation):
             raise ConnectionError("this process has been disconnected from it")
         return self._module
 
-    def take(self, patience: float) -> str | None:
+    def take(self, timeout: float) -> str | None:
         if self._lent:
             return None
         if self._group is None:
@@ -219,7 +222,7 @@ class _Group(Reservation):
             self._ready = self._group.ready()
             self._granted = self._ready.future()
         with contextlib.suppress(concurrent.futures.TimeoutError):
-            self._granted.result(patience)
+            self._granted.result(timeout)
             return None
         total = {name: sum(each.get(name, 0) for each in self._bundles) for name in self._bundles[0]}
         reason = f"waiting for Ray to reserve {packing.describe(total)}"
@@ -230,14 +233,14 @@ class _Group(Reservation):
 
     def _create(self) -> Any:
         ray = self._ray
-        group = ray.util.placement_group(self._bundles, self._engine.strategy)
+        group = ray.util.placement_group(self._bundles, self._strategy)
         if self._in_worker:
-            kind = ray.remote(by_value("_ray/cleanup_guard")["Janitor"])
-            self._janitor = kind.options(
+            kind = ray.remote(by_value("_ray/cleanup_guard")["GroupGuard"])
+            self._guard = kind.options(
                 num_cpus=0, lifetime="detached", scheduling_strategy="DEFAULT"
             ).remote()
-            self._lifeline = self._janitor.never.remote()
-            self._janitor.watch.remote([self._lifeline], group)
+            self._lifeline = self._guard.never.remote()
+            self._guard.watch.remote([self._lifeline], group)
         return group
 
     def open(self, index: int) -> tuple[Call, dict[str, str], Callable[[], object]]:
@@ -250,7 +253,7 @@ class _Group(Reservation):
             "num_gpus": bundle.pop("GPU", 0),
             "memory": bundle.pop("memory", None),
         }
-        kind = ray.remote(by_value("_shared/host")["Host"])
+        kind = ray.remote(by_value("_shared/host")["AgentParent"])
         actor = kind.options(**own, resources=bundle, scheduling_strategy=where, max_restarts=0).remote()
 
         def call(method: str, *args: object) -> Any:
@@ -266,8 +269,8 @@ class _Group(Reservation):
     def free(self) -> None:
         if self._group is not None and not self._lent:
             self._ray.util.remove_placement_group(self._group)
-        if self._janitor is not None:
-            self._ray.kill(self._janitor)
+        if self._guard is not None:
+            self._ray.kill(self._guard)
 
     def explain(self, error: Exception) -> str:
-        return f"Ray says: {_reason(error)}"
+        return f"Ray says: {one_line(error)}"

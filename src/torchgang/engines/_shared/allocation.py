@@ -1,51 +1,43 @@
-"""Nodes that a scheduler is asked for together. Each runs a porter, which the controller dials."""
+"""Nodes that a scheduler is asked for together. Each runs a listener, which the controller dials."""
 
 from __future__ import annotations
 
 import abc
 import contextlib
 import functools
-import itertools
 import socket
 import threading
 from collections.abc import Callable, Sequence
 
-from torchgang._control.plans import Resources
 from torchgang._protocol import tls
 from torchgang._protocol.messages import Failure
-from torchgang._runtime.placement import NodeRequest, Release
-from torchgang._spec.errors import Error
+from torchgang._spec.errors import Error, log_error, logged
+from torchgang.engines import NodeRequest, Release
+from torchgang.engines._shared.grouping import gangs, node_number
 
 _SETTLING = 0.3  # for the controller to ask again for all the nodes that it has just lost
-
-
-def runs(requests: Sequence[Resources]) -> list[tuple[Resources, range]]:
-    """Neighbours that ask for the same are one group."""
-    groups = (
-        (request, list(run)) for request, run in itertools.groupby(range(len(requests)), requests.__getitem__)
-    )
-    return [(request, range(run[0], run[-1] + 1)) for request, run in groups]
 
 
 class Allocation(abc.ABC):
     """A lost agent is replaced in place if it can be. If not, all nodes are asked for anew, as a gang."""
 
-    def __init__(self, seats: Sequence[NodeRequest], identity: str) -> None:
-        self.members = list(seats)  # a porter's number is its place here
-        self.veto = ""  # set if a person has ended the batch, which must not then come back
+    def __init__(self, requests: Sequence[NodeRequest], identity: str) -> None:
+        self.members = list(requests)  # a listener's number is its place here
+        self.veto = ""  # set if a person has ended the allocation, which must not then come back
         self.identity = identity
         self.changed = threading.Condition()
         self.unwanted = False
-        self.waiting = {seat.node: seat for seat in seats}
+        self.waiting = {request.node: request for request in requests}
+        self._latest = dict(self.waiting)  # each node's newest request
         self.reached: set[str] = set()  # at any time since the latest submission
         self._links: dict[str, socket.socket] = {}
         self._tls = tls.context(identity, server=False)
-        self._thread = threading.Thread(target=self._run, name="torchgang-batch", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="torchgang-allocation", daemon=True)
         self._predecessors: Sequence[Allocation] = ()
 
     @abc.abstractmethod
     def supervise(self) -> str:
-        """Submit `members`, and `admit` those that wait, until `unwanted`, or until the batch is of no use.
+        """Submit `members`, and `admit` those that wait, until `unwanted`, or until they are of no use.
 
         Returns why that is, or raises `Error`.
         """
@@ -62,23 +54,28 @@ class Allocation(abc.ABC):
         self._predecessors = predecessors
         self._thread.start()
 
-    def take_back(self, seat: NodeRequest) -> bool:
+    def take_back(self, request: NodeRequest) -> bool:
+        """Give a lost node its place again, if this allocation can."""
         with self.changed:
-            if self.unwanted or not any(member.node == seat.node for member in self.members):
+            if self.unwanted or self._number(request) is None:
                 return False
-            self.waiting[seat.node] = seat
+            self._cut(request.node)  # the lost agent's release may be late
+            self.waiting[request.node] = self._latest[request.node] = request
             self.changed.notify_all()
             return True
 
-    def release(self, seat: NodeRequest, lost: bool) -> str | Failure:
-        number = next((number for number, member in enumerate(self.members) if member.node == seat.node), 0)
-        ending = self.ending(number) if lost else ""
+    def release(self, request: NodeRequest, lost: bool) -> str | Failure:
+        ending: str | Failure = "its link closed"
+        if lost:
+            with logged("find out why a link has closed"):
+                ending = self.ending(self._number(request) or 0)
         with self.changed:
-            self.waiting.pop(seat.node, None)
-            if link := self._links.pop(seat.node, None):
-                link.close()
+            if self._latest[request.node] is not request:
+                return ending
+            self.waiting.pop(request.node, None)
+            was_linked = self._cut(request.node)
             # A gang that is only half placed is given back whole.
-            self.unwanted |= link is None or not (self._links or self.waiting)
+            self.unwanted |= not was_linked or not (self._links or self.waiting)
             self.changed.notify_all()
         return ending
 
@@ -96,27 +93,35 @@ class Allocation(abc.ABC):
 
     def awaited(self) -> dict[int, NodeRequest]:
         with self.changed:
-            numbered = enumerate(self.members)
-            return {number: self.waiting[seat.node] for number, seat in numbered if seat.node in self.waiting}
+            nodes = enumerate(member.node for member in self.members)
+            return {number: self.waiting[node] for number, node in nodes if node in self.waiting}
 
     def pause(self, seconds: float) -> None:
         with self.changed:
             if not self.unwanted:
                 self.changed.wait(seconds)
 
-    def admit(self, number: int, seat: NodeRequest, plain: socket.socket) -> None:
-        """Raises OSError if the other end is not that porter."""
+    def admit(self, number: int, request: NodeRequest, plain: socket.socket) -> None:
+        """Raises OSError if the other end is not that listener."""
         with contextlib.ExitStack() as refused:
             handle = refused.enter_context(plain.dup())  # to cut the link from this side
             link = tls.secure(plain, self._tls, number)
             with self.changed:
-                if self.waiting.get(seat.node) is not seat:
+                if self.waiting.get(request.node) is not request:
                     link.close()
                     return
                 refused.pop_all()
-                self._links[seat.node] = handle
-                self.reached.add(self.waiting.pop(seat.node).node)
-        seat.fill(link)
+                self._links[request.node] = handle
+                self.reached.add(self.waiting.pop(request.node).node)
+        request.fill(link)
+
+    def _number(self, request: NodeRequest) -> int | None:
+        return next((at for at, member in enumerate(self.members) if member.node == request.node), None)
+
+    def _cut(self, node: str) -> bool:
+        if link := self._links.pop(node, None):
+            link.close()
+        return link is not None
 
     def _run(self) -> None:
         problem = ""
@@ -126,15 +131,15 @@ class Allocation(abc.ABC):
                 problem = self._submit_once()
         finally:
             with self.changed:
-                self.unwanted, seats = True, list(self.waiting.values())
-            for seat in seats:
-                seat.give_up(problem or "the other nodes of its gang were given back")
+                self.unwanted, requests = True, list(self.waiting.values())
+            for request in requests:
+                request.give_up(problem or "the other nodes of its gang were given back")
 
     def _earlier_veto(self) -> str:
         earlier, self._predecessors = self._predecessors, ()
-        for batch in earlier:
-            batch.join()
-        return next((batch.veto for batch in earlier if batch.veto), "")
+        for allocation in earlier:
+            allocation.join()
+        return next((allocation.veto for allocation in earlier if allocation.veto), "")
 
     def _submit_once(self) -> str:
         """Returns the problem, unless another submission is worth a try."""
@@ -143,64 +148,57 @@ class Allocation(abc.ABC):
             problem = self.supervise()
         except (Error, OSError) as error:
             problem = str(error).rstrip(".")
+        except Exception as error:  # whatever has gone wrong, the nodes are given back
+            log_error("supervise an allocation")
+            problem = f"its nodes could not be supervised: {type(error).__name__}: {error}"
         has_worked = len(self.reached) == len(self.members)
         try:
             with self.changed:
                 # Workers may be saving. A node is asked for again only when they have ended.
                 self.changed.wait_for(lambda: self.unwanted or self.waiting or not has_worked)
-                for link in self._links.values() if has_worked else ():
-                    with contextlib.suppress(OSError):
-                        link.shutdown(socket.SHUT_RDWR)
+                if has_worked:
+                    for link in self._links.values():
+                        with contextlib.suppress(OSError):
+                            link.shutdown(socket.SHUT_RDWR)
             if not has_worked:
-                for seat in self.awaited().values():
-                    seat.give_up(problem or "the other nodes of its gang were given back")
+                for request in self.awaited().values():
+                    request.give_up(problem or "the other nodes of its gang were given back")
         finally:
-            self.free()
+            with logged("free an allocation"):
+                self.free()
         if self.veto or not has_worked:
             return self.veto or problem or "its nodes were given back"
         with self.changed:
             self.changed.wait_for(lambda: self.unwanted or not self._links)
             self.changed.wait_for(lambda: self.unwanted, _SETTLING)
-            self.members = [self.waiting[seat.node] for seat in self.members if seat.node in self.waiting]
+            self.members = list(self.awaited().values())
             self.unwanted |= not self.members
         return ""
 
 
 class Allocations:
-    """A placer, for the controller's thread."""
+    """A pool's allocations. Its methods are for one thread."""
 
     def __init__(self, make: Callable[[Sequence[NodeRequest]], Allocation]) -> None:
         self._make = make
         self._homes: dict[str, Allocation] = {}
         self._all: list[Allocation] = []
 
-    def place(self, seats: Sequence[NodeRequest]) -> list[Release]:
-        new = [
-            seat
-            for seat in seats
-            if not (seat.node in self._homes and self._homes[seat.node].take_back(seat))
-        ]
-        new.sort(key=lambda seat: node_number(seat.node))
-        # The nodes of an elastic job come and go one by one.
-        gangs = [[seat] for seat in new if seat.resources.elastic] + [
-            [seat for seat in new if not seat.resources.elastic]
-        ]
-        self._all = [batch for batch in self._all if not batch.over]
-        for gang in filter(None, gangs):
-            batch = self._make(gang)
-            earlier = (self._homes.get(seat.node) for seat in gang if seat.alone)
-            batch.start([home for home in earlier if home and home.unwanted])
-            self._all.append(batch)
-            self._homes.update((seat.node, batch) for seat in gang)
-        return [functools.partial(self._homes[seat.node].release, seat) for seat in seats]
+    def place(self, requests: Sequence[NodeRequest]) -> list[Release]:
+        homes = self._homes
+        new = [each for each in requests if not (each.node in homes and homes[each.node].take_back(each))]
+        new.sort(key=lambda request: node_number(request.node))
+        self._all = [allocation for allocation in self._all if not allocation.over]
+        for gang in gangs(new, elastic_apart=True):  # the nodes of an elastic job come and go one by one
+            allocation = self._make(gang)
+            earlier = (self._homes.get(request.node) for request in gang if request.alone)
+            allocation.start([home for home in earlier if home and home.unwanted])
+            self._all.append(allocation)
+            self._homes.update((request.node, allocation) for request in gang)
+        return [functools.partial(self._homes[request.node].release, request) for request in requests]
 
     def close(self) -> None:
-        for batch in self._all:
-            batch.close()
-        for batch in self._all:
-            batch.join()
-
-
-def node_number(name: str) -> int:
-    """Names are `node-N`, perhaps with a suffix."""
-    return int(name.split("-")[1])
+        for allocation in self._all:
+            allocation.close()
+        for allocation in self._all:
+            allocation.join()

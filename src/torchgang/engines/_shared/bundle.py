@@ -37,14 +37,14 @@ class Bundle:
         """As a line for a shell, with a name in the place of the bootstrap's long text."""
         return shlex.join("BOOTSTRAP" if word == self.bootstrap else word for word in command)
 
-    def files(self, briefing: AgentSettings) -> dict[str, bytes]:
-        return {"bootstrap.py": self.bootstrap.encode(), "input": self.agent_input(briefing)}
+    def files(self, settings: AgentSettings) -> dict[str, bytes]:
+        return {"bootstrap.py": self.bootstrap.encode(), "input": self.agent_input(settings)}
 
     def _orders(self, role: str, scratch: str | None) -> list[str]:
         return [role, scratch or "", hashlib.sha256(self.data).hexdigest()[:16], str(len(self.data))]
 
-    def agent_input(self, briefing: AgentSettings) -> bytes:
-        return self.data + sized(json.dumps(vars(briefing)).encode())
+    def agent_input(self, settings: AgentSettings) -> bytes:
+        return self.data + sized(json.dumps(vars(settings)).encode())
 
 
 @functools.cache

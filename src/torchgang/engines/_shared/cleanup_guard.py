@@ -19,7 +19,7 @@ class CleanupGuard:
         _lifelines.add(self._lifeline)
         try:
             self._process = subprocess.Popen(
-                ["sh", "-c", 'read -r _ || exec "$@"', "torchgang-janitor", *command],
+                ["sh", "-c", 'read -r _ || exec "$@"', "torchgang-cleanup", *command],
                 stdin=theirs,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -5,27 +5,31 @@ Such a job has a head: a process that takes the caller's place, runs the control
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import abc
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from socket import socket
-from typing import Protocol
+from typing import Any, Protocol
 
 from torchgang._control.plans import JobPlan
 from torchgang._runtime.head import Site
 from torchgang._spec.status import State
+from torchgang.engines import RemoteEngine
 
 
 @dataclass(frozen=True)
-class Departure:
+class HeadRequest:
+    """A detached job that needs a head in the cluster."""
+
     plan: JobPlan
     spool: Path  # a private folder that may be made. It is removed when the job ends
-    commission: Callable[[Site], Iterator[bytes]]  # all that the head reads first
+    package: Callable[[Site], Iterator[bytes]]  # all that the head reads first
     tell: Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Standing:
+class SchedulerStatus:
     """What the scheduler says of a job whose record does not show an end."""
 
     reason: str = ""  # why it waits, or how it ended
@@ -35,12 +39,31 @@ class Standing:
 
 
 class SchedulerJob(Protocol):
-    """A detached job in a scheduler, as its followers reach it. Its methods raise `Error`."""
+    """A detached job in a scheduler, as those who attach to it reach it. Its methods raise `Error`."""
 
-    def standing(self) -> Standing: ...
+    def status(self) -> SchedulerStatus: ...
 
     def remove(self) -> None:
         """End it by force, and free all that it holds."""
 
     def connect(self) -> socket | None:
         """To the head, if it keeps a record of its own."""
+
+
+class SchedulerEngine(RemoteEngine):
+    """An engine with a queue, whose detached jobs have their head in the cluster."""
+
+    @abc.abstractmethod
+    def submit_head(self, request: HeadRequest) -> dict[str, Any]:
+        """Start a head there. Return what `scheduler_job` needs as JSON, and a text under `kept`."""
+
+    @classmethod
+    @abc.abstractmethod
+    def scheduler_job(cls, place: Mapping[str, Any]) -> SchedulerJob:
+        """Find a job again, in any process."""
+
+    def runs_controller_here(self, detach: bool = False) -> bool:
+        return not detach
+
+    def rejoin_timeout(self) -> float:
+        return 0.0  # a request that waits in the queue is awaited anyway, and one that is refused stays so

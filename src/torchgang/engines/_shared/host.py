@@ -20,7 +20,7 @@ _EXIT_TIME = 5.0
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
-class Host:
+class AgentParent:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
 

@@ -11,14 +11,19 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from torchgang._control.plans import Resources
 from torchgang._protocol.link import socket_pair
-from torchgang._runtime.loop import ControlLoop
-from torchgang._runtime.placement import NodeRequest, Pool, Release
+from torchgang._spec.errors import logged
+from torchgang.engines import (
+    NodeRequest,
+    Pool,
+    Release,
+    RemoteEngine,
+    Resources,
+)
 from torchgang.engines._shared.bundle import READY, bundle, source
-from torchgang.engines._shared.remote import RemoteEngine
+from torchgang.engines._shared.grouping import gangs
 
-Call = Callable[..., Any]  # takes the name of a `Host`'s method and its arguments, and waits for its value
+Call = Callable[..., Any]  # takes a method of `AgentParent` by name, and its arguments. It waits
 _MOST_AT_ONCE = 4 << 20
 _QUIET_WAIT = 2.0
 _EXIT_TIME = 7.0
@@ -31,56 +36,57 @@ class Reservation(abc.ABC):
     heals: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def take(self, patience: float) -> str | None:
+    def take(self, timeout: float) -> str | None:
         """Returns None once all the room is there, else what it waits for."""
 
     @abc.abstractmethod
     def open(self, index: int) -> tuple[Call, dict[str, str], Callable[[], object]]:
-        """A node's `Host`, more variables for its agent, and what ends that host."""
+        """Start a node's `AgentParent`. Return how to call it, its agent's variables, and how to end it."""
 
     @abc.abstractmethod
-    def free(self) -> None: ...
+    def free(self) -> None:
+        """Give back all the room."""
 
     @abc.abstractmethod
-    def explain(self, error: Exception) -> str: ...
+    def explain(self, error: Exception) -> str:
+        """Turn one of the framework's errors into a reason."""
 
 
 @functools.cache
 def by_value(name: str) -> dict[str, Any]:
-    """The contents of a module of this package, such that a node without torchgang can unpickle them."""
+    """Load a module of this package, such that a node without torchgang can unpickle its contents."""
     names: dict[str, Any] = {"__name__": "torchgang_by_value"}
     exec(compile(source(f"engines/{name}.py"), f"<torchgang {name}>", "exec"), names)
     return names
 
 
-def open_pool(engine: RemoteEngine, reserve: Callable[[Sequence[Resources]], Reservation]) -> Pool:
+def open_hosted(engine: RemoteEngine, reserve: Callable[[Sequence[Resources]], Reservation]) -> Pool:
     order = {
         "python": engine.python,
-        "arguments": bundle().arguments("remote-agent", engine.scratch),
+        "arguments": engine.agent_command()[1:],
         "ready": READY,
-        "input": bundle().agent_input(engine._briefing()),
+        "input": bundle().agent_input(engine.agent_settings()),
     }
     groups: list[_Group] = []
 
-    def place(seats: Sequence[NodeRequest]) -> list[Release]:
+    def place(requests: Sequence[NodeRequest]) -> list[Release]:
         groups[:] = [group for group in groups if not group.freed.is_set()]
-        homes = {seat.node: group for seat in seats for group in groups if group.has_room_for(seat)}
-        new = [seat for seat in seats if seat.node not in homes]
-        for batch in [[seat] for seat in new if seat.alone] + [[seat for seat in new if not seat.alone]]:
-            if batch:
-                groups.append(_Group(batch, reserve([seat.resources for seat in batch]), order))
-                homes.update((seat.node, groups[-1]) for seat in batch)
-        releases = [homes[seat.node].admit(seat) for seat in seats]
-        for group in {homes[seat.node] for seat in new}:
+        releases: dict[str, Release] = {}
+        for request in requests:
+            if release := next(filter(None, (group.take_back(request) for group in groups)), None):
+                releases[request.node] = release
+        for gang in gangs([request for request in requests if request.node not in releases]):
+            groups.append(group := _Group(gang, reserve([request.resources for request in gang]), order))
+            releases.update((request.node, group.admit(request)) for request in gang)
             _in_background(group.run)
-        return releases
+        return [releases[request.node] for request in requests]
 
     def close() -> None:
         deadline = time.monotonic() + 3 * _EXIT_TIME
         for group in groups:
             group.freed.wait(max(0, deadline - time.monotonic()))
 
-    return ControlLoop(place, engine._patience(), close)
+    return engine.open_pool(place, close)
 
 
 def _in_background(work: Callable[[], object]) -> None:
@@ -90,28 +96,36 @@ def _in_background(work: Callable[[], object]) -> None:
 class _Group:
     """A reservation, which is held until the last of its agents has been released."""
 
-    def __init__(self, seats: Sequence[NodeRequest], reservation: Reservation, order: dict[str, Any]) -> None:
+    def __init__(
+        self, requests: Sequence[NodeRequest], reservation: Reservation, order: dict[str, Any]
+    ) -> None:
         self.reservation, self.order = reservation, order
         self.decided, self.freed = threading.Event(), threading.Event()
         self.taken = False
-        self._seats = seats
+        self._requests = requests
         self._unwanted = threading.Event()
         self._relays: dict[str, _Relay] = {}
+        self._lock = threading.Lock()  # a node may be released while another is taken back
 
-    def has_room_for(self, seat: NodeRequest) -> bool:
-        relay = self._relays.get(seat.node)
-        same = relay is not None and relay.seat.resources == seat.resources
-        return same and self.reservation.heals and not self._unwanted.is_set()
+    def take_back(self, request: NodeRequest) -> Release | None:
+        """Give a lost node its place again, if this reservation can."""
+        with self._lock:
+            relay = self._relays.get(request.node)
+            same = relay is not None and relay.request.resources == request.resources
+            if same and self.reservation.heals and not self._unwanted.is_set():
+                return self.admit(request)
+        return None
 
-    def admit(self, seat: NodeRequest) -> Release:
-        index = [each.node for each in self._seats].index(seat.node)
-        relay = self._relays[seat.node] = _Relay(self, seat, index)
+    def admit(self, request: NodeRequest) -> Release:
+        index = [each.node for each in self._requests].index(request.node)
+        relay = self._relays[request.node] = _Relay(self, request, index)
 
         def release(lost: bool) -> str:
-            ending = relay.release(lost)
-            if not self.taken or all(each.released.is_set() for each in self._relays.values()):
-                self._unwanted.set()
-            return ending
+            with self._lock:
+                relay.released.set()
+                if not self.taken or all(each.released.is_set() for each in self._relays.values()):
+                    self._unwanted.set()
+            return relay.ending
 
         return release
 
@@ -121,8 +135,9 @@ class _Group:
             while not self._unwanted.is_set() and not self.taken:
                 reason = self.reservation.take(0.25)
                 self.taken = reason is None
-                for seat in self._seats if reason and time.monotonic() > start + _QUIET_WAIT else ():
-                    seat.wait(reason or "")
+                if reason and time.monotonic() > start + _QUIET_WAIT:
+                    for request in self._requests:
+                        request.wait(reason)
         except Exception as error:
             problem = self.reservation.explain(error)
         self.decided.set()
@@ -133,9 +148,9 @@ class _Group:
                 relay.ended.wait(max(0, deadline - time.monotonic()))
         else:
             self._unwanted.set()
-            for seat in self._seats:
-                seat.give_up(problem)
-        with contextlib.suppress(Exception):  # the cluster may be gone
+            for request in self._requests:
+                request.give_up(problem)
+        with logged("free a reservation"):  # the cluster may be gone
             self.reservation.free()
         self.freed.set()
 
@@ -143,20 +158,16 @@ class _Group:
 class _Relay:
     """Moves one link's bytes. Its threads start at once, as none can while Python exits."""
 
-    def __init__(self, group: _Group, seat: NodeRequest, index: int) -> None:
-        self.seat = seat
+    def __init__(self, group: _Group, request: NodeRequest, index: int) -> None:
+        self.request = request
         self.released, self.ended = threading.Event(), threading.Event()
         self._group, self._index = group, index
-        self._ending = "its agent ended"
+        self.ending = "its agent ended"
         self._silent = threading.Event()
         self._end_host: Callable[[], object] = lambda: None
         self._running = False
         _in_background(self._run)
         _in_background(self._clean_up)
-
-    def release(self, lost: bool) -> str:
-        self.released.set()
-        return self._ending
 
     def _run(self) -> None:
         group = self._group
@@ -168,11 +179,11 @@ class _Relay:
             if self.released.is_set():
                 self._end_host()
             elif problem := call("start", {**group.order, "env": env}):
-                self.seat.give_up(problem)
+                self.request.give_up(problem)
             else:
                 self._relay(call)
         except Exception as error:
-            self.seat.give_up(group.reservation.explain(error))
+            self.request.give_up(group.reservation.explain(error))
         finally:
             self._silent.set()
 
@@ -180,15 +191,15 @@ class _Relay:
         ours, theirs = socket_pair()
         self._running = True
         _in_background(functools.partial(self._send_down, call, ours.dup()))
-        self.seat.fill(theirs)
+        self.request.fill(theirs)
         with ours:
             try:
                 while data := call("read"):
                     with contextlib.suppress(OSError):
                         ours.sendall(data)
-                self._ending = call("finish")
+                self.ending = call("finish")
             except Exception as error:
-                self._ending = self._group.reservation.explain(error)
+                self.ending = self._group.reservation.explain(error)
             with contextlib.suppress(OSError):
                 ours.shutdown(socket.SHUT_RDWR)
 
@@ -199,7 +210,7 @@ class _Relay:
                     call("write", data)
                 call("finish")
             except Exception as error:
-                self._ending = self._group.reservation.explain(error)
+                self.ending = self._group.reservation.explain(error)
                 with contextlib.suppress(OSError):
                     ours.shutdown(socket.SHUT_RDWR)
                 self._silent.set()
@@ -208,7 +219,7 @@ class _Relay:
         self.released.wait()
         if self._running:
             self._silent.wait(_EXIT_TIME - 1)
-        with contextlib.suppress(Exception):
+        with logged("end an agent's parent"):
             self._end_host()
         self.ended.set()
 

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from torchgang._control.plans import NodePlan, Resources
-from torchgang._spec.options import JobOptions
 from torchgang._spec.sizes import show_size
-from torchgang.engines._shared.remote import requested_nodes
+from torchgang.engines import (
+    JobOptions,
+    NodePlan,
+    Nodes,
+    Resources,
+    requested_nodes,
+)
+from torchgang.engines._base import counted
 
 Amounts = Mapping[str, float]  # by Ray's names: CPU, GPU and memory
 
 
-def amounts(request: Resources) -> dict[str, float]:
-    wanted = {"CPU": request.cpus, "GPU": request.gpu_part or request.gpus, "memory": request.memory}
+def amounts(resources: Resources) -> dict[str, float]:
+    wanted = {"CPU": resources.cpus, "GPU": resources.gpu_part or resources.gpus, "memory": resources.memory}
     return {name: amount for name, amount in wanted.items() if amount}
 
 
@@ -38,7 +43,7 @@ def fits(needs: Sequence[Amounts], machines: Sequence[Amounts]) -> bool:
 
 def fewest_nodes(
     options: JobOptions, need: Callable[[Resources], Amounts], *offers: Sequence[Amounts]
-) -> tuple[NodePlan, ...]:
+) -> Nodes:
     """The largest equal nodes that fit the first offer that has room. Else the smallest, which do not fit.
 
     A worker takes one CPU unless it says.
@@ -53,6 +58,15 @@ def fewest_nodes(
             if fits([need(node.resources) for node in nodes], machines):
                 return nodes
     return requested_nodes(options, sizes[-1])
+
+
+def copies(nodes: Nodes, needs: list[Amounts], machines: Sequence[Amounts]) -> Iterator[Nodes]:
+    """Yield a job's nodes once, and then for each further such job that the machines have room for."""
+    yield nodes
+    count = 2
+    while fits(needs * count, machines):
+        yield nodes
+        count += 1
 
 
 def shortage(
@@ -79,7 +93,7 @@ def describe(need: Amounts) -> str:
 
 
 def show(name: str, amount: float) -> str:
-    return show_size(amount) if name == "memory" else f"{amount:g} {name}{'s' * (amount != 1)}"
+    return show_size(amount) if name == "memory" else counted(amount, name)
 
 
 def side_by_side(options: JobOptions, workers: int, cpus: float, gpus: int, memory: float) -> int:

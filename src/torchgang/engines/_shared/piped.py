@@ -7,32 +7,31 @@ import os
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+from torchgang._os.processes import describe_exit
 from torchgang._protocol.link import socket_pair
 from torchgang._protocol.messages import Failure
 from torchgang._protocol.startup import AgentSettings
-from torchgang._runtime.placement import NodeRequest
+from torchgang.engines import NodeRequest
 from torchgang.engines._shared.bundle import READY, bundle
 
 _MOST_NOISE = 1 << 20
 
 
 class PipedAgent:
+    """`RemoteEngine.pipe_agent` describes its arguments."""
+
     def __init__(
         self,
-        seat: NodeRequest,
+        request: NodeRequest,
         command: Sequence[str],
         script: bytes,
-        briefing: AgentSettings,
-        explain: Callable[[int | None, list[str]], str | Failure],
-        env: dict[str, str] | None = None,
+        settings: AgentSettings,
+        explain: Callable[[int | None, list[str]], str | Failure] | None,
+        env: Mapping[str, str] | None,
     ) -> None:
-        """`script` is the command's first input, and must make it run the bundle's bootstrap.
-
-        `explain` turns its exit code, if it has one, and its last lines of errors into a reason.
-        """
-        self._explain = explain
+        self._explain = explain or _explain
         self._released = threading.Event()
         self._login_said: int | None = None  # so many bytes of errors, once the bootstrap runs
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed after the release)
@@ -47,9 +46,9 @@ class PipedAgent:
                 env=env,
                 start_new_session=True,
             )
-        threading.Thread(target=self._bootstrap, args=(seat, script, briefing), daemon=True).start()
+        threading.Thread(target=self._bootstrap, args=(request, script, settings), daemon=True).start()
 
-    def _bootstrap(self, seat: NodeRequest, script: bytes, briefing: AgentSettings) -> None:
+    def _bootstrap(self, request: NodeRequest, script: bytes, settings: AgentSettings) -> None:
         with contextlib.suppress(OSError):
             self._connection.sendall(script)
             heard = b""  # a login's own greetings come first
@@ -57,8 +56,8 @@ class PipedAgent:
                 heard = heard[-_MOST_NOISE:] + data
             if READY in heard:
                 self._login_said = os.fstat(self._errors.fileno()).st_size
-                self._connection.sendall(bundle().agent_input(briefing))
-        seat.fill(self._connection)  # if the command has failed, the link ends at once
+                self._connection.sendall(bundle().agent_input(settings))
+        request.fill(self._connection)  # if the command has failed, the link ends at once
         self._released.wait()
         try:
             self._process.wait(timeout=2)
@@ -81,3 +80,9 @@ class PipedAgent:
         start = max(self._login_said or 0, os.fstat(self._errors.fileno()).st_size - 4096)
         lines = os.pread(self._errors.fileno(), 4096, start).decode(errors="replace").splitlines()
         return self._explain(self._process.returncode, [line.strip() for line in lines if line.strip()])
+
+
+def _explain(code: int | None, errors: list[str]) -> str:
+    if code and code > 0 and errors:
+        return errors[-1].rstrip(".")
+    return "its link closed" if code is None else f"the agent {describe_exit(code)}"

@@ -1,4 +1,4 @@
-"""Porters on Slurm's nodes: in a job of their own, or as steps of the current one.
+"""Listeners on Slurm's nodes: in a job of their own, or as steps of the current one.
 
 They say where they listen in their output, so a job that runs costs Slurm's controller nothing.
 """
@@ -27,15 +27,16 @@ from typing import TYPE_CHECKING, Any
 from torchgang._protocol import tls
 from torchgang._protocol.frames import pieces
 from torchgang._protocol.messages import Failure
-from torchgang._protocol.startup import ANNOUNCEMENT, SEAT_VARIABLE
+from torchgang._protocol.startup import ANNOUNCEMENT, NUMBER_VARIABLE
 from torchgang._runtime.loop import ControlLoop
-from torchgang._runtime.placement import NodeRequest, Pool, Timeouts
+from torchgang._runtime.placement import Timeouts
 from torchgang._spec.errors import PlacementError
-from torchgang.engines._shared.allocation import Allocation, Allocations, node_number
+from torchgang.engines import NodeRequest, Pool
+from torchgang.engines._shared.allocation import Allocation, Allocations
 from torchgang.engines._shared.bundle import READY, bundle
 from torchgang.engines._shared.cleanup_guard import CleanupGuard
-from torchgang.engines._slurm import commands as commands
-from torchgang.engines._slurm import script as script
+from torchgang.engines._shared.grouping import node_number
+from torchgang.engines._slurm import commands, script
 
 if TYPE_CHECKING:
     from torchgang.engines._slurm.engine import Slurm
@@ -45,12 +46,12 @@ BY_A_PERSON = re.compile(
 )
 _LOSS = re.compile(r"srun: error: .*tasks? [\d,-]+: |\*\*\* (JOB|STEP) .* CANCELLED|Node failure")
 _FIRST_INQUIRY, _RAREST_INQUIRY = 2.0, 60.0
-_LEAVING = 1.0  # for the porters, so that Slurm shows the job as completed and not as cancelled
-_REMOVE = 'scancel "$1"; rm -rf "$2"'
+_LEAVING = 1.0  # for the listeners, so that Slurm shows the job as completed and not as cancelled
+_REMOVE = 'for try in 1 2 3 4 5 6; do scancel "$1" && break; sleep 20; done; rm -rf "$2"'
 
 
 def last_words(lines: Iterable[str]) -> str:
-    """What the nodes have said, or else what Slurm has."""
+    """Quote what the nodes have said, or else what Slurm has."""
     said = [line.strip() for line in lines if line.strip() and ANNOUNCEMENT not in line]
     said = [line for line in said if line != READY.decode().strip()]
     own = [line for line in said if not line.startswith(("srun: ", "slurmstepd"))]
@@ -86,31 +87,39 @@ def not_started(job: str, state: str, folder: Path, lines: Sequence[str]) -> str
     )
 
 
-class _Porters(Allocation):
-    def __init__(self, engine: Slurm, seats: Sequence[NodeRequest], identity: str) -> None:
-        super().__init__(seats, identity)
+class _Listeners(Allocation):
+    def __init__(self, engine: Slurm, requests: Sequence[NodeRequest], identity: str) -> None:
+        super().__init__(requests, identity)
         self.engine = engine
         self.lines: list[str] = []  # of the latest submission's output, less announcements
-        self._briefing = replace(engine._briefing(), identity=identity)
+        self._settings = replace(engine.agent_settings(), identity=identity)
         self._reading = threading.Lock()
         self._offset = 0
         self._listening: dict[int, dict[str, Any]] = {}
         self._broken = False
-        self.dismissed: set[int] = set()  # the porters that have left in good order
+        self.dismissed: set[int] = set()  # the listeners that have left in good order
 
     @abc.abstractmethod
-    def begin(self) -> None: ...
+    def begin(self) -> None:
+        """Have Slurm start a listener for each member."""
 
     @abc.abstractmethod
-    def output(self, offset: int) -> bytes: ...
+    def output(self, offset: int) -> bytes:
+        """Read what they and Slurm have printed, from that offset on."""
+
+    @abc.abstractmethod
+    def forget_output(self) -> None:
+        """Make `output` begin anew."""
 
     @abc.abstractmethod
     def problem(self, waiting: Sequence[NodeRequest]) -> str:
-        """Called often. Returns why no more porters will come, if that is so."""
+        """Called often. Returns why no more listeners will come, if that is so."""
 
     def supervise(self) -> str:
-        self.lines, self._offset, self._listening, self._broken = [], 0, {}, False
-        self.dismissed = set()
+        with self._reading:  # a late release may be asking why its link has closed
+            self.lines, self._offset, self._listening, self._broken = [], 0, {}, False
+            self.dismissed = set()
+            self.forget_output()
         self.begin()
         changed_at, earlier = time.monotonic(), set[int]()
         while not self.unwanted:
@@ -119,7 +128,7 @@ class _Porters(Allocation):
             if waiting.keys() != earlier:
                 changed_at, earlier = time.monotonic(), set(waiting)
             waited, has_worked = time.monotonic() - changed_at, len(self.reached) == len(self.members)
-            if self._broken or (waiting and has_worked and waited > 2 * self._briefing.link_timeout):
+            if self._broken or (waiting and has_worked and waited > 2 * self._settings.link_timeout):
                 return last_words(self.lines) or "a node has left"
             if ready := [(number, waiting[number]) for number in waiting.keys() & self._listening]:
                 with ThreadPoolExecutor(16) as dialers:
@@ -144,44 +153,50 @@ class _Porters(Allocation):
             self._offset += data.rfind(b"\n") + 1
             for line in data.decode(errors="replace").split("\n")[:-1]:
                 if ANNOUNCEMENT in line:
-                    with contextlib.suppress(ValueError):
-                        facts = json.loads(line.partition(ANNOUNCEMENT)[2])
-                        self._listening.update({facts["seat"]: facts} if "port" in facts else {})
-                        self._broken |= "left" in facts
-                        self.dismissed.update([facts["seat"]] if facts.get("left") == 0 else [])
+                    with contextlib.suppress(ValueError, KeyError, TypeError):  # lines may be mixed
+                        self._note(json.loads(line.partition(ANNOUNCEMENT)[2]))
                 elif line:
                     self.lines = [*self.lines[-200:], line]
                     self._broken |= _LOSS.search(line) is not None
 
-    def _dial(self, number: int, seat: NodeRequest) -> None:
-        porter = self._listening.pop(number)
-        hosts, port = [porter["host"], *porter["addresses"]], porter["port"]
+    def _note(self, facts: dict[str, Any]) -> None:
+        if "port" in facts:
+            self._listening[facts["number"]] = facts
+        self._broken |= "left" in facts
+        if "left" in facts and facts["left"] == 0:
+            self.dismissed.add(facts["number"])
+
+    def _dial(self, number: int, request: NodeRequest) -> None:
+        listener = self._listening.pop(number)
+        hosts, port = [listener["host"], *listener["addresses"]], listener["port"]
         try:
-            tls.try_each(hosts, port, lambda plain: self.admit(number, seat, plain), first_patience=1.0)
+            tls.try_each(hosts, port, lambda plain: self.admit(number, request, plain), first_timeout=1.0)
         except OSError as tried:
             raise PlacementError(
-                f"{socket.gethostname()} cannot reach {porter['host']} on port {port}. Tried {tried}. "
+                f"{socket.gethostname()} cannot reach {listener['host']} on port {port}. Tried {tried}. "
                 "Give an open range as `ports`, or detach the job, which needs no connection."
             ) from None
 
 
-class Submission(_Porters):
+class NewJob(_Listeners):
     """A job of its own."""
 
-    def __init__(self, engine: Slurm, seats: Sequence[NodeRequest], identity: str, spools: Path) -> None:
-        super().__init__(engine, seats, identity)
-        self._folder = spools / f"pool-{os.urandom(4).hex()}"
+    def __init__(self, engine: Slurm, requests: Sequence[NodeRequest], identity: str, spools: Path) -> None:
+        super().__init__(engine, requests, identity)
+        self._folder = spools / "pool"
         self._job = ""
-        self._janitor: CleanupGuard | None = None
+        self._guard: CleanupGuard | None = None
         self._inquiry_due = self._inquiry_pause = 0.0
 
-    def begin(self) -> None:
+    def forget_output(self) -> None:
         self._folder = self._folder.with_name(f"pool-{os.urandom(4).hex()}")
-        make_spool(self._folder, {name: [data] for name, data in bundle().files(self._briefing).items()})
-        requests = [seat.resources for seat in self.members]
-        text = script.for_porters(self.engine, requests, self._folder)
-        self._job = commands.submit(self._folder, text, requests, self.engine.partition)
-        self._janitor = CleanupGuard(
+
+    def begin(self) -> None:
+        make_spool(self._folder, {name: [data] for name, data in bundle().files(self._settings).items()})
+        resources = [request.resources for request in self.members]
+        text = script.for_listeners(self.engine, resources, self._folder)
+        self._job = commands.submit(self._folder, text, resources, self.engine.partition)
+        self._guard = CleanupGuard(
             ["sh", "-c", _REMOVE, "remove", self._job, str(self._folder)], commands.environment()
         )
         self._inquiry_due, self._inquiry_pause = time.monotonic() + _FIRST_INQUIRY, _FIRST_INQUIRY
@@ -207,26 +222,32 @@ class Submission(_Porters):
             return not_started(self._job, queued.state, self._folder, self.lines)
         if queued.hopeless:
             return queued.describe(self._job)
-        for seat in waiting if queued.state == "PENDING" or self._inquiry_pause > 10 else ():
-            seat.wait(queued.describe(self._job))
+        if queued.state == "PENDING" or self._inquiry_pause > 10:
+            for request in waiting:
+                request.wait(queued.describe(self._job))
         return ""
 
     def free(self) -> None:
+        job, guard, self._job, self._guard = self._job, self._guard, "", None
+        try:
+            if job and not self._all_have_left():
+                if any(map(BY_A_PERSON.search, self.lines)):
+                    self.veto = f"Slurm job {job} was cancelled"
+                commands.call("scancel", job)
+            if guard:
+                guard.dismiss()
+        finally:
+            if guard:
+                guard.take_over()  # unless it is dismissed, it keeps trying
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _all_have_left(self) -> bool:
+        deadline = time.monotonic() + (_LEAVING if len(self.reached) == len(self.members) else 0)
         self.read()
-        deadline = time.monotonic() + _LEAVING * (len(self.reached) == len(self.members))
         while len(self.dismissed) < len(self.members) and time.monotonic() < deadline:
             time.sleep(0.02)
             self.read()
-        if self._job and len(self.dismissed) < len(self.members):
-            self.veto = (
-                f"Slurm job {self._job} was cancelled" if any(map(BY_A_PERSON.search, self.lines)) else ""
-            )
-            with contextlib.suppress(PlacementError):  # its porters leave by themselves too
-                commands.call("scancel", self._job)
-        shutil.rmtree(self._folder, ignore_errors=True)
-        if self._janitor:
-            self._janitor.dismiss()
-        self._job, self._janitor = "", None
+        return len(self.dismissed) == len(self.members)
 
 
 class CurrentJob:
@@ -245,21 +266,25 @@ class CurrentJob:
         self.paused = False  # Slurm is about to start the job anew
         self.expired = False
 
-    def open(self, patience: Timeouts) -> Pool:
-        batches = Allocations(lambda seats: _Steps(self, seats))
-        return ControlLoop(batches.place, patience, batches.close)
+    def open(self, timeouts: Timeouts) -> Pool:
+        batches = Allocations(lambda requests: _JobSteps(self, requests))
+        return ControlLoop(batches.place, timeouts, batches.close)
 
 
-class _Steps(_Porters):
-    def __init__(self, allocation: CurrentJob, seats: Sequence[NodeRequest]) -> None:
-        super().__init__(allocation.engine, seats, allocation.identity)
+class _JobSteps(_Listeners):
+    def __init__(self, allocation: CurrentJob, requests: Sequence[NodeRequest]) -> None:
+        super().__init__(allocation.engine, requests, allocation.identity)
         self._allocation = allocation
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by free)
         self._steps: list[subprocess.Popen[bytes]] = []
         self._notice_due: float | None = None
 
+    def forget_output(self) -> None:
+        self._output.close()
+        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed by free)
+
     def begin(self) -> None:
-        allocation, numbers = self._allocation, [node_number(seat.node) for seat in self.members]
+        allocation, numbers = self._allocation, [node_number(request.node) for request in self.members]
         while allocation.paused and not self.unwanted:
             self.pause(1)
         if allocation.expired:
@@ -268,26 +293,24 @@ class _Steps(_Porters):
             )
         if max(numbers) >= len(allocation.places):
             raise PlacementError(f"Slurm job {allocation.job} has no more than {len(allocation.places)}.")
-        self._output.close()
-        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed by free)
         places = [allocation.places[number] for number in numbers]
         neighbours = itertools.groupby(enumerate(places), lambda entry: (entry[1][0], entry[1][1] - entry[0]))
-        for (seat, (group, first)), *others in (list(run) for _, run in neighbours if not self.unwanted):
+        for (number, (group, first)), *others in (list(run) for _, run in neighbours if not self.unwanted):
             with tempfile.TemporaryFile(buffering=0) as orders:
-                os.pwrite(orders.fileno(), bundle().agent_input(self._briefing), 0)
+                os.pwrite(orders.fileno(), bundle().agent_input(self._settings), 0)
                 step = subprocess.Popen(
                     script.step(self.engine, 1 + len(others), group, first),
                     stdin=orders,
                     stdout=self._output,
                     stderr=self._output,
-                    env={**allocation.env, SEAT_VARIABLE: f"SLURM_PROCID+{seat}"},
+                    env={**allocation.env, NUMBER_VARIABLE: f"SLURM_PROCID+{number}"},
                     start_new_session=True,
                 )
             self._steps.append(step)
         self._notice_due = time.monotonic() if allocation.watches_clock else None
 
     def output(self, offset: int) -> bytes:
-        return b"".join(pieces(self._output, offset))
+        return b"" if self._output.closed else b"".join(pieces(self._output, offset))
 
     def problem(self, waiting: Sequence[NodeRequest]) -> str:
         if any(step.poll() is not None for step in self._steps):

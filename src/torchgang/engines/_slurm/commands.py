@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -10,9 +11,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchgang._control.plans import Resources
 from torchgang._spec.errors import PlacementError
 from torchgang._spec.options import RANK_VARIABLES
+from torchgang.engines import Resources
+from torchgang.engines._slurm.script import job_name
 
 _SETTINGS = r"SLURM_(CONF|CONF_SERVER|JWT|CLUSTERS|TIME_FORMAT)"
 _OF_THE_ALLOCATION = (
@@ -21,10 +23,15 @@ _OF_THE_ALLOCATION = (
 _OF_A_JOB = r"(SLURMD?|SRUN|PMIX?|OMPI)_.*|SBATCH_(CPU|MEM)_BIND.*"
 _DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
 _ENDED = "COMPLETED CANCELLED FAILED TIMEOUT NODE_FAIL PREEMPTED BOOT_FAIL DEADLINE OUT_OF_MEMORY GONE"
+_LONGEST_CALL = 120
 # No wait cures these.
 _HOPELESS = (
     r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|DependencyNever|Invalid|Max\w+Per(Job|Node)"
 )
+# A site's wrappers may print lines of their own, so only those that have the form asked for are read.
+_JOB_ID = re.compile(r"(?m)^\s*(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*$")
+_QUEUE_LINE = re.compile(r"(?m)^\s*(?!STATE\|)([A-Z_]+)\|(.*)\|([\w:/ +.-]*)\|([\w:/-]*)\s*$")
+_PARTITION_LINE = re.compile(r"(?m)^\s*([^|\s]+)\|(\d+)\|(\d+)\+?\|(\d+)\+?\|(\S*)\s*$")
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class NodeKind:
 
 
 @dataclass(frozen=True)
-class Queued:
+class QueueEntry:
     state: str  # GONE once Slurm has forgotten the job
     reason: str = ""
     start: str = ""
@@ -62,7 +69,7 @@ class Queued:
 
 
 def environment(in_allocation: bool = False, given: Collection[str] = ()) -> dict[str, str]:
-    """The caller's, less all that a job around it has left. An SBATCH_ variable would beat `given`."""
+    """Copy the caller's variables, less those of a job around it and those that would beat `given`."""
     kept = f"{_SETTINGS}|{_OF_THE_ALLOCATION}" if in_allocation else _SETTINGS
     names = {"time": "timelimit", "mem": "mem-per-node"}
     overruled = {f"SBATCH_{names.get(name, name).upper().replace('-', '_')}" for name in given}
@@ -87,8 +94,11 @@ def call(*command: str, env: dict[str, str] | None = None, cwd: Path | None = No
             errors="replace",
             env=plain if env is None else env,
             cwd=cwd,
+            timeout=None if command[0] == "sbatch" else _LONGEST_CALL,  # its job's id must not be lost
             start_new_session=True,
         )
+    except subprocess.TimeoutExpired:
+        raise PlacementError(f"{command[0]} has not answered in {_LONGEST_CALL} s.") from None
     except FileNotFoundError:
         raise PlacementError(
             f"There is no `{command[0]}` on PATH. Run this on one of Slurm's login nodes."
@@ -101,7 +111,7 @@ def call(*command: str, env: dict[str, str] | None = None, cwd: Path | None = No
     return done.stdout
 
 
-def submit(folder: Path, script: str, requests: Sequence[Resources], partition: str | None) -> str:
+def submit(folder: Path, script: str, resources: Sequence[Resources], partition: str | None) -> str:
     """Returns the job's id. Its output goes to that folder."""
     (folder / "job.sh").write_bytes(os.fsencode(script))
     given = re.findall(r"(?m)^#SBATCH --([a-z-]+)", script)
@@ -110,29 +120,31 @@ def submit(folder: Path, script: str, requests: Sequence[Resources], partition: 
     except PlacementError as error:
         if not re.search(r"(?i)node|resource|memory|cpu|gres", str(error)):
             raise
-        raise PlacementError(f"{error} {_arithmetic(requests, partition)}") from None
-    if not (found := re.search(r"(?m)^(\d+)(;|$)", said)):
+        raise PlacementError(f"{error} {_arithmetic(resources, partition)}") from None
+    if not (ids := _JOB_ID.findall(said)):
+        with contextlib.suppress(PlacementError):  # it may be in the queue all the same
+            call("scancel", f"--user={os.getuid()}", f"--name={job_name(folder)}")
         raise PlacementError(f"sbatch has printed no job id, but {said[:200]!r}.")
-    return found[1]
+    return str(ids[-1])
 
 
-def look_up(job: str) -> Queued:
+def look_up(job: str) -> QueueEntry:
     try:
-        lines = call(
-            "squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T|%r|%S|%L"
-        ).splitlines()
+        said = call("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T|%r|%S|%L")
     except PlacementError as error:
         if "Invalid job id" not in str(error):
             raise
-        lines = []
-    if not lines:
-        return Queued("GONE")
-    state, reason, start, left = lines[0].strip().split("|")
+        said = ""
+    if not (found := _QUEUE_LINE.search(said)):
+        if re.search(rf"(?m)^\s*{re.escape(job)}\b", said):
+            raise PlacementError(f"squeue has ignored --format, and printed {said[:200]!r}.")
+        return QueueEntry("GONE")
+    state, reason, start, left = found.groups()
     parts = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", left)
     seconds = parts and sum(
         int(part or 0) * unit for part, unit in zip(parts.groups(), (86400, 3600, 60, 1), strict=True)
     )
-    return Queued(state, reason, start, seconds)
+    return QueueEntry(state, reason, start, seconds)
 
 
 def cluster_name() -> str:
@@ -152,34 +164,27 @@ def nodes_of_this_job() -> int:
 def node_kinds(partition: str | None) -> list[NodeKind]:
     wanted = (partition or os.environ.get("SBATCH_PARTITION") or "").split(",")
     kinds = []
-    for line in _partitions(os.environ.get("SLURM_CONF")):
-        name, count, cpus, megabytes, resources = line.strip().split("|")
+    for name, count, cpus, megabytes, resources in _partitions(os.environ.get("SLURM_CONF")):
         if name.rstrip("*") in wanted or (wanted == [""] and name.endswith("*")):
             plain = re.sub(r"\(.*?\)", "", resources)  # less the sockets
-            gpus = sum(
-                int(entry.rpartition(":")[2])
-                for entry in plain.split(",")
-                if re.fullmatch(r"gpu.*:\d+", entry)
-            )
-            kinds.append(NodeKind(int(count), int(cpus.rstrip("+")), int(megabytes.rstrip("+")) << 20, gpus))
+            gpus = sum(map(int, re.findall(r"(?:^|,)gpu[^,]*:(\d+)(?=,|$)", plain)))
+            kinds.append(NodeKind(int(count), int(cpus), int(megabytes) << 20, gpus))
     return kinds
 
 
 @functools.cache
-def _partitions(cluster: str | None) -> list[str]:
-    return call("sinfo", "--noheader", "--all", "--exact", "--format=%P|%D|%c|%m|%G").splitlines()
+def _partitions(cluster: str | None) -> list[tuple[str, ...]]:
+    return _PARTITION_LINE.findall(call("sinfo", "--noheader", "--all", "--exact", "--format=%P|%D|%c|%m|%G"))
 
 
-def _arithmetic(requests: Sequence[Resources], partition: str | None) -> str:
+def _arithmetic(resources: Sequence[Resources], partition: str | None) -> str:
     def show(cpus: float, gpus: int, memory: int) -> str:
         return f"{cpus:g} CPUs, {gpus} GPUs" + (f" and {memory / 2**30:.1f} GiB" if memory else "")
 
-    most = show(
-        *(max(getattr(request, name) or 0 for request in requests) for name in ("cpus", "gpus", "memory"))
-    )
+    most = show(*(max(getattr(each, name) or 0 for each in resources) for name in ("cpus", "gpus", "memory")))
     have = "; ".join(
         f"{kind.count} with {show(kind.cpus, kind.gpus, kind.memory)}" for kind in node_kinds(partition)
     )
-    return f"The job needs {len(requests)} nodes with {most}" + (
+    return f"The job needs {len(resources)} nodes with {most}" + (
         f", and the partition has {have}." if have else "."
     )

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchgang._runtime.head import Site
-from torchgang._runtime.placement import Pool, Timeouts
+from torchgang._runtime.placement import Timeouts
 from torchgang._spec.errors import PlacementError
 from torchgang._spec.status import State
-from torchgang.engines._shared.allocation import runs
+from torchgang.engines import Pool
 from torchgang.engines._shared.bundle import bundle
-from torchgang.engines._shared.detached import Departure, Standing
+from torchgang.engines._shared.detached import HeadRequest, SchedulerStatus
+from torchgang.engines._shared.grouping import runs
 from torchgang.engines._shared.identity import new_identity
-from torchgang.engines._slurm import commands as commands
-from torchgang.engines._slurm import script as script
+from torchgang.engines._slurm import commands, script
 from torchgang.engines._slurm.allocations import BY_A_PERSON, CurrentJob, last_words, make_spool, not_started
 
 if TYPE_CHECKING:
@@ -32,14 +32,14 @@ _KINDS = {"TIME": "timeout", "PREEMPT": "preempted", "OUT_OF_MEMORY": "out_of_me
 class _InBatchJob(Site):
     engine: Slurm
     identity: str = field(repr=False)
-    patience: Timeouts
+    timeouts: Timeouts
     places: Sequence[tuple[int | None, int]] | None
 
     may_return: ClassVar[bool] = True
 
     def open(self) -> Pool:
         self._allocation = CurrentJob(self.engine, self.identity, places=self.places)
-        return self._allocation.open(self.patience)
+        return self._allocation.open(self.timeouts)
 
     def was_cancelled(self, spool: Path) -> bool:
         return any(map(BY_A_PERSON.search, _last_lines(spool)))
@@ -60,20 +60,20 @@ class _InBatchJob(Site):
             allocation.expired, allocation.paused = True, False
 
 
-def depart(engine: Slurm, departure: Departure) -> dict[str, Any]:
-    plan, spool = departure.plan, departure.spool
-    requests = [node.resources for node in plan.nodes]
-    groups = runs(requests)
+def submit_head(engine: Slurm, request: HeadRequest) -> dict[str, Any]:
+    plan, spool = request.plan, request.spool
+    resources = [node.resources for node in plan.nodes]
+    groups = runs(resources)
     places = [(group, place) for group, (_, nodes) in enumerate(groups) for place in range(len(nodes))]
     # The head has found the nodes' interpreter, which is its own.
     site = _InBatchJob(
-        replace(engine, python=None), new_identity(), engine._patience(), places if groups[1:] else None
+        replace(engine, python=None), new_identity(), engine.timeouts(), places if groups[1:] else None
     )
-    stream = itertools.chain([bundle().data], departure.commission(site))
+    stream = itertools.chain([bundle().data], request.package(site))
     make_spool(spool, {"bootstrap.py": [bundle().bootstrap.encode()], "input": stream})
     cluster = commands.cluster_name()
     job = commands.submit(
-        spool, script.for_head(engine, plan.nodes, plan.options, spool), requests, engine.partition
+        spool, script.for_head(engine, plan.nodes, plan.options, spool), resources, engine.partition
     )
     kept = f"It is Slurm job {job}. Its logs and results are kept in RECORD"
     return {"engine": "slurm", "cluster": cluster, "job": job, "spool": str(spool), "kept": kept}
@@ -85,7 +85,7 @@ def _last_lines(spool: Path) -> list[str]:
     return []
 
 
-class SlurmOutpost:
+class SlurmJob:
     def __init__(self, place: Mapping[str, Any]) -> None:
         # Clusters may share their home folders, and each has its own job of that number.
         if (here := commands.cluster_name()) != place["cluster"]:
@@ -95,21 +95,21 @@ class SlurmOutpost:
         self._job, self._spool = place["job"], Path(place["spool"])
         self._ended = False
 
-    def standing(self) -> Standing:
+    def status(self) -> SchedulerStatus:
         queued = commands.look_up(self._job)
         if queued.hopeless:
-            return Standing(queued.describe(self._job), State.FAILED, "placement")
+            return SchedulerStatus(queued.describe(self._job), State.FAILED, "placement")
         if not queued.ended:
-            return Standing(queued.describe(self._job) if queued.state == "PENDING" else "")
+            return SchedulerStatus(queued.describe(self._job) if queued.state == "PENDING" else "")
         self._ended, lines = True, _last_lines(self._spool)
         if queued.state == "CANCELLED" or (queued.state == "GONE" and any(map(BY_A_PERSON.search, lines))):
-            return Standing(ending=State.CANCELLED)
+            return SchedulerStatus(ending=State.CANCELLED)
         if queued.state == "FAILED" or not lines:
-            return Standing(
+            return SchedulerStatus(
                 not_started(self._job, queued.state, self._spool, lines), State.FAILED, "placement"
             )
         said = f"Slurm job {self._job} has ended ({queued.state}): {last_words(lines)}"
-        return Standing(
+        return SchedulerStatus(
             said, State.FAILED, next((kind for sign, kind in _KINDS.items() if sign in said), "node_lost")
         )
 

@@ -12,13 +12,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchgang._control.plans import NodePlan, Resources
-from torchgang._protocol.startup import SEAT_VARIABLE
+from torchgang._protocol.startup import NUMBER_VARIABLE
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import JobOptions
-from torchgang.engines._shared.allocation import runs
+from torchgang.engines import JobOptions, NodePlan, Resources
+from torchgang.engines._remote import python_choices
 from torchgang.engines._shared.bundle import bundle
-from torchgang.engines._shared.remote import python_choices
+from torchgang.engines._shared.grouping import runs
 
 if TYPE_CHECKING:
     from torchgang.engines._slurm.engine import Slurm
@@ -28,23 +27,28 @@ NOTICE_MARGIN = 10  # seconds from the end of the grace period to the time limit
 _Directives = Mapping[str, str | float | bool]
 
 
-def for_porters(engine: Slurm, requests: Sequence[Resources], spool: Path) -> str:
-    """The caller asks for a new job itself, if it needs one."""
-    groups = runs(requests)
-    lines = _start(
-        engine, [(request, str(len(nodes))) for request, nodes in groups], {"no-requeue": True}, spool
-    )
+def queue_options(engine: Slurm) -> _Directives:
+    """Collect the options of sbatch that the user has given."""
+    typed = {name: getattr(engine, name) for name in ("partition", "account", "time", "qos", "constraint")}
+    return {**{name: value for name, value in typed.items() if value is not None}, **(engine.sbatch or {})}
+
+
+def for_listeners(engine: Slurm, resources: Sequence[Resources], spool: Path) -> str:
+    """Write the script of a job that only gives nodes. The caller asks for a new one, if it needs one."""
+    groups = runs(resources)
+    lines = _start(engine, [(each, str(len(nodes))) for each, nodes in groups], {"no-requeue": True}, spool)
     if len(groups) > 1:
         lines.append('unset "${!SLURM_MEM_PER@}"')  # srun takes those of two components for a conflict
-    porter = shlex.join(bundle().arguments_in(str(spool), "porter", engine.scratch))
+    listener = shlex.join(bundle().arguments_in(str(spool), "listener", engine.scratch))
     for number, (_, nodes) in enumerate(groups):
         step = [*srun(len(nodes), number if len(groups) > 1 else None), "--input=none"]
-        lines.append(f'{SEAT_VARIABLE}=SLURM_PROCID+{nodes.start} {shlex.join(step)} "$python" {porter} &')
+        numbering = f"{NUMBER_VARIABLE}=SLURM_PROCID+{nodes.start}"
+        lines.append(f'{numbering} {shlex.join(step)} "$python" {listener} &')
     return "\n".join([*lines, "wait\n"])
 
 
 def for_head(engine: Slurm, nodes: Sequence[NodePlan], options: JobOptions, spool: Path) -> str:
-    groups = [(request, str(len(members))) for request, members in runs([node.resources for node in nodes])]
+    groups = [(each, str(len(members))) for each, members in runs([node.resources for node in nodes])]
     life = {"requeue" if options.disruptions_allowed else "no-requeue": True}
     if options.fewest_workers:
         groups = [(groups[0][0], f"{math.ceil(options.fewest_workers / nodes[0].workers)}-{len(nodes)}")]
@@ -53,8 +57,12 @@ def for_head(engine: Slurm, nodes: Sequence[NodePlan], options: JobOptions, spoo
     return "\n".join([*_start(engine, groups, life, spool), f'exec "$python" {head}\n'])
 
 
+def job_name(spool: Path) -> str:
+    return f"torchgang-{spool.name[-8:]}"
+
+
 def srun(nodes: int, group: int | None, first: int | None = None) -> list[str]:
-    """One task on each node, which no limit on binding or on waiting applies to."""
+    """Ask for one task on each node, which no limit on binding or on waiting applies to."""
     words = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--export=ALL"]
     words += ["--cpu-bind=none", "--mpi=none", "--kill-on-bad-exit=0", "--wait=0", "--no-kill", "--whole"]
     words += [] if group is None else [f"--het-group={group}"]
@@ -62,17 +70,17 @@ def srun(nodes: int, group: int | None, first: int | None = None) -> list[str]:
 
 
 def step(engine: Slurm, nodes: int, group: int | None, first: int) -> list[str]:
-    """In an allocation. The bundle comes on its input."""
+    """Return the command for listeners in an allocation. The bundle comes on its input."""
     return [
         *srun(nodes, group, first),
         *_gpus_of_all_tasks(),
         engine.python or sys.executable,
-        *bundle().arguments("porter", engine.scratch),
+        *bundle().arguments("listener", engine.scratch),
     ]
 
 
 def render_steps(engine: Slurm, nodes: int) -> str:
-    return f"{SEAT_VARIABLE}=SLURM_PROCID+0 {bundle().show(step(engine, nodes, None, 0))}\n"
+    return f"{NUMBER_VARIABLE}=SLURM_PROCID+0 {bundle().show(step(engine, nodes, None, 0))}\n"
 
 
 def _gpus_of_all_tasks() -> list[str]:
@@ -81,7 +89,11 @@ def _gpus_of_all_tasks() -> list[str]:
     tasks = [int(count) for count in re.findall(r"(?:^|,)(\d+)", os.environ.get("SLURM_TASKS_PER_NODE", ""))]
     if not (each.isdecimal() and tasks):
         return []
-    return [f"--gres=gpu:{kind}{':' * bool(kind)}{int(each) * min(tasks)}"]
+    return [f"--gres={_gres(kind, int(each) * min(tasks))}"]
+
+
+def _gres(kind: str | None, count: int) -> str:
+    return f"gpu:{kind}:{count}" if kind else f"gpu:{count}"
 
 
 def _start(
@@ -89,21 +101,22 @@ def _start(
 ) -> list[str]:
     """Groups that differ are the components of a heterogeneous job."""
     lines = ["#!/bin/bash"]
-    for number, (request, nodes) in enumerate(groups):
-        lines += ["#SBATCH hetjob"] if number else []
-        resources = _resources(engine, request)
+    for number, (resources, nodes) in enumerate(groups):
+        if number:
+            lines.append("#SBATCH hetjob")
+        wanted = _resources(engine, resources)
         directives = {
-            "job-name": f"torchgang-{spool.name[-8:]}",
+            "job-name": job_name(spool),
             "nodes": nodes,
             "ntasks-per-node": 1,
-            **resources,
+            **wanted,
             "output": _output_pattern(spool),
             "open-mode": "append",
-            "signal": f"USR1@{min(65535, math.ceil(request.grace) + NOTICE_MARGIN)}",
+            "signal": f"USR1@{min(65535, math.ceil(resources.grace) + NOTICE_MARGIN)}",
             **life,
-            **engine._queue_options(),
+            **queue_options(engine),
         }
-        if (gpus := resources.get("gres")) and "gpu" not in str(directives["gres"]):
+        if (gpus := wanted.get("gres")) and "gpu" not in str(directives["gres"]):
             directives["gres"] = f"{gpus},{directives['gres']}"
         lines += [_directive(name, value) for name, value in directives.items() if value is not False]
     with contextlib.suppress(FileNotFoundError):
@@ -128,15 +141,15 @@ def _output_pattern(spool: Path) -> str:
     return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
 
 
-def _resources(engine: Slurm, request: Resources) -> _Directives:
+def _resources(engine: Slurm, resources: Resources) -> _Directives:
     given = " ".join(engine.sbatch or ())
     wanted: dict[str, str | int] = (
-        {} if "cpus-per-gpu" in given else {"cpus-per-task": math.ceil(request.cpus or 1)}
+        {} if "cpus-per-gpu" in given else {"cpus-per-task": math.ceil(resources.cpus or 1)}
     )
-    if request.gpus and "gpus" not in given:
-        wanted["gres"] = ":".join(filter(None, ["gpu", engine.gpu_type, str(request.gpus)]))
-    if request.memory and "mem-per-" not in given:
-        wanted["mem"] = f"{math.ceil(request.memory / 2**20)}M"
+    if resources.gpus and "gpus" not in given:
+        wanted["gres"] = _gres(engine.gpu_type, resources.gpus)
+    if resources.memory and "mem-per-" not in given:
+        wanted["mem"] = f"{math.ceil(resources.memory / 2**20)}M"
     return wanted
 
 

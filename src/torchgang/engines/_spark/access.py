@@ -1,8 +1,10 @@
-"""What a managed session lets its user see, such as one in Databricks' standard access mode."""
+"""Finding a Spark session, and what it lets its user see. A managed one may hide much."""
 
 from __future__ import annotations
 
 from typing import Any
+
+from torchgang._spec.errors import logged
 
 DATABRICKS_TAGS = "spark.databricks.clusterUsageTags."
 ACCESS_MODE_ADVICE = (
@@ -11,16 +13,29 @@ ACCESS_MODE_ADVICE = (
 )
 
 
-def read_setting(session: Any, name: str) -> str | None:
-    """None if it is unset, or hidden."""
+def active_session() -> Any:
+    """Return this thread's session, or else the process's, or None."""
+    from pyspark.sql import SparkSession
+
     try:
+        return SparkSession.active()
+    except Exception:  # before 3.5 there is no such method
+        return SparkSession.getActiveSession() or SparkSession._instantiatedSession
+
+
+def is_connect(session: Any) -> bool:
+    return any(".connect." in kind.__module__ for kind in type(session).__mro__)
+
+
+def read_setting(session: Any, name: str) -> str | None:
+    """Return a setting, or None if it is unset or hidden."""
+    with logged("read a Spark setting"):  # each kind of server raises its own
         return session.conf.get(name, None)  # type: ignore[no-any-return]
-    except Exception:  # each kind of server raises its own
-        return None
+    return None
 
 
 def hides_settings(session: Any) -> bool:
-    """As serverless compute does."""
+    """Tell whether the session refuses to show settings, as serverless compute does."""
     try:
         session.conf.get(f"{DATABRICKS_TAGS}clusterScalingType", None)
     except Exception as error:

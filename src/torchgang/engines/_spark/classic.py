@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import sys
@@ -12,22 +11,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from torchgang._control.plans import JobPlan, NodePlan, Resources
+from torchgang._control.plans import JobPlan
 from torchgang._os import network
 from torchgang._os.devices import visible_gpus
 from torchgang._os.processes import cpu_count, describe_exit
 from torchgang._protocol.tls_listener import TlsListener
 from torchgang._runtime.loop import ControlLoop
-from torchgang._runtime.placement import JobInputs, JobOwner, NodeRequest, Placer, Pool, Release, Timeouts
-from torchgang._spec.errors import PlacementError
-from torchgang._spec.options import JobOptions
-from torchgang.engines._shared.bundle import bundle
+from torchgang._runtime.placement import JobInputs, JobOwner, Placer, Timeouts
+from torchgang._spec.errors import PlacementError, logged
+from torchgang.engines import JobOptions, NodePlan, NodeRequest, Nodes, Pool, Release, Resources
+from torchgang.engines._base import counted
+from torchgang.engines._shared.grouping import gangs, node_number
 from torchgang.engines._shared.identity import new_identity
-from torchgang.engines._shared.piped import PipedAgent
-from torchgang.engines._spark import layout as layout
-from torchgang.engines._spark import stage as stage
+from torchgang.engines._spark import layout, stage
 from torchgang.engines._spark.access import ACCESS_MODE_ADVICE
-from torchgang.engines._spark.feed import Feed
+from torchgang.engines._spark.feed import FrameFeed
 from torchgang.engines._spark.growth import Ceiling, find_ceiling
 
 if TYPE_CHECKING:
@@ -41,7 +39,7 @@ _QUIET_WAIT = 5.0
 
 class Classic:
     def __init__(self, engine: Spark, session: Any) -> None:
-        self._engine, self._session = engine, session
+        self.engine, self._session = engine, session
         try:
             self._context = session.sparkContext
             if self._context._jsc is None:
@@ -55,14 +53,15 @@ class Classic:
             raise PlacementError(f"{problem}. {ACCESS_MODE_ADVICE}.") from error
         self._setting: layout.Setting = self._context._conf.get
         self._gatherings: dict[str, _Gathering] = {}
+        self._lock = threading.Lock()  # for those, as nodes are released while others are placed
         self._callers_properties: Any = None
 
-    def nodes(self, options: JobOptions) -> tuple[NodePlan, ...]:
+    def nodes(self, options: JobOptions) -> Nodes:
         slot = layout.Slot.of(self._setting)
         if self._local and not slot.gpus:  # its tasks are given none, and see all of the driver's
             slot = replace(slot, gpus=min(1, len(self._driver_gpus())))
         sizes = layout.node_sizes(options, slot)
-        driver_slots = self._driver_slots(options, slot) if self._engine.include_driver else 0
+        driver_slots = self._driver_slots(options, slot) if self.engine.include_driver else 0
         wanted, flexible = len(sizes) - driver_slots, bool(driver_slots or options.fewest_workers)
         slots = self._executor_slots(slot, wanted, _LONGEST_REGISTERING if flexible else _REGISTERING)
         ceiling = self._ceiling(slot)
@@ -86,7 +85,7 @@ class Classic:
             for name, size in zip(names, sizes, strict=True)
         )
 
-    def lanes(self, options: JobOptions) -> Iterator[tuple[NodePlan, ...]]:
+    def plan_parallel(self, options: JobOptions) -> Iterator[Nodes]:
         """Only the first may use the driver."""
         yield (first := self.nodes(options))
         slots = self._executor_slots(layout.Slot.of(self._setting), 1)
@@ -99,11 +98,11 @@ class Classic:
         return int(min(most, self._executor_slots(layout.Slot.of(self._setting), 1)))
 
     def open(self) -> Pool:
-        return _Pool(self._place, self._engine._patience(), self._note_caller)
+        return _SessionPool(self._place, self.engine.timeouts(), self._note_caller)
 
     def _note_caller(self) -> None:
         """Spark keeps these for each thread: the scheduler pool, the job group, and a notebook's context."""
-        with contextlib.suppress(Exception):  # the session may be gone, which the stage will say
+        with logged("read the caller's Spark properties"):  # the session may be gone: the stage will say so
             self._callers_properties = self._jvm_context.getLocalProperties().clone()
 
     def _present_slots(self) -> int:
@@ -124,8 +123,8 @@ class Classic:
             return max(slots, ceiling.slots)
         wanted = max(wanted, 1)  # a session that has just started should not leave all to the driver
         while slots < min(wanted, ceiling.slots if ceiling else wanted) and not self._local:
-            patience = _REGISTERING if slots and not ceiling else longest
-            if time.time() > max(self._context.startTime / 1000 + patience, changed_at + _REGISTERING / 2):
+            timeout = _REGISTERING if slots and not ceiling else longest
+            if time.time() > max(self._context.startTime / 1000 + timeout, changed_at + _REGISTERING / 2):
                 break
             time.sleep(0.1)  # Spark has no call that waits for an executor
             if (now := self._present_slots()) != slots:
@@ -134,11 +133,11 @@ class Classic:
 
     def shortage(self, tasks: int) -> str:
         """What to add to the reason for waiting, if the cluster is too small as yet."""
-        with contextlib.suppress(Exception):  # the session may be gone
+        with logged("count Spark's slots"):  # the session may be gone
             if (slots := self._present_slots()) < tasks:
                 ceiling = self._ceiling(layout.Slot.of(self._setting))
                 prospect = f", and {ceiling.prospect}" if ceiling else ""
-                return f": the cluster has {slots} slot{'s' * (slots != 1)} so far{prospect}"
+                return f": the cluster has {counted(slots, 'slot')} so far{prospect}"
         return ""
 
     def _driver_gpus(self) -> Sequence[str]:
@@ -158,37 +157,36 @@ class Classic:
                 )
         return slots
 
-    def _place(self, seats: Sequence[NodeRequest]) -> list[Release]:
-        tasks = [seat for seat in seats if seat.node.startswith("task-") and not seat.feed]
+    def _place(self, requests: Sequence[NodeRequest]) -> list[Release]:
+        releases = {request.node: self._feed(request) for request in requests if request.feed}
         # A stage starts and dies whole, so each node of an elastic job has its own.
-        batches = [[seat] for seat in tasks if seat.alone] + [[seat for seat in tasks if not seat.alone]]
-        stages = [(batch, _Stage(self, batch)) for batch in batches if batch]
-        releases: dict[str, Release] = {
-            seat.node: running.release for batch, running in stages for seat in batch
-        }
-        releases.update((seat.node, self._feed(seat)) for seat in seats if seat.feed)
-        return [releases.get(seat.node) or self._start_on_driver(seat) for seat in seats]
+        for gang in gangs([each for each in requests if each.node.startswith("task-") and not each.feed]):
+            release = _AgentStage(self, gang).release
+            releases.update((request.node, release) for request in gang)
+        return [releases.get(request.node) or self._start_on_driver(request) for request in requests]
 
-    def _feed(self, seat: NodeRequest) -> Release:
+    def _feed(self, request: NodeRequest) -> Release:
         """A node that is lost takes its rows with it, and only a whole new stage brings them back."""
-        key = seat.feed.key
-        if (gathering := self._gatherings.get(key)) is None or gathering.stage:
-            if gathering and gathering.stage:
-                gathering.stage.abandon()
-            gathering = self._gatherings[key] = _Gathering()
-        gathering.seats[number := int(seat.node.split("-")[1])] = seat
-        if len(gathering.seats) == seat.feed.tasks:
-            gathering.stage = _Stage(self, [seat for _, seat in sorted(gathering.seats.items())])
+        key, number = request.feed.key, node_number(request.node)
+        with self._lock:
+            if (gathering := self._gatherings.get(key)) is None or gathering.stage:
+                if gathering and gathering.stage:
+                    gathering.stage.abandon()
+                gathering = self._gatherings[key] = _Gathering()
+            gathering.requests[number] = request
+            if len(gathering.requests) == request.feed.tasks:
+                gathering.stage = _AgentStage(self, [each for _, each in sorted(gathering.requests.items())])
 
         def release(lost: bool) -> str:
-            del gathering.seats[number]
-            if not gathering.seats and self._gatherings.get(key) is gathering:
-                del self._gatherings[key]
+            with self._lock:
+                del gathering.requests[number]
+                if not gathering.requests and self._gatherings.get(key) is gathering:
+                    del self._gatherings[key]
             return gathering.stage.release(lost) if gathering.stage else ""
 
         return release
 
-    def _start_on_driver(self, seat: NodeRequest) -> Release:
+    def _start_on_driver(self, request: NodeRequest) -> Release:
         def explain(code: int | None, errors: list[str]) -> str:
             refused = code == 1 and errors
             return f"on the driver, {errors[-1] if refused else f'the agent {describe_exit(code or 0)}'}"
@@ -196,15 +194,16 @@ class Classic:
         env = dict(os.environ)
         if gpus := self._driver_gpus():
             env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        command = [sys.executable, *bundle().arguments("remote-agent", self._engine.scratch)]
-        return PipedAgent(seat, command, b"", self._engine._briefing(), explain, env).release
+        return self.engine.pipe_agent(
+            request, self.engine.agent_command(sys.executable), env=env, explain=explain
+        )
 
-    def run_stage(self, tag: str, tasks: int, feed: Feed | None, identity: str, port: int) -> None:
-        engine = self._engine
+    def run_stage(self, tag: str, tasks: int, feed: FrameFeed | None, identity: str, port: int) -> None:
+        engine = self.engine
         known_to_spark = (self._setting("spark.driver.host") or "127.0.0.1").strip("[]")
         hosts = list(dict.fromkeys([known_to_spark, *network.own_addresses()]))
-        briefing = replace(engine._briefing(), hosts=hosts, port=port, identity=identity)
-        order = stage.agent_order(self._session, briefing, engine.python, engine.scratch, feed)
+        settings = replace(engine.agent_settings(), hosts=hosts, port=port, identity=identity)
+        order = stage.agent_order(engine, self._session, settings, feed)
         gpus = self._driver_gpus() if self._local else ()
         self._label_thread(tag, f"torchgang: {tasks} nodes")
         task = stage.task("agent", **order, gpus=list(gpus))
@@ -231,18 +230,18 @@ class Classic:
             self._context.setJobGroup(tag, description, interruptOnCancel=True)
 
     def cancel_stage(self, tag: str) -> None:
-        with contextlib.suppress(Exception):  # the session may be gone
+        with logged("cancel a Spark stage"):  # the session may be gone
             if hasattr(self._context, "addJobTag"):
                 self._context.cancelJobsWithTag(tag)
             else:
                 self._context.cancelJobGroup(tag)
 
 
-class _Pool(ControlLoop):
+class _SessionPool(ControlLoop):
     """It calls `on_submit` in the caller's own thread."""
 
-    def __init__(self, place: Placer, patience: Timeouts, on_submit: Callable[[], None]) -> None:
-        super().__init__(place, patience)
+    def __init__(self, place: Placer, timeouts: Timeouts, on_submit: Callable[[], None]) -> None:
+        super().__init__(place, timeouts)
         self._on_submit = on_submit
 
     def submit(self, plan: JobPlan, inputs: JobInputs, owner: JobOwner, idle_time: float) -> None:
@@ -252,26 +251,30 @@ class _Pool(ControlLoop):
 
 @dataclass
 class _Gathering:
-    seats: dict[int, NodeRequest] = field(default_factory=dict)
-    stage: _Stage | None = None
+    requests: dict[int, NodeRequest] = field(default_factory=dict)
+    stage: _AgentStage | None = None
 
 
-class _Stage:
-    def __init__(self, cluster: Classic, seats: Sequence[NodeRequest]) -> None:
-        self._cluster, self._seats, self._tag = cluster, seats, stage.new_tag()
-        self._held = len(seats)
+class _AgentStage:
+    def __init__(self, cluster: Classic, requests: Sequence[NodeRequest]) -> None:
+        self._cluster, self._requests, self._tag = cluster, requests, stage.new_tag()
+        self._held, self._lock = len(requests), threading.Lock()
         self._error: str | None = None
         self._unwanted, self._ended = threading.Event(), threading.Event()
         self._identity = new_identity()
-        self._door = TlsListener(self._identity, cluster._engine._port_list(), [seat.fill for seat in seats])
+        self._listener = TlsListener(
+            self._identity, cluster.engine.agent_settings().ports, [request.fill for request in requests]
+        )
         for target in (self._run, self._supervise):
             threading.Thread(target=target, name="torchgang-spark", daemon=True).start()
 
     def release(self, lost: bool) -> str:
-        self._held -= 1
-        if not self._held or not self._door.arrived:
+        with self._lock:
+            self._held -= 1
+            is_last = not self._held
+        if is_last or not self._listener.arrived:
             self._unwanted.set()
-        if not self._held:
+        if is_last:
             self._ended.wait(5)  # a session that stops before the stage does complains at length
         return self._error or "its Spark task or its executor ended"
 
@@ -281,27 +284,27 @@ class _Stage:
     def _run(self) -> None:
         try:
             self._cluster.run_stage(
-                self._tag, len(self._seats), self._seats[0].feed, self._identity, self._door.port
+                self._tag, len(self._requests), self._requests[0].feed, self._identity, self._listener.port
             )
         except Exception as error:
             self._error = stage.explain(error)
         self._ended.set()
         self._unwanted.set()
-        for seat in self._seats:
-            seat.give_up(self._error or "its Spark task ended before its agent had started")
+        for request in self._requests:
+            request.give_up(self._error or "its Spark task ended before its agent had started")
 
     def _supervise(self) -> None:
-        if not self._unwanted.wait(_QUIET_WAIT) and not self._door.arrived:
-            tasks = f"{len(self._seats)} tasks at once" if len(self._seats) > 1 else "a task"
-            work = "compute the DataFrame, and to " if self._seats[0].feed else ""
-            shortage = self._cluster.shortage(len(self._seats))
-            for seat in self._seats:
-                seat.wait(f"waiting for Spark to {work}start {tasks}{shortage}")
+        if not self._unwanted.wait(_QUIET_WAIT) and not self._listener.arrived:
+            tasks = f"{len(self._requests)} tasks at once" if len(self._requests) > 1 else "a task"
+            work = "compute the DataFrame, and to " if self._requests[0].feed else ""
+            shortage = self._cluster.shortage(len(self._requests))
+            for request in self._requests:
+                request.wait(f"waiting for Spark to {work}start {tasks}{shortage}")
         self._unwanted.wait()
-        self._door.close()
+        self._listener.close()
         # Tasks end by themselves when their agents do, which spares Spark's Python workers.
         # A cancel is repeated, because Spark ignores one that gets ahead of its job.
-        delay = 2.0 if self._door.arrived else 0.0
+        delay = 2.0 if self._listener.arrived else 0.0
         while not self._ended.wait(delay):
             self._cluster.cancel_stage(self._tag)
             delay = 1.0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import os
@@ -13,21 +12,19 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from torchgang._control.plans import JobPlan, NodePlan, Resources
+from torchgang._control.plans import JobPlan
 from torchgang._control.restarts import DISRUPTIONS, RestartPolicy
 from torchgang._os.sync import SafeEvent
 from torchgang._protocol.events import CheckpointFile, Done, Notice, Outcome, Report, Retrying, Waiting
 from torchgang._protocol.frames import Decoder
 from torchgang._protocol.messages import Failure, Started
 from torchgang._runtime import head
-from torchgang._runtime.placement import JobInputs, JobOwner, Pool
-from torchgang._spec.errors import PlacementError, UsageError
-from torchgang._spec.options import JobOptions
+from torchgang._runtime.placement import JobInputs, JobOwner
+from torchgang._spec.errors import PlacementError, UsageError, logged
 from torchgang._spec.status import State
+from torchgang.engines import JobOptions, NodePlan, Nodes, Pool, Resources
 from torchgang.engines._shared.identity import new_identity
-from torchgang.engines._spark import checkpoints
-from torchgang.engines._spark import layout as layout
-from torchgang.engines._spark import stage as stage
+from torchgang.engines._spark import checkpoints, layout, stage
 from torchgang.engines._spark.access import access_advice, hides_settings, read_setting
 from torchgang.engines._spark.growth import Ceiling, allocates_dynamically, find_ceiling
 from torchgang.engines._spark.head import InTask
@@ -36,12 +33,12 @@ if TYPE_CHECKING:
     from torchgang.engines._spark.engine import Spark
 
 _AFTERLIFE = 5.0  # for Spark to kill the other tasks of a stage that has failed
-MOST_CARGO = 100 << 20  # a request may have 128 MiB, unless the server allows more
+_MOST_INPUT = 100 << 20  # a request may have 128 MiB, unless the server allows more
 _TRIAL_TIME = 4.0
 _OCCUPY_TIME = 1.5
 _LONGEST_COUNT = 45.0
 _FIRST_HOLD, _LONGEST_HOLD = 2, 16  # whole seconds
-_MOST_LANES = 64
+_MOST_PARALLEL = 64
 _MOST_UNASKED_BYTES = 256 << 20  # a downloaded dataset must not cost the job its result
 
 
@@ -69,22 +66,22 @@ class _Query:
         for tries in range(60):
             if self.ended.wait(0.5 if tries else 0.01):
                 return
-            with contextlib.suppress(Exception):
+            with logged("interrupt a Spark query"):
                 self._session.interruptTag(self._tag)
 
 
 class Connect:
     def __init__(self, engine: Spark, session: Any) -> None:
-        self._engine, self._session = engine, session
-        self._patience = min(engine.start_timeout, _LONGEST_COUNT)
+        self.engine, self.session = engine, session
+        self._count_timeout = min(engine.start_timeout, _LONGEST_COUNT)
         self.advice = access_advice(session)  # now, since after a failure the server may be gone
 
-    def nodes(self, options: JobOptions) -> tuple[NodePlan, ...]:
-        if self._engine.include_driver:
+    def nodes(self, options: JobOptions) -> Nodes:
+        if self.engine.include_driver:
             raise UsageError(
                 f"Spark Connect runs no code on the driver. Leave out include_driver{self.advice}."
             )
-        if not hasattr(self._session, "addTag"):
+        if not hasattr(self.session, "addTag"):
             raise UsageError(
                 "Spark Connect needs pyspark 3.5 or newer. Upgrade it, or use a classic session."
             )
@@ -103,31 +100,28 @@ class Connect:
         sizes, ceiling = layout.node_sizes(options, slot), self.ceiling()
         slots = fewest = layout.fewest_nodes(options, sizes)
         if ceiling is None or ceiling.slots < fewest:
-            if (slots := self._slots_up_to(len(sizes))) < fewest:
+            if (slots := self.slots(len(sizes))) < fewest:
                 have = ceiling.limit if ceiling and ceiling.on_demand else f"the cluster has {slots} free"
                 raise layout.too_few_slots(options, slot, fewest, have, False)
         elif fewest < len(sizes):
-            slots = max(fewest, self._slots_up_to(len(sizes)))
+            slots = max(fewest, self.slots(len(sizes)))
         return tuple(
             NodePlan(f"task-{number}", size, cpus=slot.cpus, resources=Resources(gpus=math.ceil(slot.gpus)))
             for number, size in enumerate(sizes[:slots])
         )
 
-    def lanes(self, options: JobOptions) -> Iterator[tuple[NodePlan, ...]]:
+    def plan_parallel(self, options: JobOptions) -> Iterator[Nodes]:
         yield (nodes := self.nodes(options))
-        if (most := self._most_slots(_MOST_LANES * len(nodes))) >= 2 * len(nodes):
+        if (most := self._most_slots(_MOST_PARALLEL * len(nodes))) >= 2 * len(nodes):
             yield from itertools.repeat(nodes, self._count_slots(most) // len(nodes) - 1)
 
-    def slots(self, most: int) -> int:
-        return self._slots_up_to(most)
-
     def open(self) -> Pool:
-        self._engine._patience()
+        self.engine.timeouts()  # a wrong setting is refused now, in the caller's thread
         return _Stages(self)
 
     def ceiling(self) -> Ceiling | None:
         """None unless a job that does not fit now is worth a wait."""
-        if hides_settings(self._session):
+        if hides_settings(self.session):
             return Ceiling(math.inf, "serverless compute", True)
         found = find_ceiling(self._setting, layout.Slot.of(self._setting))
         return found if found and (found.on_demand or found.slots < math.inf) else None
@@ -147,18 +141,19 @@ class Connect:
         seconds = _FIRST_HOLD
         while not unwanted.is_set():
             # By the server's clock, which its executors share and the caller may not.
-            times = self._session.range(0, tasks, 1, tasks).selectExpr(f"unix_timestamp() + {seconds}")
+            times = self.session.range(0, tasks, 1, tasks).selectExpr(f"unix_timestamp() + {seconds}")
             held = times.mapInArrow(stage.task("hold", seconds=seconds), "in_time boolean")
             if all(row.in_time for row in held.collect()):
                 return
             seconds = min(2 * seconds, _LONGEST_HOLD)
 
     def _setting(self, name: str) -> str | None:
-        return read_setting(self._session, name)
+        return read_setting(self.session, name)
 
-    def _slots_up_to(self, wanted: int) -> int:
-        """No call tells, and Spark retries a barrier stage that is too large for ten minutes.
+    def slots(self, wanted: int) -> int:
+        """Count the tasks that can run at once, up to `wanted`.
 
+        No call tells, and Spark retries a barrier stage that is too large for ten minutes.
         So a stage that does nothing goes first. If that does not start, plain tasks count the slots.
         """
         if self._ask(self._occupying(wanted, 0.0, barrier=True), _TRIAL_TIME) is not None:
@@ -172,12 +167,12 @@ class Connect:
         """There are never more than Spark's default number of partitions, unless that was set."""
         if self._setting("spark.default.parallelism") is not None:
             return wanted
-        partitions = self._session.range(1 << 16).selectExpr("spark_partition_id() AS number")
-        rows = self._ask(partitions.selectExpr("max(number) + 1"), self._patience)
+        partitions = self.session.range(1 << 16).selectExpr("spark_partition_id() AS number")
+        rows = self._ask(partitions.selectExpr("max(number) + 1"), self._count_timeout)
         return min(wanted, rows[0][0]) if rows else 0
 
     def _count_slots(self, most: int) -> int:
-        rows = self._ask(self._occupying(most, _OCCUPY_TIME, barrier=False), self._patience) or []
+        rows = self._ask(self._occupying(most, _OCCUPY_TIME, barrier=False), self._count_timeout) or []
         at_once: dict[str, int] = {}
         for row in rows:  # clocks are compared only within a host
             beside = sum(other.host == row.host and other.start <= row.start < other.end for other in rows)
@@ -185,15 +180,15 @@ class Connect:
         return sum(at_once.values())
 
     def _occupying(self, tasks: int, seconds: float, barrier: bool) -> Any:
-        return self._session.range(0, tasks, 1, tasks).mapInArrow(
+        return self.session.range(0, tasks, 1, tasks).mapInArrow(
             stage.task("occupy", seconds=seconds), "host string, start double, end double", barrier=barrier
         )
 
-    def _ask(self, frame: Any, patience: float) -> list[Any] | None:
+    def _ask(self, frame: Any, timeout: float) -> list[Any] | None:
         rows: list[Any] = []
-        query = _Query(self._session, lambda: rows.extend(frame.collect()))
+        query = _Query(self.session, lambda: rows.extend(frame.collect()))
         try:
-            in_time = query.ended.wait(patience)
+            in_time = query.ended.wait(timeout)
         finally:
             query.interrupt()
         if in_time and query.error:
@@ -202,12 +197,12 @@ class Connect:
         return rows if in_time else None
 
     def run(self, plan: JobPlan, inputs: JobInputs, owner: JobOwner) -> Outcome | None:
-        engine, identity, tasks = self._engine, new_identity(), len(plan.nodes)
+        engine, identity, tasks = self.engine, new_identity(), len(plan.nodes)
         files = [inputs.payloads[0], inputs.contents, *(table.file for table in inputs.tables)]
-        if (size := sum(os.fstat(file.fileno()).st_size for file in files if file)) > MOST_CARGO:
+        if (size := sum(os.fstat(file.fileno()).st_size for file in files if file)) > _MOST_INPUT:
             problem = (
                 f"its code and arguments take {size >> 20} MiB, and Spark Connect carries "
-                f"{MOST_CARGO >> 20}. Shard large data from a Spark DataFrame or a URL"
+                f"{_MOST_INPUT >> 20}. Shard large data from a Spark DataFrame or a URL"
             )
             return _failed("placement", problem)
         # No node can be replaced within a stage, so disruptions end it.
@@ -217,14 +212,14 @@ class Connect:
             renewed = {name: value for name, value in inputs.renew_login().items() if name in plan.inherited}
             plan = replace(plan, inherited={**plan.inherited, **renewed})
         plan = replace(plan, options=options, most_unasked_bytes=_MOST_UNASKED_BYTES, rejoin_timeout=0)
-        site = InTask(identity, engine._port_list(), engine._patience())
+        site = InTask(identity, engine.agent_settings().ports, engine.timeouts())
         package = b"".join(head.write_package(head.JobPackage(plan, site), inputs))
-        briefing = replace(engine._briefing(), identity=identity)
+        settings = replace(engine.agent_settings(), identity=identity)
         feed = next(iter(inputs.feeds.values()), None)
-        order = stage.agent_order(self._session, briefing, engine.python, engine.scratch, feed)
+        order = stage.agent_order(engine, self.session, settings, feed)
         held = checkpoints.name_for(plan.id) if plan.first_attempt and not options.checkpoint_dir else None
-        task = stage.task("whole_job", **order, commission=package, held=held)
-        rows = feed.rows() if feed else self._session.range(0, tasks, 1, tasks)
+        task = stage.task("whole_job", **order, package=package, held=held)
+        rows = feed.rows() if feed else self.session.range(0, tasks, 1, tasks)
         frame = rows.mapInArrow(task, "number long, data binary", barrier=True)
         decoder, outcome, kept = Decoder(), None, dict[str, list[bytes]]()
         for row in sorted(frame.collect()):
@@ -267,7 +262,7 @@ class _Stages:
         self._idle.set()
 
     def submit(self, plan: JobPlan, inputs: JobInputs, owner: JobOwner, idle_time: float) -> None:
-        job = _Submission(inputs, owner, tuple(self._cluster._session.getTags()))
+        job = _Submission(inputs, owner, tuple(self._cluster.session.getTags()))
         with self._lock:
             self._idle.clear()
             self._news[plan.id] = job.news
@@ -313,15 +308,15 @@ class _Stages:
             except Exception as error:
                 job.news.put(_failed("placement", stage.explain(error) + cluster.advice))
 
-        query, patience = _Query(cluster._session, run, job.tags), cluster._engine.start_timeout
+        query, timeout = _Query(cluster.session, run, job.tags), cluster.engine.start_timeout
         timeout = plan.options.timeout or math.inf
         try:
-            outcome = job.news.get(timeout=min(patience, timeout))
+            outcome = job.news.get(timeout=min(timeout, timeout))
         except queue.Empty:
             why = "".join(f" It was {reason}." for reason in reasons)
-            late = f"its tasks did not start within {patience:g} s.{why}"
+            late = f"its tasks did not start within {timeout:g} s.{why}"
             outcome = _failed("placement", f"{late} The engine's `start_timeout` option allows more")
-            if timeout < patience:
+            if timeout < timeout:
                 outcome = _timed_out(timeout)
         unwanted.set()
         query.interrupt()
@@ -339,7 +334,7 @@ class _Stages:
                 job.news.put(outcome)
 
         job.owner.publish(Started(plan.id, plan.first_attempt, [], []))  # as far as can be known
-        query = _Query(self._cluster._session, run, job.tags)
+        query = _Query(self._cluster.session, run, job.tags)
         # The controller enforces the timeout. This is for a stage that never starts.
         outcome = _next(job, options.timeout and options.timeout + options.grace_period + 30)
         outcome = outcome or _timed_out(options.timeout or 0)

@@ -2,22 +2,39 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any
 
-from torchgang._control.plans import NodePlan
-from torchgang._runtime.placement import Pool
 from torchgang._spec.checks import refuse, switch
 from torchgang._spec.errors import PlacementError, UsageError, require
-from torchgang._spec.options import JobOptions
-from torchgang.engines._base import Capabilities
-from torchgang.engines._shared.remote import RemoteEngine, text_option
+from torchgang.engines import (
+    Capabilities,
+    JobOptions,
+    NodePlan,
+    Nodes,
+    Pool,
+    RemoteEngine,
+    option,
+)
+from torchgang.engines._options import text
+from torchgang.engines._shared.reasons import one_line
+from torchgang.engines._spark.access import active_session, is_connect
 
 if TYPE_CHECKING:
     from torchgang._data.sources.frames import Frame
     from torchgang.engines._spark.classic import Classic
     from torchgang.engines._spark.connect import Connect
+
+
+class _SessionCapabilities(Capabilities):
+    """Three depend on the kind of session. Only asking for one of those may start a session."""
+
+    detaches = runs_apps = False
+    holds_pool = live_logs = ends_with_caller = property(lambda self: self.is_classic())
+
+    def __init__(self, is_classic: Callable[[], bool]) -> None:
+        self.is_classic = is_classic
 
 
 @dataclass(frozen=True)
@@ -30,27 +47,19 @@ class Spark(RemoteEngine):
         master: For a new session: a master's URL, or `sc://...` for Spark Connect.
         conf: For a new session: its settings.
         python: The executors' interpreter. Default: the one that Spark uses.
-        interface: The network interface for training, or several to choose from, with commas.
-        ports: The lowest and the highest port that torchgang may listen on.
-        scratch: The folder on each node for code and working folders. Default: its temporary folder.
+        interface, ports, scratch: As for every `RemoteEngine`.
         start_timeout: Seconds to wait for busy slots, or for new executors.
     """
 
-    session: Any = field(default=None, repr=False)
-    include_driver: bool = field(default=False, kw_only=True)
-    master: str | None = field(default=None, kw_only=True, repr=False)  # a URL may hold a token
-    conf: Mapping[str, object] | None = field(default=None, kw_only=True, repr=False, hash=False)
-
+    session: Any = option(form="object")
+    _: KW_ONLY
+    include_driver: bool = option(False, switch)
+    master: str | None = option(check=text)
+    conf: Mapping[str, object] | None = option(form="table")
     _made: Any = field(default=None, init=False, repr=False, compare=False)
-
-    shares_pool: ClassVar[bool] = False
-    detaches: ClassVar[bool] = False
-    runs_apps: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        switch("include_driver", self.include_driver)
-        text_option("master", self.master)
         if self.scratch and re.match(r"/(Volumes|Workspace|dbfs)/", self.scratch):
             refuse(
                 "scratch",
@@ -69,33 +78,35 @@ class Spark(RemoteEngine):
 
     @property
     def capabilities(self) -> Capabilities:
-        """They depend on the kind of session, so asking may start one."""
-        classic = not is_connect(self._session())
-        return replace(super().capabilities, holds_pool=classic, live_logs=classic, ends_with_caller=classic)
+        return _SessionCapabilities(self.runs_controller_here)
 
-    def plan(self, options: JobOptions, env: Mapping[str, str]) -> tuple[NodePlan, ...]:
-        return self._flavour().nodes(options)
+    def plan(self, options: JobOptions, env: Mapping[str, str]) -> Nodes:
+        return self._cluster().nodes(options)
 
-    def plan_elastic(self, options: JobOptions, env: Mapping[str, str]) -> tuple[NodePlan, ...]:
+    def plan_elastic(self, options: JobOptions, env: Mapping[str, str]) -> Nodes:
         return self.plan(options, env)
 
-    def plan_parallel(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[tuple[NodePlan, ...]]:
-        return self._flavour().lanes(options)
+    def plan_parallel(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[Nodes]:
+        return self._cluster().plan_parallel(options)
 
     def plan_frames(
         self, nodes: Sequence[NodePlan], options: JobOptions, frames: Sequence[Frame], role: int
-    ) -> tuple[tuple[NodePlan, ...], object]:
+    ) -> tuple[Nodes, object]:
         from torchgang.engines._spark import feed
 
         return feed.attach(nodes, options, frames, role)
 
-    def runs_controller_here(self) -> bool:
+    def runs_controller_here(self, detach: bool = False) -> bool:
         return not is_connect(self._session())
 
     def open(self) -> Pool:
-        return self._flavour().open()
+        return self._cluster().open()
 
-    def _flavour(self) -> Classic | Connect:
+    def slots(self, most: int) -> int:
+        """Count the tasks that can run at once, up to `most`."""
+        return self._cluster().slots(most)
+
+    def _cluster(self) -> Classic | Connect:
         session = self._session()
         if is_connect(session):
             from torchgang.engines._spark.connect import Connect
@@ -119,23 +130,9 @@ class Spark(RemoteEngine):
         for name, value in (self.conf or {}).items():
             builder = builder.config(name, str(value).lower() if isinstance(value, bool) else str(value))
         try:
-            self._settle("_made", builder.getOrCreate())
+            object.__setattr__(self, "_made", builder.getOrCreate())
         except Exception as error:
-            reason = " ".join(re.sub(r"(?m)^\s+at .*", "", str(error)).split())[:400]
+            reason = one_line(error)
             java = "" if os.environ.get("JAVA_HOME") or "JAVA" not in reason else " Is Java installed?"
-            raise PlacementError(f"No Spark session could be started: {reason}{java}") from error
+            raise PlacementError(f"No Spark session could be started: {reason}.{java}") from error
         return self._made
-
-
-def active_session() -> Any:
-    """That of this thread, or else of the process. None if there is none."""
-    from pyspark.sql import SparkSession
-
-    try:
-        return SparkSession.active()
-    except Exception:  # before 3.5 there is no such method
-        return SparkSession.getActiveSession() or SparkSession._instantiatedSession
-
-
-def is_connect(session: Any) -> bool:
-    return any(".connect." in kind.__module__ for kind in type(session).__mro__)

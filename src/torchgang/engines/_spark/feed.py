@@ -7,17 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from torchgang._control.plans import NodePlan
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import JobOptions
-from torchgang.engines._spark.engine import is_connect
+from torchgang.engines import JobOptions, NodePlan, Nodes
+from torchgang.engines._spark.access import is_connect
 
 if TYPE_CHECKING:
     from torchgang._data.sources.frames import Frame
 
 
 @dataclass(frozen=True)
-class Feed:
+class FrameFeed:
     key: str  # the same where nodes need not be placed again
     tasks: int
     frames: Sequence[Frame]
@@ -56,7 +55,7 @@ class Feed:
 
 def attach(
     nodes: Sequence[NodePlan], options: JobOptions, frames: Sequence[Frame], role: int
-) -> tuple[tuple[NodePlan, ...], Feed]:
+) -> tuple[Nodes, FrameFeed]:
     """The role's nodes get names of their own, so that none that was placed without the feed is used."""
     fed = [node for node in nodes if node.role == role]
     problem = None
@@ -70,7 +69,7 @@ def attach(
         problem = "this pyspark. Upgrade it to 3.5 or newer"
     if problem:
         raise UsageError(f"The shard of a Spark DataFrame does not go with {problem}.")
-    feed = Feed("".join(frame.key for frame in frames) + f"x{len(fed)}", len(fed), tuple(frames))
+    feed = FrameFeed("".join(frame.key for frame in frames) + f"x{len(fed)}", len(fed), tuple(frames))
     names = {node.name: f"task-{number}-of-{feed.key}" for number, node in enumerate(fed)}
     return tuple(replace(node, name=names.get(node.name, node.name)) for node in nodes), feed
 

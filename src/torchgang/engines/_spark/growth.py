@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from torchgang.engines._base import counted
 from torchgang.engines._spark.access import DATABRICKS_TAGS
 from torchgang.engines._spark.layout import Setting, Slot
 
@@ -31,14 +32,14 @@ def find_ceiling(setting: Setting, slot: Slot, seen: float | None = None) -> Cei
         most = int(setting(f"{DATABRICKS_TAGS}clusterMaxWorkers") or 0)
         if not most:
             return Ceiling(math.inf, "autoscaling", True)
-        return Ceiling(most * each, f"autoscaling to {most} worker{'s' * (most > 1)}", True)
+        return Ceiling(most * each, f"autoscaling to {counted(most, 'worker')}", True)
     if allocates_dynamically(setting):
         if most := int(setting(name := "spark.dynamicAllocation.maxExecutors") or 0):
             return Ceiling(most * each, name, True)
         return Ceiling(math.inf, "dynamic allocation", True)
     for name in ("clusterTargetWorkers", "clusterWorkers"):
         if workers := int(setting(DATABRICKS_TAGS + name) or 0):
-            return Ceiling(workers * each, f"its size of {workers} worker{'s' * (workers > 1)}", False)
+            return Ceiling(workers * each, f"its size of {counted(workers, 'worker')}", False)
     cores_each = int(setting("spark.executor.cores") or 0)
     if cores := int(setting(name := "spark.cores.max") or 0):
         if cores_each:

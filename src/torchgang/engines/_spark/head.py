@@ -22,8 +22,9 @@ from torchgang._protocol.tls_listener import TlsListener
 from torchgang._runtime import head
 from torchgang._runtime.event_log import EventLog
 from torchgang._runtime.loop import ControlLoop
-from torchgang._runtime.placement import NodeRequest, Pool, Release, Timeouts
+from torchgang._runtime.placement import Timeouts
 from torchgang._spec.errors import UsageError
+from torchgang.engines import NodeRequest, Pool, Release
 from torchgang.engines._spark import checkpoints
 
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from torchgang._control.gpus import workers_served
 from torchgang._spec.errors import PlacementError
-from torchgang._spec.options import JobOptions
+from torchgang.engines import JobOptions
+from torchgang.engines._base import counted
 
 Setting = Callable[[str], str | None]
 
@@ -40,7 +41,7 @@ def node_sizes(options: JobOptions, slot: Slot) -> list[int]:
     for (setting, have, option, each), fit in fits.items():
         if fit < size:
             raise PlacementError(
-                f"A node is one Spark task, and with {size} worker{'s' * (size > 1)} at {option}={each:g} it "
+                f"A node is one Spark task, and with {counted(size, 'worker')} at {option}={each:g} it "
                 f"needs {size * each:g}, but {setting} is {have:g}. Raise that when the session starts, "
                 "or ask for less."
             )
@@ -66,7 +67,7 @@ def too_few_slots(
         ways.append("share GPUs with a fractional gpus_per_worker")
     else:
         ways.append("put several workers in a slot with a fractional cpus_per_worker")
-    size = f"{slot.cpus:g} CPU{'s' * (slot.cpus > 1)}" + (f" and {slot.gpus:g} GPU" if slot.gpus else "")
+    size = counted(slot.cpus, "CPU") + (f" and {slot.gpus:g} GPU" if slot.gpus else "")
     return PlacementError(
         f"{options.fewest_workers or options.workers} workers need {needed} Spark task slots at once, "
         f"but {have} (a slot is {size}). You can {', '.join(ways[:-1])}, or {ways[-1]}."

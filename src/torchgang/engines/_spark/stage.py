@@ -8,15 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 from torchgang._protocol.startup import AgentSettings
+from torchgang.engines import RemoteEngine
 from torchgang.engines._shared.bundle import bundle, source
 from torchgang.engines._spark.access import read_setting
-from torchgang.engines._spark.feed import Feed
+from torchgang.engines._spark.feed import FrameFeed
 
 _MARKER = "<torchgang>"
 
 
 def task(name: str, **order: Any) -> Callable[[Any], Any]:
-    """A function of _spark_task.py, in a form that a node without torchgang can unpickle."""
+    """Return a function of task.py, in a form that a node without torchgang can unpickle."""
     text = source("engines/_spark/task.py")
     order["marker"] = _MARKER
 
@@ -29,14 +30,16 @@ def task(name: str, **order: Any) -> Callable[[Any], Any]:
 
 
 def agent_order(
-    session: Any, briefing: AgentSettings, python: str | None, scratch: str | None, feed: Feed | None
+    engine: RemoteEngine, session: Any, settings: AgentSettings, feed: FrameFeed | None
 ) -> dict[str, Any]:
     return {
-        "briefing": vars(briefing),
+        "settings": vars(settings),
         "bundle": bundle().data,
-        "arguments": {role: bundle().arguments(role, scratch) for role in ("remote-agent", "controller")},
-        "python": python,
-        "scratch": scratch,
+        "arguments": {
+            role: bundle().arguments(role, engine.scratch) for role in ("remote-agent", "controller")
+        },
+        "python": engine.python,
+        "scratch": engine.scratch,
         "frames": feed.order() if feed else [],
         "schemas": feed.schemas() if feed else [],
         "own_thread_count": read_setting(session, "spark.executorEnv.OMP_NUM_THREADS") is not None,
@@ -48,13 +51,13 @@ def new_tag() -> str:
 
 
 def refusal(error: BaseException) -> str | None:
-    """Why a task could not start its agent, if that is what ended the stage."""
+    """Say why a task could not start its agent, if that is what ended the stage."""
     found = re.findall(f"{_MARKER}(.*?){_MARKER}", str(error))
     return found[-1] if found else None
 
 
 def explain(error: BaseException) -> str:
-    """Spark's own reason, without the JVM's stack."""
+    """Give Spark's own reason, without the JVM's stack."""
     text = str(error)
     if versions := re.search(r"Python in worker has different version.*", text):
         return f"Spark says: {versions[0].rstrip('.')}"

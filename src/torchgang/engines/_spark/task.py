@@ -56,7 +56,8 @@ def _spilled(order: dict[str, Any], batches: Iterator[Any]) -> Iterator[dict[str
                 for number, (file, names) in enumerate(zip(files, order["frames"], strict=True)):
                     _write_rows(file, batch, number, names)
             for file, schema in zip(files, order["schemas"], strict=True):
-                file.write(b"" if file.tell() else schema)
+                if not file.tell():
+                    file.write(schema)
                 file.flush()
         except OSError as error:
             if not error.strerror:
@@ -103,7 +104,8 @@ class _Child:
         code = self.process.wait()
         for stream in (self.process.stdin, self.process.stdout):
             with contextlib.suppress(OSError):
-                stream.close() if stream else None
+                if stream:
+                    stream.close()
         with self._errors:
             self._errors.seek(0)
             last = self._errors.read().decode(errors="replace").strip().splitlines()[-1:]
@@ -124,8 +126,8 @@ def _start(order: dict[str, Any], role: str, data: bytes, output: int = subproce
 
 
 def _start_agent(order: dict[str, Any], **more: Any) -> _Child:
-    briefing = json.dumps({**order["briefing"], **more}).encode()
-    return _start(order, "remote-agent", struct.pack("!Q", len(briefing)) + briefing)
+    settings = json.dumps({**order["settings"], **more}).encode()
+    return _start(order, "remote-agent", struct.pack("!Q", len(settings)) + settings)
 
 
 def _finish(order: dict[str, Any], child: _Child) -> None:
@@ -138,27 +140,27 @@ def agent(order: dict[str, Any], batches: Iterator[Any]) -> Iterator[Any]:
     from pyspark import TaskContext
 
     context: Any = TaskContext.get()
-    if context.attemptNumber() and _controller_has_all(order["briefing"]):
+    if context.attemptNumber() and _controller_has_all(order["settings"]):
         return
     with _spilled(order, batches) as order:
-        _finish(order, _start_agent(order, seat=context.partitionId()))
+        _finish(order, _start_agent(order, number=context.partitionId()))
     yield from ()
 
 
-def _controller_has_all(briefing: dict[str, Any]) -> bool:
+def _controller_has_all(settings: dict[str, Any]) -> bool:
     """Its port closes once each task has come, and it replaces a lost node with a new stage.
 
     Spark retries the lost task of a plain stage too. Were that to fail, the other nodes would end with it.
     """
     try:
-        socket.create_connection((briefing["hosts"][0], briefing["port"]), 2).close()
+        socket.create_connection((settings["hosts"][0], settings["port"]), 2).close()
     except OSError as error:
         return isinstance(error, ConnectionRefusedError)
     return False
 
 
 def whole_job(order: dict[str, Any], batches: Iterator[Any]) -> Iterator[Any]:
-    """Spark Connect: one task runs the controller too, and returns its journal as rows."""
+    """Spark Connect: one task runs the controller too, and returns its events as rows."""
     with _spilled(order, batches) as order:
         yield from _run_job(order)
 
@@ -168,28 +170,28 @@ def _run_job(order: dict[str, Any]) -> Iterator[Any]:
     from pyspark import BarrierTaskContext
 
     context: Any = BarrierTaskContext.get()
-    seat, first = context.partitionId(), 0
+    number, first = context.partitionId(), 0
     if order["held"]:  # the controller goes where the last stage has left its checkpoints
         newest = context.allGather(_newest_checkpoint(order["held"]))
         first = newest.index(max(newest))
-    if seat != first:
-        door = json.loads(context.allGather("")[first])
+    if number != first:
+        listener = json.loads(context.allGather("")[first])
         known_to_spark = context.getTaskInfos()[first].address.rpartition(":")[0].strip("[]")
-        hosts = list(dict.fromkeys([known_to_spark, *door["hosts"]]))
-        _finish(order, _start_agent(order, seat=seat, hosts=hosts, port=door["port"]))
+        hosts = list(dict.fromkeys([known_to_spark, *listener["hosts"]]))
+        _finish(order, _start_agent(order, number=number, hosts=hosts, port=listener["port"]))
         return
 
-    controller = _start(order, "controller", order["commission"], subprocess.PIPE)
-    journal = controller.process.stdout
-    assert journal is not None
+    controller = _start(order, "controller", order["package"], subprocess.PIPE)
+    events = controller.process.stdout
+    assert events is not None
     try:
-        line = next((line for line in journal if line.startswith(b"{")), None)
+        line = next((line for line in events if line.startswith(b"{")), None)
         if line is None:
             raise _refusal(order, controller.finish())
-        own = _start_agent(order, seat=seat, hosts=["127.0.0.1"], port=json.loads(line)["port"])
-        threading.Thread(target=_pass_on_refusal, args=(seat, own, controller), daemon=True).start()
+        own = _start_agent(order, number=number, hosts=["127.0.0.1"], port=json.loads(line)["port"])
+        threading.Thread(target=_pass_on_refusal, args=(number, own, controller), daemon=True).start()
         context.allGather(line.decode())
-        for number, data in enumerate(iter(lambda: journal.read(_ROW_SIZE), b"")):
+        for number, data in enumerate(iter(lambda: events.read(_ROW_SIZE), b"")):
             yield pyarrow.RecordBatch.from_pydict({"number": [number], "data": [data]})
         _finish(order, controller)
     finally:
@@ -202,9 +204,9 @@ def _newest_checkpoint(folder: str) -> str:
     return ""
 
 
-def _pass_on_refusal(seat: int, own: _Child, controller: _Child) -> None:
+def _pass_on_refusal(number: int, own: _Child, controller: _Child) -> None:
     if problem := own.finish():
-        controller.tell(f"{seat} {os.uname().nodename}: {problem}\n".encode())
+        controller.tell(f"{number} {os.uname().nodename}: {problem}\n".encode())
 
 
 def hold(order: dict[str, Any], batches: Iterator[Any]) -> Iterator[Any]:

@@ -10,17 +10,24 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 
-from torchgang._control.plans import NodePlan
 from torchgang._os.processes import describe_exit
-from torchgang._runtime.loop import ControlLoop
-from torchgang._runtime.placement import NodeRequest, Pool, Release
 from torchgang._spec.checks import refuse
 from torchgang._spec.errors import PlacementError, UsageError
-from torchgang._spec.options import JobOptions
+from torchgang.engines import (
+    JobOptions,
+    NodePlan,
+    NodeRequest,
+    Nodes,
+    Release,
+    RemoteEngine,
+    option,
+)
+from torchgang.engines._options import local_path, path, text
+from torchgang.engines._remote import python_choices
 from torchgang.engines._shared.packing import side_by_side
-from torchgang.engines._shared.remote import RemoteEngine, python_choices, text_option
+from torchgang.engines._shared.reasons import with_advice
 from torchgang.engines._ssh import hosts as _hosts
 
 # Nothing here weakens a check. BatchMode turns a prompt, which no one would see, into an error.
@@ -44,6 +51,19 @@ echo torchgang $(nproc) $gpus $(grep MemTotal /proc/meminfo | tr -cd 0-9)
 """
 
 
+def _host_list(name: str, value: object) -> tuple[object, ...] | None:
+    hosts = value.split(",") if isinstance(value, str) else value
+    if not isinstance(hosts, list | tuple | None):
+        refuse(name, hosts, "give a list of names, or a file as hostfile=")
+    return None if hosts is None else tuple(hosts)
+
+
+def _config_file(name: str, value: object) -> str | None:
+    if (found := local_path(name, value)) and not os.path.exists(found):
+        refuse(name, text(name, value), "there is no such file")
+    return found
+
+
 @dataclass(frozen=True)
 class SSH(RemoteEngine):
     """Machines that the system's `ssh` can log in to. Each is one node.
@@ -54,39 +74,27 @@ class SSH(RemoteEngine):
         config: An SSH config file to use in the place of the user's own.
         setup: Bash commands that run on each host first, such as `source venv/bin/activate`.
         python: The hosts' interpreter. Default: the caller's path if it exists there, else `python3`.
-        interface: The network interface for training, or several to choose from, with commas.
-        ports: The lowest and the highest port that torchgang may listen on.
-        scratch: The folder on each host for code and working folders. Default: its temporary folder.
-        start_timeout: Seconds to wait for a node.
+        interface, ports, scratch, start_timeout: As for every `RemoteEngine`.
     """
 
-    hosts: Sequence[str] | str | None = None
-    hostfile: str | os.PathLike[str] | None = field(default=None, kw_only=True)
-    config: str | os.PathLike[str] | None = field(default=None, kw_only=True)
-    setup: str | None = field(default=None, kw_only=True, repr=False)
+    hosts: Sequence[str] | str | None = option(check=_host_list)
+    _: KW_ONLY
+    hostfile: str | os.PathLike[str] | None = option(check=path)
+    config: str | os.PathLike[str] | None = option(check=_config_file)
+    setup: str | None = option(check=text)
     _known: tuple[_hosts.Host, ...] = field(init=False, repr=False)
+
+    shares_pool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        hostfile, config = text_option("hostfile", self.hostfile), text_option("config", self.config)
-        self._settle("setup", text_option("setup", self.setup))
-        if (self.hosts is None) == (hostfile is None):
+        if (self.hosts is None) == (self.hostfile is None):
             raise UsageError(
                 "SSH needs either hosts or a host file: SSH(hosts=['a', 'b']) or SSH(hostfile='hosts.txt'). "
                 "On the command line: -o hosts=a,b or -o hostfile=hosts.txt."
             )
-        if hostfile:
-            self._settle("_known", _hosts.from_file(hostfile))
-        else:
-            hosts = self.hosts.split(",") if isinstance(self.hosts, str) else self.hosts
-            if not isinstance(hosts, list | tuple):
-                refuse("hosts", hosts, "give a list of names, or a file as hostfile=")
-            self._settle("hosts", tuple(hosts))
-            self._settle("_known", _hosts.from_list(hosts))
-        if config:
-            self._settle("config", os.path.abspath(os.path.expanduser(config)))
-            if not os.path.exists(self.config or ""):
-                refuse("config", config, "there is no such file")
+        known = _hosts.from_file(str(self.hostfile)) if self.hosts is None else _hosts.from_list(self.hosts)
+        object.__setattr__(self, "_known", known)
 
     def __repr__(self) -> str:
         return f"SSH(hosts={[host.name for host in self._known]})"
@@ -94,14 +102,14 @@ class SSH(RemoteEngine):
     def default_node_count(self, detach: bool) -> int:
         return len(self._known)
 
-    def plan(self, options: JobOptions, env: Mapping[str, str]) -> tuple[NodePlan, ...]:
+    def plan(self, options: JobOptions, env: Mapping[str, str]) -> Nodes:
         if not shutil.which("ssh"):
             raise PlacementError("There is no `ssh` on PATH. Install OpenSSH's client.")
         size = options.workers_per_node
         placed = self._spread(options.workers) if size is None else self._fill(options.node_sizes())
         return tuple(NodePlan(host.name, workers) for host, workers in placed.items() if workers)
 
-    def plan_app(self, roles: Sequence[JobOptions], env: Mapping[str, str]) -> tuple[NodePlan, ...]:
+    def plan_app(self, roles: Sequence[JobOptions], env: Mapping[str, str]) -> Nodes:
         """Each role has an agent of its own on the hosts that it uses."""
         return tuple(
             replace(node, role=role, name=f"{node.name} #{role + 1}" if role else node.name)
@@ -109,7 +117,7 @@ class SSH(RemoteEngine):
             for node in self.plan(options, env)
         )
 
-    def plan_parallel(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[tuple[NodePlan, ...]]:
+    def plan_parallel(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[Nodes]:
         """Each takes the hosts that have the most room left."""
         yield (first := self.plan(options, env))
         with concurrent.futures.ThreadPoolExecutor(32) as logins:
@@ -158,15 +166,10 @@ class SSH(RemoteEngine):
             )
         return dict(zip(roomy, sizes, strict=False))
 
-    def open(self) -> Pool:
-        return ControlLoop(lambda seats: [self._log_in(seat) for seat in seats], self._patience())
-
-    def _log_in(self, seat: NodeRequest) -> Release:
-        from torchgang.engines._shared.piped import PipedAgent
-
-        host = next(host for host in self._known if host.name == seat.node.partition(" ")[0])
+    def start_agent(self, request: NodeRequest) -> Release:
+        host = next(host for host in self._known if host.name == request.node.partition(" ")[0])
         explain = functools.partial(_explain, host.name)
-        return PipedAgent(seat, self._command(host), self._script(), self._briefing(), explain).release
+        return self.pipe_agent(request, self._command(host), script=self._script(), explain=explain)
 
     def _command(self, host: _hosts.Host) -> list[str]:
         """The login shell may be of any kind, so all that it gets is one word."""
@@ -177,29 +180,28 @@ class SSH(RemoteEngine):
 
     def _script(self) -> bytes:
         """One block, so that the shell has read all of it before Python reads what follows."""
-        from torchgang.engines._shared.bundle import bundle
-
         choices = python_choices(self.python, bool(self.setup))
-        words = " ".join(map(_quote_path, choices))
-        arguments = shlex.join(bundle().arguments("remote-agent", self.scratch))
+        paths = " ".join(map(_quote_path, choices))
+        arguments = shlex.join(self.agent_command()[1:])
         missing = shlex.quote(f"there is no {choices[-1]}")
         setup = f"eval {shlex.quote(self.setup or '')} </dev/null >&2 || {{ echo setup failed >&2; exit 1; }}"
         lines = [
             *([setup] if self.setup else []),
-            f'for python in {words}; do command -v "$python" >/dev/null && exec "$python" {arguments}; done',
+            f'for python in {paths}; do command -v "$python" >/dev/null && exec "$python" {arguments}; done',
             f"printf '%s\\n' {missing} >&2; exit {_NO_PYTHON}",
         ]
         return os.fsencode("{\n" + "\n".join(lines) + "\n}\n")
 
 
-def _quote_path(path: str) -> str:
-    return '"$HOME"' + shlex.quote(path[1:]) if path.startswith("~/") else shlex.quote(path)
+def _quote_path(python: str) -> str:
+    return '"$HOME"' + shlex.quote(python[1:]) if python.startswith("~/") else shlex.quote(python)
 
 
 def _explain(host: str, code: int | None, errors: list[str]) -> str:
     said = " ".join(line if line.endswith(".") else f"{line}." for line in errors[-3:]).rstrip(".")
-    advice = next((advice for sign, advice in _ADVICE.items() if sign in "\n".join(errors)), None)
+    if not code:
+        said = "its agent ended"
+    reason = f"{host}: {said or f'ssh {describe_exit(code or 0)}'}"
     if code == _NO_PYTHON:
-        advice = "Name the hosts' interpreter with the engine's `python` option"
-    ending = f"ssh {describe_exit(code)}" if code else "its agent ended"
-    return f"{host}: " + ". ".join(filter(None, [said if code and said else ending, advice]))
+        return f"{reason}. Name the hosts' interpreter with the engine's `python` option"
+    return with_advice(reason, errors, _ADVICE)
