@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import torchgang as tg
-from torchgang._cli import flags
+from torchgang._command import flags
 from torchgang._spec.options import OPTIONS
 
 ROOT = Path(__file__).parent.parent

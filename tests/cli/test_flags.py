@@ -7,8 +7,8 @@ import pytest
 from torch.distributed import run as torchrun
 
 from torchgang import UsageError
-from torchgang._cli import flags, rendezvous
 from torchgang._cli.main import main
+from torchgang._command import flags, rendezvous
 
 ACTIONS = [
     action

@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 import torchgang as tg
-from torchgang._cli import engine, flags, options
 from torchgang._cli.main import main
+from torchgang._command import engine, flags, options
 
 PROJECT = """
     [tool.torchgang]

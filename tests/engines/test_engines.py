@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import torchgang as tg
-from torchgang._cli.engine import build
 from torchgang._cli.main import main
+from torchgang._command.engine import build
 from torchgang._spec.options import JobOptions
 from torchgang.engines import SSH, Local, Spark
 from torchgang.engines._spark import layout as layout

@@ -13,15 +13,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from torchgang._cli import engine as engines
-from torchgang._cli import run
-from torchgang._cli.options import configure, job_options
 from torchgang._client import launcher, planning
 from torchgang._client.display.console import Console
 from torchgang._client.display.status_line import printable
 from torchgang._client.job import Job
 from torchgang._client.request import Held, JobRequest
 from torchgang._client.targets import resolve
+from torchgang._command import engine as engines
+from torchgang._command import run
+from torchgang._command.options import configure, job_options
 from torchgang._control.plans import LaunchOptions
 from torchgang._records.feed import NOTICE, Piece
 from torchgang._spec.errors import Error, PlacementError

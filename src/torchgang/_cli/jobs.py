@@ -10,18 +10,17 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchgang._cli.parser import Parser
 from torchgang._client.attached_job import AttachedJob
 from torchgang._client.display.console import Console, Display
 from torchgang._client.display.status_line import clock, printable
 from torchgang._client.job import attach
+from torchgang._command.parser import Parser
 from torchgang._records import lookup
 from torchgang._records.feed import NOTICE, Piece
 from torchgang._records.record import Record
 from torchgang._records.tails import Tails
 from torchgang._spec.errors import Error
 from torchgang._spec.status import State
-from torchgang._torchx import replicas
 
 _HANDLE_WITH_REPLICAS = r"[^/]+://[^/]*/[^/]+/([^/]+)(?:/([\d,]*))?"  # TorchX's HANDLE/ROLE/0,1
 
@@ -99,8 +98,10 @@ def _logs(flags: argparse.Namespace) -> int:
     ranks = follower.select(flags.rank, flags.attempt, flags.role)[1]
     chosen = flags.rank is not None or flags.role is not None
     if part := re.fullmatch(_HANDLE_WITH_REPLICAS, flags.id):
+        from torchgang.compat.torchx import _replicas
+
         chosen, numbers = True, [int(number) for number in re.findall(r"\d+", part[2] or "")]
-        ranks = replicas.ranks(record.facts, part[1], numbers)
+        ranks = _replicas.ranks(record.facts, part[1], numbers)
     follower.tails = Tails(ranks if chosen else None, flags.attempt)
 
     def label(rank: int, stream: str) -> bytes:

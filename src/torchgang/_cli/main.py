@@ -6,11 +6,11 @@ import codecs
 import io
 import os
 import re
-import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from torchgang._spec.errors import Error, UsageError
+from torchgang._command.exit_codes import with_exit_code
+from torchgang._spec.errors import UsageError
 from torchgang._version import __version__
 
 _TORCHX = (
@@ -64,30 +64,32 @@ def _dispatch(words: list[str]) -> int:
 
         return report.main(words[1:])
     if words[0] == "doctor":
-        from torchgang._cli import doctor, flags
+        from torchgang._cli import doctor
+        from torchgang._command import flags
 
         return doctor.main(flags.parse(words[1:], os.environ, "doctor"))
     if words[0] == "tune":
-        from torchgang._cli import flags, tune
+        from torchgang._cli import tune
+        from torchgang._command import flags
 
         return tune.main(flags.parse(words[1:], os.environ, "tune"))
     if words[0] in ("describe", "runopts", "builtins", "configure"):
-        from torchgang._torchx import inquiries
+        from torchgang.compat.torchx import _info_commands
 
-        return inquiries.main(words[0], words[1:])
+        return _info_commands.main(words[0], words[1:])
     if words[0] != "run":
         raise UsageError(
             f"{words[0]!r} is not a command; see --help. "
             "To start a script, write `torchgang run [options] SCRIPT`."
         )
     if _is_torchx(words[1:]):
-        from torchgang._torchx import command
+        from torchgang.compat.torchx import _run_command
 
-        return command.main(words[1:])
-    from torchgang._cli import flags
+        return _run_command.main(words[1:])
+    from torchgang._command import flags
 
     parsed = flags.parse(words[1:], os.environ)
-    from torchgang._cli import run
+    from torchgang._command import run
 
     return run.run(parsed)
 
@@ -99,16 +101,3 @@ def _is_torchx(words: list[str]) -> bool:
     if words[0] == "--":
         return len(words) > 1 and words[1].startswith("-")
     return re.fullmatch(_TORCHX, words[0], re.DOTALL) is not None and not os.path.exists(words[0])
-
-
-def with_exit_code(command: Callable[[], int]) -> int:
-    try:
-        return command()
-    except Error as error:
-        print(f"torchgang: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains when it flushes at exit
-        return 128 + signal.SIGPIPE

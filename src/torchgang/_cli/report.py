@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchgang._cli.parser import Parser
 from torchgang._client.attached_job import AttachedJob
+from torchgang._command.parser import Parser
 from torchgang._records import lookup
 from torchgang._records.facts import StudyFacts
 from torchgang._records.record import Record

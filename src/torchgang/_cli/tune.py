@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from torchgang._cli import engine as engines
-from torchgang._cli import run
-from torchgang._cli.options import configure, count_nodes, job_options
+from torchgang._command import engine as engines
+from torchgang._command import run
+from torchgang._command.options import configure, count_nodes, job_options
 from torchgang._spec.errors import UsageError
 from torchgang._spec.options import STOP_SIGNALS
 from torchgang._tuning import search, space

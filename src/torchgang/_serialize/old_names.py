@@ -20,10 +20,10 @@ MOVED = {
     **dict.fromkeys(("_worker.checkpoints", "_worker.context", "_worker.metrics", "_worker.stops"), ""),
     **{f"engines._{name}": "engines" for name in ("base", "local", "ssh", "docker", "slurm", "kubernetes")},
     **{f"engines._{name}": "engines" for name in ("ray", "dask", "spark")},
-    **{f"_torchx.{name}": "compat.torchx.specs" for name in ("resources", "specs", "status")},
+    **{f"_torchx.{name}": "compat.torchx.specs.api" for name in ("resources", "specs", "status")},
     **{f"_torchx.{name}": f"compat.torchx.components.{name}" for name in ("dist", "utils")},
     "_torchx.runner": "compat.torchx.runner",
-    "_torchx.runner:AppDryRunInfo": "compat.torchx.specs",
+    "_torchx.runner:AppDryRunInfo": "compat.torchx.specs.api",
     **{f"compat.horovod._{name}": "compat.horovod.torch" for name in ("collectives", "optimizer")},
     **{
         f"compat.ray_tune._{name}": "compat.ray_tune"

@@ -6,8 +6,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from torchgang._cli import flags, run
-from torchgang._cli.main import with_exit_code
+from torchgang._command import flags, run
+from torchgang._command.exit_codes import with_exit_code
 from torchgang._spec.errors import UsageError
 
 __all__ = ["main"]

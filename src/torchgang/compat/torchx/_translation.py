@@ -17,18 +17,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torchgang._cli import flags as torchrun
 from torchgang._client.request import JobRequest
 from torchgang._client.targets import resolve
+from torchgang._command import flags as torchrun
 from torchgang._control.plans import LaunchOptions, Torchrun, Variant
 from torchgang._protocol.messages import Program
 from torchgang._records.facts import Facts
 from torchgang._records.record import new_id
 from torchgang._spec.errors import UsageError, warn
 from torchgang._spec.options import RANK_VARIABLES, JobOptions
-from torchgang._torchx.dist import for_bash
-from torchgang._torchx.schedulers import Scheduler
-from torchgang._torchx.specs import MISSING, AppDef, Role, macros
+from torchgang.compat.torchx._schedulers import Scheduler
+from torchgang.compat.torchx.components.dist import for_bash
+from torchgang.compat.torchx.specs.api import MISSING, AppDef, Role, macros
 
 _FIRST_HOST = "TORCHX_RANK0_HOST"
 _PYTHONS = ("python", "python3")

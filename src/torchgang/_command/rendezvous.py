@@ -9,7 +9,7 @@ import socket
 import uuid
 from dataclasses import dataclass
 
-from torchgang._cli.flags import node_range
+from torchgang._command.flags import node_range
 from torchgang._os.network import own_addresses
 from torchgang._spec.errors import UsageError
 

@@ -11,13 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torchgang._cli import engine as engines
 from torchgang._client import config
+from torchgang._command import engine as engines
 from torchgang._spec.checks import suggest
 from torchgang._spec.errors import UsageError, warn
-from torchgang._torchx.config import items
-from torchgang._torchx.resources import INSTANCE_TYPE
-from torchgang._torchx.specs import Role
+from torchgang.compat.torchx._config import items
+from torchgang.compat.torchx.specs._sizes import INSTANCE_TYPE
+from torchgang.compat.torchx.specs.api import Role
 from torchgang.engines import Engine
 from torchgang.engines._registry import engine_type
 

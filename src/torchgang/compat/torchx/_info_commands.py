@@ -8,10 +8,10 @@ import os
 import pprint
 from collections.abc import Callable, Sequence
 
-from torchgang._cli.parser import Parser
+from torchgang._command.parser import Parser
 from torchgang._spec.errors import Error, UsageError
-from torchgang._torchx import components, config, schedulers
-from torchgang._torchx.runner import get_runner
+from torchgang.compat.torchx import _components, _config, _schedulers
+from torchgang.compat.torchx.runner import get_runner
 from torchgang.engines._registry import engine_type
 
 _CONFIG = ".torchxconfig"
@@ -36,7 +36,7 @@ def _runopts(parser: Parser, words: Sequence[str]) -> None:
     """List the options that -cfg takes."""
     parser.add_argument("scheduler", nargs="?", help="only this scheduler's")
     chosen = parser.parse_args(words).scheduler
-    for name in [chosen] if chosen else schedulers.SCHEDULERS:
+    for name in [chosen] if chosen else _schedulers.SCHEDULERS:
         lines = [f"    {option} (default: {default})" for option, default in _options(name).items()]
         print("\n".join([f"{name}:", *lines, ""]))
 
@@ -47,10 +47,12 @@ def _builtins(parser: Parser, words: Sequence[str]) -> None:
         "--print", metavar="NAME", help="print the source of its module, to start your own from"
     )
     if chosen := parser.parse_args(words).print:
-        print(inspect.getsource(inspect.getmodule(component := components.find(chosen)) or component), end="")
+        print(
+            inspect.getsource(inspect.getmodule(component := _components.find(chosen)) or component), end=""
+        )
         return
-    print(f"Found {len(components.BUILT_IN)} builtin components:")
-    for number, name in enumerate(components.BUILT_IN, 1):
+    print(f"Found {len(_components.BUILT_IN)} builtin components:")
+    for number, name in enumerate(_components.BUILT_IN, 1):
         print(f" {number:2}. {name}")
 
 
@@ -60,8 +62,8 @@ def _configure(parser: Parser, words: Sequence[str]) -> None:
     parser.add_argument("-a", "--all", action="store_true", help="with each option, set to None: its default")
     parser.add_argument("--print", action="store_true", help="print the sections, and write no file")
     flags = parser.parse_args(words)
-    sections = {name: _options(name) for name in config.items(flags.schedulers) or schedulers.SCHEDULERS}
-    present = config.load_files([_CONFIG]) if os.path.exists(_CONFIG) and not flags.print else {}
+    sections = {name: _options(name) for name in _config.items(flags.schedulers) or _schedulers.SCHEDULERS}
+    present = _config.load_files([_CONFIG]) if os.path.exists(_CONFIG) and not flags.print else {}
     lines = []
     for name in (name for name in sections if name not in present):
         lines += [f"[{name}]\n", *(f"{option} = None\n" for option in sections[name] if flags.all), "\n"]
@@ -84,7 +86,7 @@ def _add_to_config(text: str) -> None:
 
 def _options(scheduler: str) -> dict[str, object]:
     """Each with its default."""
-    engine, extras = schedulers.engine_and_extras(scheduler)
+    engine, extras = _schedulers.engine_and_extras(scheduler)
     defaults = {name: option.default for name, option in engine_type(engine).text_options().items()}
     return {**defaults, **dict.fromkeys(extras)}
 

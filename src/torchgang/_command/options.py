@@ -7,8 +7,8 @@ import math
 import os
 from typing import Any
 
-from torchgang._cli.flags import node_range
 from torchgang._client import config
+from torchgang._command.flags import node_range
 from torchgang._spec.errors import UsageError
 from torchgang._spec.options import JobOptions
 from torchgang.engines import Engine

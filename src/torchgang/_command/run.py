@@ -13,15 +13,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from torchgang._checkpoint.store import Policy
-from torchgang._cli import engine as engines
-from torchgang._cli import rendezvous
-from torchgang._cli.flags import node_range, torchrun_values
-from torchgang._cli.logfiles import PREFIX_VARIABLE, LogFiles
-from torchgang._cli.options import configure, count_nodes, job_options, variables
 from torchgang._client import config, launcher
 from torchgang._client.handle import JobHandle
 from torchgang._client.request import JobRequest
 from torchgang._client.targets import resolve
+from torchgang._command import engine as engines
+from torchgang._command import rendezvous
+from torchgang._command.flags import node_range, torchrun_values
+from torchgang._command.logfiles import PREFIX_VARIABLE, LogFiles
+from torchgang._command.options import configure, count_nodes, job_options, variables
 from torchgang._control import root_cause
 from torchgang._control.plans import LaunchOptions, Torchrun
 from torchgang._os.processes import cpu_count

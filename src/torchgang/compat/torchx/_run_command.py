@@ -8,19 +8,20 @@ import json
 import sys
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 
-from torchgang._cli.parser import Parser
-from torchgang._cli.run import supervise
 from torchgang._client.handle import JobHandle
+from torchgang._command.parser import Parser
+from torchgang._command.run import supervise
 from torchgang._records import results
 from torchgang._spec.checks import suggest
 from torchgang._spec.errors import UsageError
 from torchgang._spec.options import STOP_SIGNALS
-from torchgang._torchx import config, schedulers
-from torchgang._torchx.components import BUILT_IN
-from torchgang._torchx.runner import AppDryRunInfo, Runner, get_runner
+from torchgang.compat.torchx import _config, _schedulers
+from torchgang.compat.torchx._components import BUILT_IN
+from torchgang.compat.torchx.runner import Runner, get_runner
+from torchgang.compat.torchx.specs.api import AppDryRunInfo
 
+_WAITED_FOR = ("local_cwd", "local_docker")
 _JSON_KEYS = (
     *("component_name", "component_args", "component_args_str", "scheduler", "scheduler_args"),
     *("scheduler_cfg", "dryrun", "wait", "log", "workspace", "parent_run_id", "tee_logs"),
@@ -34,17 +35,17 @@ def main(words: Sequence[str]) -> int:
 
 
 def _run(flags: argparse.Namespace) -> int:
-    sections = config.load()
+    sections = _config.load()
     defaults = sections.get("cli:run", {})
     rest = flags.component[flags.component[:1] == ["--"] :]
     named = bool(rest) and not rest[0].startswith("-")
     flags.component_name, flags.component_args = rest[0] if named else defaults.get("component"), rest[named:]
-    flags.scheduler_args = config.pairs("-cfg", flags.scheduler_args)
+    flags.scheduler_args = _config.pairs("-cfg", flags.scheduler_args)
     if flags.stdin:
         _read_json(flags)
     if not flags.component_name:
         raise UsageError("No component was given. Name one, such as dist.ddp, here or in .torchxconfig.")
-    scheduler = flags.scheduler or defaults.get("scheduler") or schedulers.DEFAULT
+    scheduler = flags.scheduler or defaults.get("scheduler") or _schedulers.DEFAULT
     cfg = {**sections.get(scheduler, {}), **flags.scheduler_args}
     workspace = defaults.get("workspace") if flags.workspace is None else flags.workspace
     of_components = {
@@ -52,8 +53,7 @@ def _run(flags: argparse.Namespace) -> int:
     }
     with get_runner(component_defaults=of_components) as runner:
         app = runner._build(flags.component_name, flags.component_args)
-        prepared = runner._prepare(app, scheduler, cfg, workspace, flags.parent_run_id)
-        prepared = replace(prepared, _detach=not scheduler.startswith("local"))
+        prepared = runner._prepare(app, scheduler, cfg, workspace, flags.parent_run_id, _WAITED_FOR)
         if flags.dryrun:
             print(
                 f"=== APPLICATION ===\n{_describe(prepared)}\n=== SCHEDULER REQUEST ===\n{prepared}", end=""
@@ -72,7 +72,7 @@ def _start(runner: Runner, prepared: AppDryRunInfo, flags: argparse.Namespace) -
         return job
 
     with contextlib.redirect_stdout(sys.stderr):
-        if not prepared._detach:
+        if prepared._scheduler in _WAITED_FOR:
             return supervise(STOP_SIGNALS, start)[0]
         job = start()
         if flags.log or flags.tee_logs:
@@ -111,7 +111,7 @@ def _parser() -> Parser:
     parser = Parser(prog="torchgang run", description="Run a TorchX component.")
     parser.complaint = "{message}. See `{prog} -s local_cwd --help`."
     add = parser.add_argument
-    add("-s", "--scheduler", metavar="X", help=f"{', '.join(schedulers.SCHEDULERS)}. Default: the first")
+    add("-s", "--scheduler", metavar="X", help=f"{', '.join(_schedulers.SCHEDULERS)}. Default: the first")
     add(
         "-cfg",
         "--scheduler_args",

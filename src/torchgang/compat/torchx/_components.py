@@ -16,11 +16,12 @@ import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torchgang._cli.parser import Parser
+from torchgang._command.parser import Parser
 from torchgang._spec.checks import suggest
 from torchgang._spec.errors import Error, UsageError
-from torchgang._torchx import config, dist, utils
-from torchgang._torchx.specs import AppDef
+from torchgang.compat.torchx import _config
+from torchgang.compat.torchx.components import dist, utils
+from torchgang.compat.torchx.specs.api import AppDef
 
 Component = Callable[..., AppDef]
 BUILT_IN: dict[str, Component] = {
@@ -173,10 +174,10 @@ def _convert(source: str, value: object, hint: Any) -> object:
         key, kind = inner or (str, str)
         return {
             _convert(source, name, key): _convert(source, text, kind)
-            for name, text in config.pairs(source, value).items()
+            for name, text in _config.pairs(source, value).items()
         }
     if origin is list:
-        return [_convert(source, item, inner[0] if inner else str) for item in config.items(value)]
+        return [_convert(source, item, inner[0] if inner else str) for item in _config.items(value)]
     try:
         if origin is bool:
             return {"true": True, "false": False}[value.lower()]

@@ -1,1 +1,0 @@
-"""TorchX's apps, components, runner and command line, on torchgang's engines."""
