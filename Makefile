@@ -6,10 +6,13 @@ unexport PYTHONDONTWRITEBYTECODE
 
 LANES := lane-schedulers lane-others
 VERSIONS := oldest newest-torch newest-python
-.PHONY: demo test test-slow test-gpu test-simulated-gpus test-clusters test-versions lint bench bench-clusters bench-scale chaos $(LANES) $(VERSIONS)
+.PHONY: demo docs test test-slow test-gpu test-simulated-gpus test-clusters test-versions lint bench bench-clusters bench-scale chaos $(LANES) $(VERSIONS)
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/digits.py
+
+docs: $(VENV)/.dev
+	$(BIN)/python docs/generate.py
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 3 --dist loadfile

@@ -2,13 +2,16 @@ import ast
 import inspect
 import operator
 import re
+import runpy
 import shlex
 from pathlib import Path
 
 import pytest
 
 import torchgang as tg
-from torchgang._command import flags
+from torchgang._cli.doctor import DOCTOR
+from torchgang._cli.tune import TUNE
+from torchgang._command.run_flags import RUN
 from torchgang._spec.options import OPTIONS
 
 ROOT = Path(__file__).parent.parent
@@ -82,6 +85,11 @@ def test_the_example_learns(name, ending, python, trains):
     assert python(ROOT / f"examples/{name}.py").stdout.endswith(ending)
 
 
+def test_the_generated_tables_are_current():
+    for path, page in runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]().items():
+        assert path.read_text() == page, "run `make docs`"
+
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -102,4 +110,4 @@ def test_links_lead_somewhere_and_examples_use_what_exists(page):
                 assert found is not tg.Gang or {each.arg for each in call.keywords} <= {"on", *OPTIONS}
     for line in re.findall(r"(?m)^torchgang (?:run|tune|doctor) (?!-s ).*", text.replace("\\\n", "")):
         _, command, *words = shlex.split(line, comments=True)
-        flags.parse(words, {}, command)
+        {"run": RUN, "tune": TUNE, "doctor": DOCTOR}[command].parse(words, {})

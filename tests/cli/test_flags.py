@@ -8,7 +8,8 @@ from torch.distributed import run as torchrun
 
 from torchgang import UsageError
 from torchgang._cli.main import main
-from torchgang._command import flags, rendezvous
+from torchgang._command import rendezvous
+from torchgang._command.run_flags import RUN, torchrun_values
 
 ACTIONS = [
     action
@@ -30,9 +31,9 @@ def sample(action):
 def assert_same_reading(words, env, monkeypatch):
     for name, value in env.items():
         monkeypatch.setenv(name, value)
-    theirs, ours = vars(torchrun.parse_args(words)), flags.parse(words, env)
+    theirs, ours = vars(torchrun.parse_args(words)), RUN.parse(words, env)
     assert (ours.script, ours.args) == (theirs.pop("training_script"), theirs.pop("training_script_args"))
-    assert {name: flags.torchrun_values(ours)[name] for name in theirs} == theirs  # an older torch has fewer
+    assert {name: torchrun_values(ours)[name] for name in theirs} == theirs  # an older torch has fewer
 
 
 @pytest.mark.parametrize("action", ACTIONS, ids=lambda action: action.dest)
@@ -65,7 +66,7 @@ def test_the_completion_script_offers_every_flag(capsys):
 
 
 def test_a_scripts_arguments_are_never_taken_for_abbreviations():
-    assert flags.parse(["--nproc", "2", "x.py", "--n", "3", "--r"], {}).args == ["--n", "3", "--r"]
+    assert RUN.parse(["--nproc", "2", "x.py", "--n", "3", "--r"], {}).args == ["--n", "3", "--r"]
 
 
 @pytest.mark.parametrize(
@@ -106,7 +107,7 @@ def test_a_wrong_request_exits_with_2(line, text, write, capsys):
 
 def test_a_wrong_variable_is_named():
     with pytest.raises(UsageError, match=re.escape("PET_MODULE='true': give 1 for on")):
-        flags.parse(["x.py"], {"PET_MODULE": "true"})
+        RUN.parse(["x.py"], {"PET_MODULE": "true"})
 
 
 @pytest.mark.parametrize(
@@ -123,7 +124,7 @@ def test_a_wrong_variable_is_named():
     ],
 )
 def test_what_a_waiting_node_says(line, texts, loopback):
-    parsed = flags.parse(["--nnodes=2", *line.split(), "x.py"], {})
-    notice = rendezvous.waiting_notice(parsed, rendezvous.meeting(parsed))
+    parsed = RUN.parse(["--nnodes=2", *line.split(), "x.py"], {})
+    notice = rendezvous.waiting_notice(parsed, rendezvous.find_endpoint(parsed))
     assert all(text in notice for text in texts)
     assert ("loopback" in notice) == loopback

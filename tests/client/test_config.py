@@ -6,7 +6,9 @@ import yaml
 
 import torchgang as tg
 from torchgang._cli.main import main
-from torchgang._command import engine, flags, options
+from torchgang._cli.tune import TUNE
+from torchgang._command import engine, options
+from torchgang._command.run_flags import RUN
 
 PROJECT = """
     [tool.torchgang]
@@ -133,8 +135,8 @@ def test_tune_and_run_make_the_same_gang_of_the_same_flags(write):
         "--nproc-per-node=1",
         str(write("a.py", "")),
     ]
-    for command in ("run", "tune"):
-        parsed = flags.parse(words, {}, command)
+    for command in (RUN, TUNE):
+        parsed = command.parse(words, {})
         settings = options.configure(parsed)
-        options.count_nodes(parsed, engine.build(parsed.on, parsed.option, settings))
+        options.choose_engine(parsed, settings)
         assert options.job_options(parsed, settings, 1).workers == 2

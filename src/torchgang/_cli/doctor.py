@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import os
 import re
 import shutil
 import sys
@@ -20,12 +21,13 @@ from torchgang._client.job import Job
 from torchgang._client.request import Held, JobRequest
 from torchgang._client.targets import resolve
 from torchgang._command import engine as engines
-from torchgang._command import run
-from torchgang._command.options import configure, job_options
+from torchgang._command import run_flags
+from torchgang._command.flags import SWITCH, Command, Flag
+from torchgang._command.options import configure, job_options, workers_per_node
 from torchgang._control.plans import LaunchOptions
 from torchgang._records.feed import NOTICE, Piece
 from torchgang._spec.errors import Error, PlacementError
-from torchgang._spec.options import JobOptions
+from torchgang._spec.options import ROLE_OPTIONS, JobOptions
 from torchgang._spec.sizes import show_size
 from torchgang._spec.status import State
 from torchgang._worker.targets import checkup
@@ -39,6 +41,18 @@ _LEAST_SHARED_MEMORY = 1 << 30
 _CHECKS = ("capacity", "nodes", "network", "versions", "/dev/shm", "GPUs", "all_reduce", "training")
 OK, WARNING, FAILED, SKIPPED = "ok", "warning", "failed", "skipped"
 
+DOCTOR = Command(
+    "torchgang doctor",
+    "Check capacity, nodes, network, versions, /dev/shm, GPUs and a real all_reduce. By default with two "
+    "workers, on a cluster on two nodes, or over SSH on every host. It exits with 1 if a check fails.",
+    (
+        *run_flags.named("nnodes", "nproc-per-node", "on", "option", "profile", "env"),
+        *(flag for flag in run_flags.OPTION_FLAGS if flag.option in ROLE_OPTIONS),
+        Flag("json", SWITCH, False, "print JSON"),
+    ),
+    takes_script=False,
+)
+
 Node = dict[str, Any]
 
 
@@ -48,7 +62,8 @@ class Finding(NamedTuple):
     text: str
 
 
-def main(flags: argparse.Namespace) -> int:
+def main(words: Sequence[str]) -> int:
+    flags = DOCTOR.parse(words, os.environ)
     engine, options = _request(flags)
     findings: list[Finding] = []
     for finding in _with_the_rest_skipped(_examine(engine, options)):
@@ -62,7 +77,7 @@ def main(flags: argparse.Namespace) -> int:
 
 def _request(flags: argparse.Namespace) -> tuple[Engine, JobOptions]:
     """By default two workers, on a cluster on two nodes, or one on each host that is named."""
-    settings, flags.shutdown_timeout = configure(flags), 1
+    settings = configure(flags)
     name = flags.on or "local"
     own = {key: value for key, value in _ENGINE_DEFAULTS.items() if key in engine_type(name).text_options()}
     tables = {name: {**own, **settings.engines.get(name, {})}}
@@ -72,10 +87,9 @@ def _request(flags: argparse.Namespace) -> tuple[Engine, JobOptions]:
         flags.nnodes = str(named if hasattr(engine, "hosts") or not engine.remote else max(2, named))
         if flags.nnodes == "1" and "nproc_per_node" not in flags.given and not flags.gpus_per_worker:
             flags.nproc_per_node = "2"
-    options = job_options(flags, settings, run.workers_per_node(flags, engine))
-    sizes = ("workers", "workers_per_node", "cpus_per_worker", "gpus_per_worker", "memory_per_worker", "env")
-    # Fresh workers can say where an import of torch is stuck. A template cannot.
-    size = {key: getattr(options, key) for key in sizes}
+    options = job_options(flags, settings, workers_per_node(flags, engine))
+    # Fresh workers can say where an import of torch is stuck. A fork server cannot.
+    size = {key: getattr(options, key) for key in (*ROLE_OPTIONS, "env")}
     return engine, JobOptions(**size, code=(), grace_period=1, warm=False)
 
 
@@ -129,8 +143,8 @@ def _blamed(text: str) -> str:
 
 
 def _run(engine: Engine, options: JobOptions, held: Held, target: Callable[[], Node]) -> list[Node]:
-    request = JobRequest(engine, options, resolve.function(target, (), {}), LaunchOptions(options.workers))
-    job = launcher.start(replace(request, held=held, display=_Notices(1)))
+    call, launch = resolve.function(target, (), {}), LaunchOptions(returning=options.workers)
+    job = launcher.start(JobRequest(engine, options, call, launch, held=held, display=_Notices(1)))
     try:
         return _results_in_time(Job(job), getattr(engine, "start_timeout", _START_TIMEOUT))
     finally:
@@ -138,13 +152,13 @@ def _run(engine: Engine, options: JobOptions, held: Held, target: Callable[[], N
         shutil.rmtree(job.record.folder, ignore_errors=True)
 
 
-def _results_in_time(job: Job[Node], patience: float) -> list[Node]:
+def _results_in_time(job: Job[Node], timeout: float) -> list[Node]:
     # An engine's own limit leaves out the time in a queue. Its error says more, so it gets a head start.
-    deadline = time.monotonic() + patience + 10
+    deadline = time.monotonic() + timeout + 10
     while job.status().state is State.PENDING and not _ends_within(job, 0.1):
         if time.monotonic() > deadline:
             reason = job.status().reason or "no reason is given"
-            raise Error(f"the nodes did not start within {patience:g} s: {reason}. Raise -o start_timeout.")
+            raise Error(f"the nodes did not start within {timeout:g} s: {reason}. Raise -o start_timeout.")
     if not _ends_within(job, _WORK_TIME):
         stack = job.stacks().strip().partition("\n\n")[0]
         place = [line.strip() for line in stack.splitlines() if line.startswith("  File")][-1:]
@@ -183,10 +197,8 @@ def _versions(nodes: Sequence[Node]) -> Finding:
             return Finding(
                 "versions", FAILED, f"{name} is {', but '.join(where)}. Install one version on all nodes."
             )
-    text, own = (
-        f"Python {nodes[0]['Python']} and torch {nodes[0]['torch']}",
-        "{}.{}".format(*sys.version_info),
-    )
+    text = f"Python {nodes[0]['Python']} and torch {nodes[0]['torch']}"
+    own = "{}.{}".format(*sys.version_info)
     if own == nodes[0]["Python"]:
         return Finding("versions", OK, text)
     advice = "Functions of a notebook or the main script need the same. Move them to a module"
@@ -198,11 +210,8 @@ def _shared_memory(nodes: Sequence[Node]) -> Finding:
     if not (small := [node for node in nodes if node["shared_memory"] < _LEAST_SHARED_MEMORY]):
         return Finding("/dev/shm", OK, f"at least {least} is free")
     advice = "Enlarge it to 1 GiB or more: `mount -o remount,size=8G /dev/shm`, or Docker's --shm-size"
-    return Finding(
-        "/dev/shm",
-        FAILED,
-        f"only {least} is free on {_hosts(small)}, for DataLoader workers. {advice}.",
-    )
+    text = f"only {least} is free on {_hosts(small)}, for DataLoader workers. {advice}."
+    return Finding("/dev/shm", FAILED, text)
 
 
 def _gpus(nodes: Sequence[Node]) -> Finding:
@@ -250,13 +259,16 @@ def _all_reduce(results: Sequence[Node]) -> Finding:
             "all_reduce", FAILED, f"{first['backend']} gave a wrong sum. Test the nodes' hardware."
         )
     text = f"{show_size(first['size'])} over {first['backend']} in {1000 * first['seconds']:.1f} ms"
-    return Finding("all_reduce", OK, text + f": {first['bandwidth'] / 1e9:.2f} GB/s" * (len(results) > 1))
+    if len(results) > 1:
+        text += f": {first['bandwidth'] / 1e9:.2f} GB/s"
+    return Finding("all_reduce", OK, text)
 
 
 def _hosts(nodes: Sequence[Node]) -> str:
     names = list(dict.fromkeys(node["host"] for node in nodes))
-    return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
+    shown = ", ".join(names[:4])
+    return f"{shown} and {len(names) - 4} more" if len(names) > 4 else shown
 
 
 def _counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"

@@ -19,7 +19,7 @@ from torchgang._records import lookup
 from torchgang._records.feed import NOTICE, Piece
 from torchgang._records.record import Record
 from torchgang._records.tails import Tails
-from torchgang._spec.errors import Error
+from torchgang._spec.errors import Error, say
 from torchgang._spec.status import State
 
 _HANDLE_WITH_REPLICAS = r"[^/]+://[^/]*/[^/]+/([^/]+)(?:/([\d,]*))?"  # TorchX's HANDLE/ROLE/0,1
@@ -49,16 +49,14 @@ def _list(flags: argparse.Namespace) -> int:
     ended = [record for record in records if record.ended]
     hidden = {record.id for record in ended[flags.limit :]} if flags.limit > 0 else set()
     jobs = []
-    for follower in (AttachedJob(record) for record in records if record.id not in hidden):
+    for attached in (AttachedJob(record) for record in records if record.id not in hidden):
         try:
-            jobs.append(_describe(follower.record, follower.status().reason))
+            jobs.append(_describe(attached))
         except Exception as error:  # one damaged record must not hide the others
-            problems.append(
-                error if isinstance(error, Error) else Error(f"job {follower.record.id}: {error!r}")
-            )
-            jobs.append(_describe(follower.record, "its state cannot be checked, so this may be out of date"))
+            problems.append(error if isinstance(error, Error) else Error(f"job {attached.id}: {error!r}"))
+            jobs.append(_describe(attached, "its state cannot be checked, so this may be out of date"))
     for problem in dict.fromkeys(map(str, problems)):
-        print(f"torchgang: {problem}", file=sys.stderr)
+        say(problem)
     if flags.json:
         print(json.dumps(jobs, indent=2))
         return 0
@@ -76,8 +74,7 @@ def _list(flags: argparse.Namespace) -> int:
 
 def _status(flags: argparse.Namespace) -> int:
     """Show a job's state, and why it waits or has failed."""
-    follower = AttachedJob(lookup.find(flags.id))
-    job = _describe(follower.record, follower.status().reason)
+    job = _describe(AttachedJob(lookup.find(flags.id)))
     if flags.json:
         print(json.dumps(job, indent=2))
         return 0
@@ -93,28 +90,29 @@ def _status(flags: argparse.Namespace) -> int:
 
 def _logs(flags: argparse.Namespace) -> int:
     """Print a job's output from its start. With -f, exit with 1 if the job has not succeeded."""
-    follower = AttachedJob(lookup.find(flags.id))
-    record = follower.record
-    ranks = follower.select(flags.rank, flags.attempt, flags.role)[1]
+    attached = AttachedJob(lookup.find(flags.id))
+    record = attached.record
+    ranks = attached.select(flags.rank, flags.attempt, flags.role)[1]
     chosen = flags.rank is not None or flags.role is not None
     if part := re.fullmatch(_HANDLE_WITH_REPLICAS, flags.id):
         from torchgang.compat.torchx import _replicas
 
         chosen, numbers = True, [int(number) for number in re.findall(r"\d+", part[2] or "")]
         ranks = _replicas.ranks(record.facts, part[1], numbers)
-    follower.tails = Tails(ranks if chosen else None, flags.attempt)
+    attached.tails = Tails(ranks if chosen else None, flags.attempt)
 
     def label(rank: int, stream: str) -> bytes:
         return b"" if len(ranks) == 1 else f"[{record.name_of(rank) or f'rank {rank}'}] ".encode()
 
     display: Display = _JsonLines(record) if flags.json else Console(1, label)
     if flags.follow:
-        follower.display = display
-        status = follower.wait()
-        if status.state in (State.FAILED, State.CANCELLED):
-            print(f"torchgang: {status.reason or 'the job was cancelled'}", file=sys.stderr)
-        return int(status.state in (State.FAILED, State.CANCELLED))
-    while pieces := follower.tails.read(record, to_the_end=True)[0]:
+        attached.display = display
+        status = attached.wait()
+        if status.state not in (State.FAILED, State.CANCELLED):
+            return 0
+        say(status.reason or "the job was cancelled")
+        return 1
+    while pieces := attached.tails.read(record, to_the_end=True)[0]:
         display.show(pieces)
     display.close()
     return 0
@@ -130,10 +128,10 @@ def _stacks(flags: argparse.Namespace) -> int:
 
 def _cancel(flags: argparse.Namespace) -> int:
     """Stop a job, and return when it has ended."""
-    follower = AttachedJob(lookup.find(flags.id))
-    had_ended = follower.ended
-    follower.cancel()
-    job = _describe(follower.record, follower.status().reason)
+    attached = AttachedJob(lookup.find(flags.id))
+    had_ended = attached.ended
+    attached.cancel()
+    job = _describe(attached)
     said = f"had ended already: {job['state']}" if had_ended else f"has ended: {job['state']}"
     print(json.dumps(job, indent=2) if flags.json else f"Job {job['id']} {said}.")
     return 0
@@ -158,7 +156,9 @@ class _JsonLines:
         pass
 
 
-def _describe(record: Record, reason: str | None) -> dict[str, Any]:
+def _describe(job: AttachedJob, reason: str | None = None) -> dict[str, Any]:
+    """With a `reason`, the job is not asked for its state."""
+    reason, record = reason or job.status().reason, job.record
     facts = record.facts
     return {
         "id": record.id,

@@ -1,4 +1,4 @@
-"""The command's entry: picks a subcommand, and turns errors into exit codes."""
+"""The command's entry, which picks a subcommand."""
 
 from __future__ import annotations
 
@@ -48,50 +48,53 @@ def main(argv: Sequence[str] | None = None) -> int:
     return with_exit_code(lambda: _dispatch(words))
 
 
-def _dispatch(words: list[str]) -> int:
-    if not words:
-        print(_HELP, end="", file=sys.stderr)
-        return 2
-    if words[0] in ("-h", "--help", "--version"):
-        print(f"torchgang {__version__}" if words[0] == "--version" else _HELP.rstrip())
-        return 0
-    if words[0] in ("list", "status", "logs", "log", "stacks", "cancel"):  # `log` is TorchX's word
-        from torchgang._cli import jobs
+def _dispatch(words: list[str]) -> int | None:
+    """Each command imports only what it needs."""
+    match words:
+        case []:
+            print(_HELP, end="", file=sys.stderr)
+            return 2
+        case ["-h" | "--help", *_]:
+            print(_HELP, end="")
+        case ["--version", *_]:
+            print(f"torchgang {__version__}")
+        case ["list" | "status" | "logs" | "log" | "stacks" | "cancel" as verb, *rest]:
+            from torchgang._cli import jobs
 
-        return jobs.main("logs" if words[0] == "log" else words[0], words[1:])
-    if words[0] == "report":
-        from torchgang._cli import report
+            return jobs.main("logs" if verb == "log" else verb, rest)  # `log` is TorchX's word
+        case ["report", *rest]:
+            from torchgang._cli import report
 
-        return report.main(words[1:])
-    if words[0] == "doctor":
-        from torchgang._cli import doctor
-        from torchgang._command import flags
+            report.main(rest)
+        case ["doctor", *rest]:
+            from torchgang._cli import doctor
 
-        return doctor.main(flags.parse(words[1:], os.environ, "doctor"))
-    if words[0] == "tune":
-        from torchgang._cli import tune
-        from torchgang._command import flags
+            return doctor.main(rest)
+        case ["tune", *rest]:
+            from torchgang._cli import tune
 
-        return tune.main(flags.parse(words[1:], os.environ, "tune"))
-    if words[0] in ("describe", "runopts", "builtins", "configure"):
-        from torchgang.compat.torchx import _info_commands
+            tune.main(rest)
+        case ["describe" | "runopts" | "builtins" | "configure" as verb, *rest]:
+            from torchgang.compat.torchx import _info_commands
 
-        return _info_commands.main(words[0], words[1:])
-    if words[0] != "run":
-        raise UsageError(
-            f"{words[0]!r} is not a command; see --help. "
-            "To start a script, write `torchgang run [options] SCRIPT`."
-        )
-    if _is_torchx(words[1:]):
-        from torchgang.compat.torchx import _run_command
+            _info_commands.main(verb, rest)
+        case ["run", *rest] if _is_torchx(rest):
+            from torchgang.compat.torchx import _run_command
 
-        return _run_command.main(words[1:])
-    from torchgang._command import flags
+            _run_command.main(rest)
+        case ["run", *rest]:
+            from torchgang._command.run_flags import RUN
 
-    parsed = flags.parse(words[1:], os.environ)
-    from torchgang._command import run
+            flags = RUN.parse(rest, os.environ)  # before the slow import, for --help
+            from torchgang._command import run
 
-    return run.run(parsed)
+            run.run(flags)
+        case _:
+            raise UsageError(
+                f"{words[0]!r} is not a command; see --help. "
+                "To start a script, write `torchgang run [options] SCRIPT`."
+            )
+    return None
 
 
 def _is_torchx(words: list[str]) -> bool:

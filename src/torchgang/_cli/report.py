@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,13 +14,13 @@ from torchgang._records.facts import StudyFacts
 from torchgang._records.record import Record
 from torchgang._report import page, search
 from torchgang._report.job import JobReport
-from torchgang._spec.errors import Error, UsageError
+from torchgang._spec.errors import Error, UsageError, say
 from torchgang._spec.paths import check_path
 from torchgang._spec.settings import home
 from torchgang._tuning.storage import exists
 
 
-def main(words: Sequence[str]) -> int:
+def main(words: Sequence[str]) -> None:
     about = "Write one self-contained HTML page about a job or a search, and print its path."
     parser = Parser(prog="torchgang report", description=about)
     parser.add_argument("id", metavar="ID", help="a job's id or `last`, or a search's id or storage")
@@ -39,7 +38,6 @@ def main(words: Sequence[str]) -> int:
     except OSError as error:
         raise UsageError(f"{path} cannot be written: {error.strerror}. Name another file with -o.") from None
     print(path.absolute())
-    return 0
 
 
 def _storage(wanted: str) -> str | None:
@@ -80,5 +78,5 @@ def _of_job(record: Record) -> page.Markup:
         if (study := record.facts.get("study")) and exists(study["storage"]):
             parts.append(search.body(study["storage"], study["name"]))
     except Error as error:
-        print(f"torchgang: the page may be incomplete: {error}", file=sys.stderr)
+        say(f"the page may be incomplete: {error}")
     return page.join([*parts, JobReport(record).body()])

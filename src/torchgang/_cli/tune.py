@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import argparse
 import ast
 import contextlib
 import json
 import math
+import os
 import re
-import signal
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
-from torchgang._command import engine as engines
-from torchgang._command import run
-from torchgang._command.options import configure, count_nodes, job_options
+from torchgang._command import signals
+from torchgang._command.flags import Command, Flag, number, one_of, whole_number
+from torchgang._command.options import choose_engine, configure, job_options, target_of, workers_per_node
+from torchgang._command.run_flags import OWN_FLAGS, named
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import STOP_SIGNALS
 from torchgang._tuning import search, space
 
 _RANGES: dict[str, Any] = {
@@ -27,44 +25,63 @@ _RANGES: dict[str, Any] = {
     "range": range,
 }
 _FORMS = "NAME=a,b,c, NAME=uniform(0,1), NAME=loguniform(1e-4,1e-1) or NAME=randint(1,9)"
+# Each is the argument of `Gang.tune` with that name.
+_SEARCH_FLAGS = (
+    Flag("minimize", str, None, "the metric, which rank 0 prints as NAME=0.31 or NAME: 0.31, or reports"),
+    Flag("maximize", str, None, "the same, where more is better"),
+    Flag("pattern", str, None, "a regular expression whose group is the metric"),
+    Flag("trials", whole_number, None, "how many, with those in --storage"),
+    Flag("timeout", number, None, "seconds for the whole search"),
+    Flag("parallel", whole_number, None, "the most trials at a time. Default: as many as fit"),
+    Flag("sampler", str, "tpe", "tpe, random or grid"),
+    Flag("pruner", str, None, "median, asha or hyperband, to stop poor trials early"),
+    Flag("seed", whole_number, None, "for the sampler"),
+    Flag("storage", str, None, "a folder or a database's URL. A search that is found there goes on"),
+    Flag("name", str, None, "the study's name in that storage"),
+    Flag("show", str, "table", "table, output or nothing"),
+)
+TUNE = Command(
+    "torchgang tune",
+    "Search a script's hyper-parameters. Each trial is a gang, with its values in the place of {NAME} "
+    "in ARGS. The best trial is printed as JSON.",
+    (
+        Flag("param", str, (), _FORMS, repeats=True),
+        *_SEARCH_FLAGS,
+        Flag("trial-timeout", number, None, "seconds for each trial", option="timeout"),
+        Flag(
+            "pass-local-rank",
+            one_of("local-rank", "local_rank"),
+            None,
+            "local-rank or local_rank: the flag that a script for torch.distributed.launch takes",
+        ),
+        *named("nnodes", "nproc-per-node", "max-restarts", "module", "no-python", "run-path"),
+        *named("shutdown-timeout"),
+        *(flag for flag in OWN_FLAGS if flag.name not in ("detach", "dry-run", "timeout")),
+    ),
+)
 
 
-class _Signalled(KeyboardInterrupt):
-    pass
-
-
-def main(flags: argparse.Namespace) -> int:
-    """Prints the best trial as a line of JSON."""
+def main(words: Sequence[str]) -> None:
+    flags = TUNE.parse(words, os.environ)
     settings = configure(flags)
-    engine = engines.build(flags.on or "local", flags.option, settings)
-    count_nodes(flags, engine)
-    flags.shutdown_timeout = 30 if flags.shutdown_timeout is None else flags.shutdown_timeout
-    options = job_options(flags, settings, run.workers_per_node(flags, engine))
-    if "timeout" in flags.given:  # it is the search's
-        options = replace(options, timeout=settings.options.get("timeout"))
-    if flags.trial_timeout is not None:
-        options = replace(options, timeout=flags.trial_timeout)
+    engine = choose_engine(flags, settings)
+    options = job_options(flags, settings, workers_per_node(flags, engine))
     if (flags.minimize is None) == (flags.maximize is None):
         raise UsageError(
             "Give either --minimize or --maximize, with the name of a metric that the script prints."
         )
     if flags.trials is None and flags.timeout is None and flags.sampler.lower() != "grid":
         raise UsageError("The search would never end. Give --trials, --timeout, or --sampler grid.")
-    names = ("minimize", "maximize", "trials", "timeout", "parallel", "sampler", "pruner", "seed", "pattern")
-    given = {name: getattr(flags, name) for name in (*names, "storage", "name", "show")}
+    given = {flag.attribute: getattr(flags, flag.attribute) for flag in _SEARCH_FLAGS}
     local_rank = flags.pass_local_rank and f"--{flags.pass_local_rank}"
     request = search.Request(
-        run.target_of(flags, engine.remote), parse_space(flags.param), local_rank_flag=local_rank, **given
+        target_of(flags, engine.remote), parse_space(flags.param), local_rank_flag=local_rank, **given
     )
-    try:
-        with _signals_interrupt():
-            best = search.run(engine, options, None, request).best_trial
-    except _Signalled as stop:
-        return 128 + int(stop.args[0])
+    with signals.interrupting():
+        best = search.run(engine, options, None, request).best_trial
     value = best.value if math.isfinite(best.value or 0) else str(best.value)
     facts = {"trial": best.number, "value": value, "params": best.params, "job": best.job_id}
     print(json.dumps(facts))
-    return 0
 
 
 def parse_space(entries: list[str]) -> dict[str, Any]:
@@ -85,8 +102,8 @@ def _values(entry: str, text: str) -> Any:
             return _values(entry, call[2].strip())
         try:
             parsed: Any = ast.parse(text, mode="eval").body
-            named = {each.arg: ast.literal_eval(each.value) for each in parsed.keywords}
-            return _RANGES[call[1].lower()](*map(ast.literal_eval, parsed.args), **named)
+            keywords = {each.arg: ast.literal_eval(each.value) for each in parsed.keywords}
+            return _RANGES[call[1].lower()](*map(ast.literal_eval, parsed.args), **keywords)
         except UsageError as error:
             raise UsageError(f"--param {entry!r}: {error}") from None
         except (SyntaxError, ValueError, TypeError, KeyError, AttributeError):
@@ -119,18 +136,3 @@ def _plain(word: str) -> object:
     if re.fullmatch(r"-?(0|[1-9]\d*)", word):
         return int(word)
     return float(word) if re.fullmatch(r"-?(\d+\.\d*|\.\d+|\d+(\.\d*)?e[-+]?\d+)", word) else word
-
-
-@contextlib.contextmanager
-def _signals_interrupt() -> Iterator[None]:
-    def interrupt(number: int, frame: object) -> None:
-        raise _Signalled(number)
-
-    numbers = [signal.Signals[name] for name in STOP_SIGNALS.split(",")]
-    heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
-    previous = {number: signal.signal(number, interrupt) for number in heeded}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

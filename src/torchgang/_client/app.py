@@ -9,20 +9,19 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from torchgang._client import config, launcher
-from torchgang._client.gang import Argument, JobWideOptions, Script
+from torchgang._client.gang import Script
 from torchgang._client.job import Job
+from torchgang._client.keywords import Argument, JobWideOptions
 from torchgang._client.request import JobRequest
 from torchgang._client.targets import resolve
 from torchgang._control.plans import LaunchOptions
 from torchgang._spec.checks import refuse, switch
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import JobOptions
+from torchgang._spec.options import ROLE_OPTIONS, JobOptions
 from torchgang.engines import Engine
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-_OF_A_ROLE = ("workers", "workers_per_node", "cpus_per_worker", "gpus_per_worker", "memory_per_worker")
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ class Role:
         self._options(JobOptions())
 
     def _options(self, of_the_app: JobOptions) -> JobOptions:
-        own = {name: value for name in _OF_A_ROLE if (value := getattr(self, name)) is not None}
+        own = {name: value for name in ROLE_OPTIONS if (value := getattr(self, name)) is not None}
         return of_the_app.updated(
             {**own, "env": {**of_the_app.env, **JobOptions().updated({"env": self.env}).env}}
         )
@@ -109,8 +108,7 @@ def submit(
     **options: Unpack[JobWideOptions],
 ) -> Job[Any]:
     """Start an app and return at once. The options are those of `Gang` that hold for a whole job."""
-    engine, settled, target = _resolve(app, on, profile, options)
-    return Job(launcher.submit(JobRequest(engine, settled, target, LaunchOptions(settled.workers))))
+    return Job(launcher.submit(_request(app, on, profile, options)))
 
 
 def dry_run(
@@ -122,26 +120,24 @@ def dry_run(
     **options: Unpack[JobWideOptions],
 ) -> str:
     """The batch script, manifest or commands that `submit` would send, without secrets."""
-    engine, settled, target = _resolve(app, on, profile, options)
-    for part in target.parts:
+    request = _request(app, on, profile, options)
+    for part in request.target.parts:
         if part.target.payload:
             part.target.payload.close()
-    return launcher.describe(engine, settled, target)
+    return launcher.describe(request.engine, request.options, request.target)
 
 
-def _resolve(
-    app: App, on: object, profile: str | None, given: Mapping[str, Any]
-) -> tuple[Engine, JobOptions, resolve.Target]:
+def _request(app: App, on: object, profile: str | None, given: Mapping[str, Any]) -> JobRequest:
     if not isinstance(app, App):
         raise UsageError(
             f"This takes a tg.App, not a {type(app).__name__}. For one target, use tg.Gang(...).submit."
         )
-    for name in given.keys() & _OF_A_ROLE:
+    for name in given.keys() & ROLE_OPTIONS:
         raise UsageError(f"{name} belongs to a role. Write tg.Role(..., {name}=...).")
     settings = config.load(profile)
     engine = settings.engine(on)
     # A default size is that of a gang, and would give GPUs to a role that has asked for none.
-    sizes = {**dict.fromkeys(_OF_A_ROLE), "workers": sum(role.workers for role in app.roles)}
+    sizes = {**dict.fromkeys(ROLE_OPTIONS), "workers": sum(role.workers for role in app.roles)}
     options, parts = settings.job_options({**given, **sizes}), []
     in_main = (role.target for role in app.roles if getattr(role.target, "__module__", None) == "__main__")
     peers = [*in_main] if options.backend == "rpc" else []
@@ -153,4 +149,4 @@ def _resolve(
                 refused.callback(target.payload.close)
             parts.append(resolve.Part(role.name, target, own, role.daemon, role.image))
         refused.pop_all()
-    return engine, options, resolve.app(app.name, parts)
+    return JobRequest(engine, options, resolve.app(app.name, parts), LaunchOptions(returning=options.workers))

@@ -16,9 +16,10 @@ from torchgang._spec.errors import UsageError
 from torchgang._spec.options import OPTIONS, JobOptions
 from torchgang._spec.settings import decode_typed
 from torchgang.engines import Engine
-from torchgang.engines._registry import ENGINES, engine_type, plain_name
+from torchgang.engines._registry import engine_type, names, plain_name
 
-_PATHS = ("checkpoint_dir", "code", "hostfile", "config", "kubeconfig")  # start at their file's folder
+# These start at their file's folder.
+_PATHS = (*(name for name, option in OPTIONS.items() if option.is_path), "hostfile", "config", "kubeconfig")
 _Table = dict[str, Any]
 
 
@@ -61,8 +62,8 @@ def load(profile: str | None = None) -> Config:
         )
         raise UsageError(f"profile={profile!r}: there is no such profile. {hint}")
     chosen = defaults if profile is None else _merged(defaults, profiles[profile])
-    engines = {name: chosen.pop(name) for name in ENGINES if name in chosen}
-    return Config(chosen.pop("on", None), chosen, engines)
+    options = {name: chosen.pop(name) for name in OPTIONS if name in chosen}
+    return Config(chosen.pop("on", None), options, engines=chosen)
 
 
 def engine_fields(name: str) -> dict[str, dataclasses.Field[Any]]:
@@ -118,9 +119,16 @@ def _parse(path: Path, text: str) -> _Table:
 
 
 def _checked(table: object, path: Path, prefix: str) -> _Table:
-    found = _known_keys(table, ["on", *OPTIONS, *ENGINES], path, prefix)
-    for name in ENGINES.keys() & found:
-        found[name] = _known_keys(found[name], list(engine_fields(name)), path, f"{prefix}{name}.")
+    known = ["on", *OPTIONS, *names(plugins=False)]
+    if isinstance(table, dict) and not all(_plain(key) in known for key in table):
+        known = ["on", *OPTIONS, *names()]  # which is slow
+    found = _known_keys(table, known, path, prefix)
+    for name in found.keys() - {"on", *OPTIONS}:
+        try:
+            fields = list(engine_type(name).text_options())
+        except UsageError:
+            continue  # a broken plug-in troubles only those who choose it
+        found[name] = _known_keys(found[name], fields, path, f"{prefix}{name}.")
     try:
         if "on" in found:
             found["on"] = plain_name(found["on"])
@@ -135,13 +143,17 @@ def _known_keys(table: object, known: list[str], path: Path, prefix: str) -> _Ta
         raise UsageError(f"{path}: {prefix[:-1]} must be a table. Write [{prefix[:-1]}].")
     found: _Table = {}
     for key, value in table.items():
-        if (name := key.replace("-", "_").lower()) not in known:
+        if (name := _plain(key)) not in known:
             hint = (
                 suggest(name, [*known, *(["profiles"] if "on" in known else [])]) if known else "Remove it."
             )
             raise UsageError(f"{path}: {prefix}{key} is not an option. {hint}")
         found[name] = _anchored(value, path.parent) if name in _PATHS else value
     return found
+
+
+def _plain(key: str) -> str:
+    return key.replace("-", "_").lower()
 
 
 def _anchored(value: object, folder: Path) -> object:

@@ -7,18 +7,17 @@ import copy
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, ParamSpec, TypedDict, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, overload
 
 from torchgang._client import config, launcher, planning
 from torchgang._client.handle import JobHandle
 from torchgang._client.job import Job
+from torchgang._client.keywords import AllOptions, Argument, GangOptions, spell_out
 from torchgang._client.request import Held, JobRequest
 from torchgang._client.targets import resolve
 from torchgang._control.plans import LaunchOptions
-from torchgang._spec.checks import Device
 from torchgang._spec.errors import UsageError
-from torchgang._spec.options import OPTIONS, Module
+from torchgang._spec.options import Module
 from torchgang._spec.status import State
 from torchgang.engines import Engine
 
@@ -30,51 +29,8 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 
-Backend = Literal["gloo", "nccl", "auto", "rpc"]
 Script = str | os.PathLike[str] | Module
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-Argument = str | float | os.PathLike[str]
-
-
-class JobWideOptions(TypedDict, total=False):
-    backend: Backend | None
-    max_restarts: int
-    timeout: float | None
-    grace_period: float
-    env: Mapping[str, Argument] | None
-    warm: bool | None
-    code: Paths | Literal[False] | None
-    outputs: Paths | None
-    max_disruptions: int | None
-    hang_timeout: float | None
-    checkpoint_dir: str | os.PathLike[str] | None
-    keep_checkpoints: int
-    force_resume: bool
-    detach: bool
-    log_to: str | Sequence[str] | None
-    map_location: Device | None
-
-
-class _Options(JobWideOptions, total=False):
-    workers: int | tuple[int, int]
-    workers_per_node: int | None
-    cpus_per_worker: float | None
-    gpus_per_worker: float | None
-    memory_per_worker: int | str | None
-
-
-class _Default:
-    """Tells an option that was left out, which a config file may set, from one that was given."""
-
-    def __init__(self, value: object) -> None:
-        self._value = value
-
-    def __repr__(self) -> str:
-        return repr(self._value)
-
-
-_default: Callable[[object], Any] = _Default
-_NONE, _NO, _ZERO, _ONE, _THREE, _THIRTY = map(_default, (None, False, 0, 1, 3, 30.0))
+_NOT_GIVEN: Any = object()  # so a config file may set it
 
 
 class _Blocks:
@@ -97,81 +53,29 @@ class _Blocks:
 
 
 class Gang:
-    """Runs a function or a script as a gang of processes.
-
-    Args:
-        workers: The number of processes, or (fewest, most) for a job that goes on when nodes come and go.
-        on: An engine, or its name. Default: "local".
-        workers_per_node: How workers are grouped into nodes. Default: as the engine sees fit.
-        cpus_per_worker: Sets each worker's thread count. Fractions are allowed.
-        gpus_per_worker: A whole number, or a fraction to share a GPU. Default: nothing is assigned.
-        memory_per_worker: Bytes, or a size such as "4GiB". Only schedulers and Docker enforce it.
-        backend: If given, the process group, or with "rpc" the RPC agent, exists before the target starts.
-        max_restarts: How often all workers start again after a failure.
-        timeout: Seconds for the whole job.
-        grace_period: Seconds from a stop or a preemption notice to SIGKILL.
-        env: Variables for the workers. Their values are never logged or recorded.
-        warm: Fork workers from a process that has imported torch. Default: for functions only.
-        code: The files and folders that travel to other machines, or False for none. Default: the
-            project and the caller's own modules, less what git ignores.
-        outputs: New files on other machines that come back to the working folder, by path or pattern.
-            Default: all of rank 0's node come back to the job's record.
-        max_disruptions: How often the job starts again after a lost or preempted node. Default: 20 with
-            `max_restarts`, `checkpoint_dir` or a range of workers, else 0.
-        hang_timeout: Seconds that ranks may wait in a collective before the attempt fails.
-        checkpoint_dir: A folder or an fsspec URL for `save_checkpoint`. A job that finds its own
-            checkpoints there resumes. Default: with the job's record.
-        keep_checkpoints: So many of the newest are kept.
-        force_resume: Resume even if the checkpoints are those of another target or other arguments.
-        detach: A submitted job outlives the caller. `tg.attach` finds it again.
-        log_to: Where reports, plain arguments and the outcome go too: "mlflow", "mlflow:EXPERIMENT",
-            "tensorboard" (the folder `runs`), "tensorboard:FOLDER", or a list of those.
-        map_location: The device for the tensors of a result, such as "cpu". Default: the GPU that they
-            were on if the caller has it, else the CPU.
-        profile: A named set of these options in a config file. That may hold other defaults too.
-    """
+    """Runs a function or a script as a gang of processes. docs/reference.md has more on its options."""
 
     __module__ = "torchgang"
 
     def __init__(
         self,
-        workers: int | tuple[int, int] = _ONE,
+        workers: int | tuple[int, int] = _NOT_GIVEN,
         *,
         on: str | Engine | None = None,
-        workers_per_node: int | None = _NONE,
-        cpus_per_worker: float | None = _NONE,
-        gpus_per_worker: float | None = _NONE,
-        memory_per_worker: int | str | None = _NONE,
-        backend: Backend | None = _NONE,
-        max_restarts: int = _ZERO,
-        timeout: float | None = _NONE,
-        grace_period: float = _THIRTY,
-        env: Mapping[str, Argument] | None = _NONE,
-        warm: bool | None = _NONE,
-        code: Paths | Literal[False] | None = _NONE,
-        outputs: Paths | None = _NONE,
-        max_disruptions: int | None = _NONE,
-        hang_timeout: float | None = _NONE,
-        checkpoint_dir: str | os.PathLike[str] | None = _NONE,
-        keep_checkpoints: int = _THREE,
-        force_resume: bool = _NO,
-        detach: bool = _NO,
-        log_to: str | Sequence[str] | None = _NONE,
-        map_location: Device | None = _NONE,
         profile: str | None = None,
-        **unknown: NoReturn,
+        **options: Unpack[GangOptions],
     ) -> None:
-        given = {name: value for name, value in locals().items() if name in OPTIONS}
-        given = {name: value for name, value in given.items() if not isinstance(value, _Default)}
         settings = config.load(profile)
-        self._options = settings.job_options({**given, **unknown})
+        self._options = settings.job_options(
+            options if workers is _NOT_GIVEN else {"workers": workers, **options}
+        )
         self._engine = settings.engine(on)
         self._blocks = _Blocks()
 
     def __repr__(self) -> str:
         return f"<Gang of {self._options.workers} on {self._engine!r}>"
 
-    def options(self, **changes: Unpack[_Options]) -> Gang:
+    def options(self, **changes: Unpack[AllOptions]) -> Gang:
         """A gang on the same machines, with these options in the place of this gang's."""
         if "on" in changes:
             raise UsageError("options() keeps the machines, so it takes no `on`. Make a new Gang.")
@@ -265,9 +169,7 @@ class Gang:
             blocks.depth += 1
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Wait for the jobs that were submitted in the block or, after an exception, cancel them."""
         blocks = self._blocks
         with blocks.lock:
@@ -279,8 +181,9 @@ class Gang:
         held.hold(-1)
         freed = None if self._engine.shares_pool else held.retire()
         try:
-            for job in jobs if error is None else ():
-                job.wait()
+            if error is None:
+                for job in jobs:
+                    job.wait()
         finally:
             for job in jobs:
                 job.stop()
@@ -294,8 +197,13 @@ class Gang:
     ) -> JobHandle:
         resolved = resolve.resolve(target, args, kwargs, self._options, self._engine.remote)
         with self._blocks.held_pool(self._engine) as held:
-            request = JobRequest(self._engine, self._options, resolved, LaunchOptions(returning), held=held)
+            request = JobRequest(
+                self._engine, self._options, resolved, LaunchOptions(returning=returning), held=held
+            )
             return launcher.submit(request)
+
+
+spell_out(Gang)
 
 
 def _is_unfinished(job: JobHandle) -> bool:

@@ -1,4 +1,4 @@
-"""Turning a command's errors into its exit code."""
+"""Turning the way that a command ends into its exit code."""
 
 import os
 import signal
@@ -7,12 +7,22 @@ from collections.abc import Callable
 from torchgang._spec.errors import Error, UsageError, say
 
 
-def with_exit_code(command: Callable[[], int]) -> int:
+class Signalled(KeyboardInterrupt):
+    """A signal has ended the command. Code that tidies up after Ctrl-C does so after any other too."""
+
+    def __init__(self, number: int) -> None:
+        self.signal = signal.Signals(number)
+
+
+def with_exit_code(command: Callable[[], int | None]) -> int:
     try:
-        return command()
+        return command() or 0
     except Error as error:
         say(error)
         return 2 if isinstance(error, UsageError) else 1
+    except Signalled as stop:
+        say(f"stopped by {stop.signal.name}")
+        return 128 + stop.signal
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
-import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +15,7 @@ from torchgang._os.files import NO_APPENDING, can_append
 from torchgang._protocol.messages import METRICS, STDERR, STDOUT
 from torchgang._records.feed import NOTICE, TRACEBACK, Piece
 from torchgang._spec.checks import refuse
-from torchgang._spec.errors import UsageError
+from torchgang._spec.errors import UsageError, say
 from torchgang._spec.paths import check_path
 
 PREFIX_VARIABLE = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"
@@ -58,7 +57,7 @@ class LogFiles:
                     f"--log-dir={flags.log_dir!r}: {error.strerror}. Give a folder that you can write to."
                 ) from None
             if self.redirecting and not flags.log_dir:
-                print(f"torchgang: log files go to {', '.join(self.folders)}", file=sys.stderr)
+                say(f"log files go to {', '.join(self.folders)}")
 
     def show(self, pieces: list[Piece]) -> float | None:
         return self._console.show([piece for piece in pieces if self._route(piece)])
@@ -75,7 +74,9 @@ class LogFiles:
 
     def remove_if_unused(self) -> None:
         """Without --log-dir, the folders exist only for TORCHELASTIC_ERROR_FILE."""
-        for folder in () if self._flags.log_dir else self.folders:
+        if self._flags.log_dir:
+            return
+        for folder in self.folders:
             for path, _, _ in os.walk(folder, topdown=False):
                 with contextlib.suppress(OSError):
                     os.rmdir(path)

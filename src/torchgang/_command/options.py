@@ -1,45 +1,37 @@
-"""A job's options, from its flags and the config files."""
+"""A job's engine, options and target, from its flags and the config files."""
 
 from __future__ import annotations
 
 import argparse
 import math
 import os
-from typing import Any
+import shutil
+import subprocess
+import sys
 
 from torchgang._client import config
-from torchgang._command.flags import node_range
+from torchgang._client.targets import resolve
+from torchgang._command import engine as engines
+from torchgang._command.run_flags import node_range
+from torchgang._os.processes import cpu_count
+from torchgang._protocol.messages import Program
 from torchgang._spec.errors import UsageError
 from torchgang._spec.options import JobOptions
 from torchgang.engines import Engine
 from torchgang.engines._registry import plain_name
 
-_ONE_BY_DEFAULT = "1:1"
-_SAME_NAME = (
-    "max_restarts",
-    "warm",
-    "cpus_per_worker",
-    "gpus_per_worker",
-    "memory_per_worker",
-    "timeout",
-    "code",
-    "outputs",
-    "max_disruptions",
-    "hang_timeout",
-    "checkpoint_dir",
-    "keep_checkpoints",
-    "force_resume",
-    "detach",
-    "log_to",
-)
+_COUNT_DEVICES = "import sys, torch.distributed.run as r; print(r.determine_local_world_size(sys.argv[1]))"
 
 
-def configure(flags: argparse.Namespace) -> config.Config:
-    """Also fills in the flags for the engine and the gang's size, where a config file gives them."""
+def configure(flags: argparse.Namespace, by_hand: bool = False) -> config.Config:
+    """Load the config files, and fill in the flags for the engine and the gang's size that they give.
+
+    `by_hand` says that this copy of the command may be one of several, even if no flag shows it.
+    """
     flags.on = flags.on and plain_name(flags.on)
-    by_hand = flags.given & {"node_rank", "rdzv_endpoint", "master_addr", "standalone"} and not flags.on
-    if (flags.legacy or by_hand) and not flags.profile:
-        return config.Config()  # this copy is one of several, and the others may have other files
+    placed = flags.given & {"node_rank", "rdzv_endpoint", "master_addr", "standalone"} and not flags.on
+    if (by_hand or placed) and not flags.profile:
+        return config.Config()  # the other copies may have other files
     settings = config.load(flags.profile)
     flags.on = flags.on or settings.on
     sized = settings.job_options({})
@@ -59,20 +51,21 @@ def configure(flags: argparse.Namespace) -> config.Config:
     return settings
 
 
-def count_nodes(flags: argparse.Namespace, engine: Engine) -> None:
-    """Without --nnodes, a command means all the hosts or the whole allocation that the engine was given."""
-    if engine.remote and flags.nnodes == _ONE_BY_DEFAULT and "nnodes" not in flags.given:
-        flags.nnodes = str(engine.default_node_count(getattr(flags, "detach", False)))
+def choose_engine(flags: argparse.Namespace, settings: config.Config) -> Engine:
+    """Make the engine. Without --nnodes, the job gets all of its hosts, or its whole allocation."""
+    engine = engines.build(flags.on or "local", flags.option, settings)
+    if engine.remote and flags.nnodes == "1:1" and "nnodes" not in flags.given:
+        flags.nnodes = str(engine.default_node_count("detach" in flags.given))
+    return engine
 
 
 def job_options(flags: argparse.Namespace, settings: config.Config, per_node: int) -> JobOptions:
-    if flags.no_code and flags.code:
-        raise UsageError("--no-code sends nothing, so it does not go with --code. Leave out one of them.")
+    given = dict(flags.options)
+    if "no_code" in flags.given:
+        if "code" in given:
+            raise UsageError("--no-code sends nothing, so it does not go with --code. Leave out one of them.")
+        given["code"] = False
     fewest, most = node_range(flags.nnodes)
-    given: dict[str, Any] = {name: getattr(flags, name) for name in _SAME_NAME if name in flags.given}
-    given.update({"code": False} if flags.no_code else {})
-    if "shutdown_timeout" in flags.given or "grace_period" not in settings.options:
-        given["grace_period"] = flags.shutdown_timeout
     size = {"workers": (fewest * per_node, most * per_node), "workers_per_node": per_node}
     if not flags.given & {"nnodes", "nproc_per_node"} and "workers" in settings.options and fewest == most:
         size = {}  # the engine groups them, as it does for a Gang
@@ -89,3 +82,48 @@ def variables(flags: argparse.Namespace) -> dict[str, str]:
             )
         env[name] = value if equals else os.environ[name]
     return env
+
+
+def workers_per_node(flags: argparse.Namespace, engine: Engine) -> int:
+    if (choice := flags.nproc_per_node).strip().isdecimal():
+        return int(choice)
+    if engine.remote:
+        raise UsageError(
+            f"--nproc-per-node={choice} would count this machine's devices, not those of --on {flags.on}. "
+            "Give a number."
+        )
+    if choice == "cpu":
+        return cpu_count()
+    # Only torch knows which devices its build can use, and this process must not import it.
+    asked = subprocess.run([sys.executable, "-c", _COUNT_DEVICES, choice], capture_output=True, text=True)
+    if asked.returncode:
+        reason = "".join(asked.stderr.strip().splitlines()[-1:]).partition(": ")[2].rstrip(".")
+        raise UsageError(f"--nproc-per-node={choice}: {reason}. Give a number, or `cpu`.")
+    return int(asked.stdout.split()[-1])
+
+
+def target_of(flags: argparse.Namespace, remote: bool) -> resolve.Target:
+    if flags.module and flags.no_python and not flags.run_path:
+        raise UsageError("--module needs Python, so it does not go with --no-python. Leave out one of them.")
+    kinds = {
+        "run_path": flags.run_path,
+        "executable": flags.no_python,
+        "module": flags.module,
+        "script": True,
+    }
+    kind = next(kind for kind, chosen in kinds.items() if chosen)
+    python = os.environ.get("PYTHON_EXEC") if kind in ("script", "module") and not remote else None
+    if python and not shutil.which(python):
+        raise UsageError(f"PYTHON_EXEC={python!r} is not a program that can be run. Correct it, or unset it.")
+    if flags.warm and kind == "executable":
+        raise UsageError(
+            "--warm forks Python workers, so it does not go with --no-python. Leave out one of them."
+        )
+    python = None if not python or shutil.which(python) == sys.executable else python
+    cwd = resolve.working_folder()
+    # What `python` itself would put on the path here, since a node has its own PYTHONPATH.
+    path = (
+        [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), *sys.path[1:]] if remote else []
+    )
+    program = Program(kind, flags.script, cwd, list(map(os.path.abspath, path)), python=python)
+    return resolve.command(program, flags.args, os.environ, remote)

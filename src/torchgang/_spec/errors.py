@@ -33,8 +33,9 @@ class JobFailed(Error, RuntimeError):
     """The job ran and failed. A worker's own exception is the `__cause__`.
 
     Attributes:
-        kind: `exception`, `exit`, `signal`, `out_of_memory`, `hang`, `node_lost`, `preempted` or
-            `timeout`. More kinds may be added.
+        kind: `exception`, `exit`, `signal`, `out_of_memory`, `hang`, `node_lost`, `preempted`,
+            `timeout`, or `internal` if torchgang itself, or the disk of the job's record, has failed. More
+            kinds may be added.
         rank: The rank that failed first, or None when no single rank is to blame.
         role: That rank's role.
         host: The machine where it happened.

@@ -1,14 +1,21 @@
-"""Frozen, validated descriptions of what to run."""
+"""The options of a job. Each is declared once, as a field of `JobOptions`.
+
+That gives its check, its key in config files and records, its flag, its place in the signature and the
+docstring of `Gang`, and its row in the reference (`make docs`). Type checkers cannot follow this, so
+`_client/keywords.py` has the type that callers may give.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from torchgang._spec.checks import device_name, number, positive, refuse, suggest, switch, whole
 from torchgang._spec.errors import UsageError
+from torchgang._spec.frozen import frozen
 from torchgang._spec.paths import check_path, location
 from torchgang._spec.sizes import parse_size
 from torchgang._spec.trackers import check_trackers
@@ -37,7 +44,6 @@ RANK_VARIABLES = frozenset(
 )
 STOP_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"  # those that a command passes on to its job
 _DISRUPTIONS = 20
-BACKENDS = ("gloo", "nccl", "auto", "rpc")
 
 
 @dataclass(frozen=True)
@@ -52,72 +58,37 @@ def module(name: str, /) -> Module:
     return Module(name)
 
 
-@dataclass(frozen=True)
-class JobOptions:
-    """The options of a `Gang`. An instance is always valid."""
+@frozen
+class Option:
+    default: Any
+    check: Callable[[str, Any], Any]  # gets the name and a value, and returns what is kept
+    help: str  # Markdown, with links from docs/. The first sentence is also the flag's help
+    default_text: str | None = None  # where the default needs words
+    flag: type | None = None  # what --NAME takes: int, float, str, bool (nothing) or list (it repeats)
+    of_role: bool = False  # in an app, each role has its own
+    is_path: bool = False  # in a config file, it starts at that file's folder
+    secret: bool = False
 
-    workers: int = 1  # of an elastic job, the most
-    workers_per_node: int | None = None
-    cpus_per_worker: float | None = None
-    gpus_per_worker: float | None = None
-    memory_per_worker: int | None = None
-    backend: str | None = None
-    max_restarts: int = 0
-    timeout: float | None = None
-    grace_period: float = 30.0
-    env: Mapping[str, str] = field(default_factory=dict, repr=False)  # values may be secrets
-    warm: bool | None = None
-    code: tuple[str, ...] | Literal[False] | None = None
-    outputs: tuple[str, ...] | None = None
-    fewest_workers: int | None = None  # set for an elastic job
-    max_disruptions: int | None = None
-    hang_timeout: float | None = None
-    checkpoint_dir: str | None = field(default=None, repr=False)  # a URL may hold a password
-    keep_checkpoints: int = 3
-    force_resume: bool = False
-    detach: bool = False
-    log_to: tuple[str, ...] | None = None
-    map_location: str | None = None
 
-    def __post_init__(self) -> None:
-        for option in fields(self):
-            value = getattr(self, option.name)
-            if value is not None or option.default is not None:
-                object.__setattr__(self, option.name, _CHECKS[option.name](option.name, value))
-        if self.backend == "nccl" and self.gpus_per_worker is not None and self.gpus_per_worker < 1:
-            refuse(
-                "gpus_per_worker", self.gpus_per_worker, "NCCL needs a whole GPU a rank. Use backend='auto'"
-            )
-        if self.code is False and self.outputs:
-            refuse("outputs", self.outputs, "with code=False files stay where they are written. Leave it out")
+def _option(*args: Any, **kwargs: Any) -> Any:
+    option = Option(*args, **kwargs)
+    common: dict[str, Any] = {"repr": not option.secret, "metadata": {"option": option}}
+    if option.default == {}:
+        return field(default_factory=dict, **common)
+    return field(default=option.default, **common)
 
-    def updated(self, changes: Mapping[str, Any]) -> JobOptions:
-        for name in changes:
-            if name not in OPTIONS:
-                raise UsageError(f"{name!r} is not an option. {suggest(name, ['on', 'profile', *OPTIONS])}")
-        if "workers" in changes:
-            changes = {**changes, **_worker_range(changes["workers"])}
-        return replace(self, **changes)
 
-    @property
-    def disruptions_allowed(self) -> int:
-        """By default a job runs again only if its options show that it is written for that."""
-        if self.max_disruptions is not None:
-            return self.max_disruptions
-        return _DISRUPTIONS if self.max_restarts or self.fewest_workers or self.checkpoint_dir else 0
-
-    def node_sizes(self) -> list[int]:
-        """The number of workers on each node. Only the last node may have fewer."""
-        size = self.workers_per_node or self.workers
-        return [min(size, self.workers - first) for first in range(0, self.workers, size)]
+def _count(name: str, value: object) -> int:
+    return whole(name, value, least=0)
 
 
 def _worker_range(value: object) -> dict[str, object]:
     if not isinstance(value, tuple | list):
         return {"fewest_workers": None}
-    if len(value) != 2 or whole("workers", value[0]) > whole("workers", value[1]):
+    bounds = [whole("workers", bound) for bound in value]
+    if len(bounds) != 2 or bounds[0] > bounds[1]:
         refuse("workers", value, "give a number, or (fewest, most)")
-    return {"workers": value[1], "fewest_workers": value[0] if value[0] < value[1] else None}
+    return {"workers": bounds[1], "fewest_workers": bounds[0] if bounds[0] < bounds[1] else None}
 
 
 def _gpus(name: str, value: object) -> float:
@@ -129,7 +100,7 @@ def _gpus(name: str, value: object) -> float:
 
 def _backend(name: str, value: object) -> object:
     value = value.lower() if isinstance(value, str) else value
-    if value not in BACKENDS:
+    if value not in ("gloo", "nccl", "auto", "rpc"):
         refuse(
             name, value, "give 'gloo', 'nccl', 'auto' or 'rpc', or None to call init_process_group yourself"
         )
@@ -166,6 +137,10 @@ def _paths(name: str, value: object) -> tuple[str, ...]:
     return tuple(check_path(name, os.fsdecode(item)) for item in items)
 
 
+def _code(name: str, value: object) -> object:
+    return value if value is False else _paths(name, value)
+
+
 def _outputs(name: str, value: object) -> tuple[str, ...]:
     patterns = _paths(name, value)
     if any(pattern.startswith(("/", "~")) for pattern in patterns):
@@ -173,28 +148,170 @@ def _outputs(name: str, value: object) -> tuple[str, ...]:
     return tuple(map(os.path.normpath, patterns))
 
 
-_CHECKS: dict[str, Any] = {
-    "workers": whole,
-    "workers_per_node": whole,
-    "cpus_per_worker": positive,
-    "gpus_per_worker": _gpus,
-    "memory_per_worker": parse_size,
-    "backend": _backend,
-    "max_restarts": lambda name, value: whole(name, value, least=0),
-    "timeout": positive,
-    "grace_period": number,
-    "env": _environment,
-    "warm": switch,
-    "code": lambda name, value: value if value is False else _paths(name, value),
-    "outputs": _outputs,
-    "fewest_workers": whole,
-    "max_disruptions": lambda name, value: whole(name, value, least=0),
-    "hang_timeout": positive,
-    "checkpoint_dir": location,
-    "keep_checkpoints": whole,
-    "force_resume": switch,
-    "detach": switch,
-    "log_to": check_trackers,
-    "map_location": device_name,
+@dataclass(frozen=True)
+class JobOptions:
+    """The options of a `Gang`. An instance is always valid. Records store it by these names."""
+
+    workers: int = _option(
+        1,
+        whole,
+        "The number of processes, or `(fewest, most)` for an [elastic job](faults.md#elastic-jobs)",
+        of_role=True,
+    )
+    workers_per_node: int | None = _option(
+        None,
+        whole,
+        "Groups the workers into nodes, each with its own agent. On `local` it rehearses a multi-node job",
+        "the engine's choice",
+        of_role=True,
+    )
+    cpus_per_worker: float | None = _option(
+        None,
+        positive,
+        "Sets each worker's `OMP_NUM_THREADS` to the whole part, at least 1. More than the machine has for "
+        "one worker is refused; more in total is a warning",
+        flag=float,
+        of_role=True,
+    )
+    gpus_per_worker: float | None = _option(
+        None,
+        _gpus,
+        "A whole number of [GPUs](gpus.md#who-gets-which-gpu), a fraction to share one, or 0 to hide all",
+        flag=float,
+        of_role=True,
+    )
+    memory_per_worker: int | None = _option(
+        None,
+        parse_size,
+        'Bytes, or a size such as `"4GiB"`. Ray, Slurm, Kubernetes and Docker are asked for it. Elsewhere it '
+        "is checked against the machine, and not enforced",
+        flag=str,
+        of_role=True,
+    )
+    backend: str | None = _option(
+        None,
+        _backend,
+        '`"gloo"`, `"nccl"` or [`"auto"`](gpus.md#the-back-end): the process group exists before the target '
+        'starts. With none, call `init_process_group` yourself. `"rpc"` is for [apps](jobs.md#apps)',
+    )
+    max_restarts: int = _option(
+        0, _count, "How often all workers [start again](faults.md#restarts) after their own failure"
+    )
+    max_disruptions: int | None = _option(
+        None,
+        _count,
+        "How often all workers start again after a lost or preempted node",
+        f"{_DISRUPTIONS} with `max_restarts`, `checkpoint_dir` or a range of workers, else 0",
+        flag=int,
+    )
+    hang_timeout: float | None = _option(
+        None, positive, "Seconds that ranks may [wait in a collective](faults.md#hangs)", flag=float
+    )
+    checkpoint_dir: str | None = _option(
+        None,
+        location,
+        "A folder or an fsspec URL for [checkpoints](faults.md#checkpoints), from which a job resumes",
+        "the job's record",
+        flag=str,
+        is_path=True,
+        secret=True,
+    )
+    keep_checkpoints: int = _option(3, whole, "So many of the newest checkpoints are kept", flag=int)
+    force_resume: bool = _option(
+        False, switch, "Resume even from the checkpoints of another target or other arguments", flag=bool
+    )
+    timeout: float | None = _option(None, positive, "Seconds for the whole job, from submission", flag=float)
+    grace_period: float = _option(
+        30.0, number, "Seconds from a [stop](#stopping), or a preemption notice, to SIGKILL"
+    )
+    env: Mapping[str, str] = _option(
+        {},
+        _environment,
+        "Variables on top of the caller's, or of a remote node's. Values reach no log, record or command "
+        "line of torchgang's",
+        "none",
+        secret=True,
+    )
+    warm: bool | None = _option(
+        None,
+        switch,
+        "Import torch once, and [fork the workers](#warm-workers) from that process",
+        "functions only",
+        flag=bool,
+    )
+    code: tuple[str, ...] | Literal[False] | None = _option(
+        None,
+        _code,
+        "The files and folders that [travel](clusters.md#what-travels) to other machines. `False` sends none",
+        "the project",
+        flag=list,
+        is_path=True,
+    )
+    outputs: tuple[str, ...] | None = _option(
+        None,
+        _outputs,
+        "Paths or patterns of new files that [come back](clusters.md#what-comes-back) to the working folder. "
+        "`local` ignores this and `code`",
+        "rank 0's new files, to the job's record",
+        flag=list,
+    )
+    detach: bool = _option(
+        False, switch, "A submitted job [outlives the caller](jobs.md#detached-jobs)", flag=bool
+    )
+    log_to: tuple[str, ...] | None = _option(
+        None,
+        check_trackers,
+        '[Trackers](integrations.md#mlflow-and-tensorboard) for reports: `"mlflow[:EXPERIMENT]"` or '
+        '`"tensorboard[:FOLDER]"`. A list names several',
+        flag=list,
+    )
+    map_location: str | None = _option(
+        None,
+        device_name,
+        'The [device](gpus.md#tensors-that-travel) for the tensors of a result, such as `"cpu"`',
+        "their GPU if the caller has it, else the CPU",
+    )
+    fewest_workers: int | None = None  # set for an elastic job, where `workers` is the most
+
+    def __post_init__(self) -> None:
+        for name, option in OPTIONS.items():
+            value = getattr(self, name)
+            if value is not None or option.default is not None:
+                object.__setattr__(self, name, option.check(name, value))
+        if self.backend == "nccl" and self.gpus_per_worker is not None and self.gpus_per_worker < 1:
+            refuse(
+                "gpus_per_worker", self.gpus_per_worker, "NCCL needs a whole GPU a rank. Use backend='auto'"
+            )
+        if self.code is False and self.outputs:
+            refuse("outputs", self.outputs, "with code=False files stay where they are written. Leave it out")
+
+    def updated(self, changes: Mapping[str, Any]) -> JobOptions:
+        for name in changes:
+            if name not in OPTIONS:
+                raise UsageError(f"{name!r} is not an option. {suggest(name, ['on', 'profile', *OPTIONS])}")
+        if "workers" in changes:
+            changes = {**changes, **_worker_range(changes["workers"])}
+        return replace(self, **changes)
+
+    @property
+    def disruptions_allowed(self) -> int:
+        """By default a job runs again only if its options show that it is written for that."""
+        if self.max_disruptions is not None:
+            return self.max_disruptions
+        return _DISRUPTIONS if self.max_restarts or self.fewest_workers or self.checkpoint_dir else 0
+
+    def node_sizes(self) -> list[int]:
+        """The number of workers on each node. Only the last node may have fewer."""
+        size = self.workers_per_node or self.workers
+        return [min(size, self.workers - first) for first in range(0, self.workers, size)]
+
+
+OPTIONS: dict[str, Option] = {
+    each.name: each.metadata["option"] for each in fields(JobOptions) if each.metadata
 }
-OPTIONS = tuple(name for name in _CHECKS if name != "fewest_workers")
+ROLE_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.of_role)
+
+
+def plain_text(markdown: str) -> str:
+    """Drop the links and the backticks of an option's help."""
+    return re.sub(r"\[([^][]*)\]\([^)]*\)", r"\1", markdown).replace("`", "")

@@ -1,4 +1,4 @@
-"""TorchX's commands that start nothing: `describe`, `runopts`, `builtins` and `configure`."""
+"""TorchX's commands that start no job: `describe`, `runopts`, `builtins` and `configure`."""
 
 from __future__ import annotations
 
@@ -17,10 +17,9 @@ from torchgang.engines._registry import engine_type
 _CONFIG = ".torchxconfig"
 
 
-def main(verb: str, words: Sequence[str]) -> int:
+def main(verb: str, words: Sequence[str]) -> None:
     command = _COMMANDS[verb]
     command(Parser(prog=f"torchgang {verb}", description=command.__doc__), words)
-    return 0
 
 
 def _describe(parser: Parser, words: Sequence[str]) -> None:

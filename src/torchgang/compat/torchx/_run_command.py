@@ -11,10 +11,10 @@ from collections.abc import Sequence
 
 from torchgang._client.handle import JobHandle
 from torchgang._command.parser import Parser
-from torchgang._command.run import supervise
+from torchgang._command.signals import supervise
 from torchgang._records import results
 from torchgang._spec.checks import suggest
-from torchgang._spec.errors import UsageError
+from torchgang._spec.errors import UsageError, say
 from torchgang._spec.options import STOP_SIGNALS
 from torchgang.compat.torchx import _config, _schedulers
 from torchgang.compat.torchx._components import BUILT_IN
@@ -28,13 +28,13 @@ _JSON_KEYS = (
 )
 
 
-def main(words: Sequence[str]) -> int:
+def main(words: Sequence[str]) -> None:
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: print(f"torchgang: {message}", file=sys.stderr)
-        return _run(_parser().parse_args(words))
+        warnings.showwarning = lambda message, *_: say(message)
+        _run(_parser().parse_args(words))
 
 
-def _run(flags: argparse.Namespace) -> int:
+def _run(flags: argparse.Namespace) -> None:
     sections = _config.load()
     defaults = sections.get("cli:run", {})
     rest = flags.component[flags.component[:1] == ["--"] :]
@@ -58,11 +58,11 @@ def _run(flags: argparse.Namespace) -> int:
             print(
                 f"=== APPLICATION ===\n{_describe(prepared)}\n=== SCHEDULER REQUEST ===\n{prepared}", end=""
             )
-            return 0
-        return _start(runner, prepared, flags)
+        else:
+            _start(runner, prepared, flags)
 
 
-def _start(runner: Runner, prepared: AppDryRunInfo, flags: argparse.Namespace) -> int:
+def _start(runner: Runner, prepared: AppDryRunInfo, flags: argparse.Namespace) -> None:
     """Only the handle goes to the standard output."""
     stdout = sys.stdout
 
@@ -73,14 +73,14 @@ def _start(runner: Runner, prepared: AppDryRunInfo, flags: argparse.Namespace) -
 
     with contextlib.redirect_stdout(sys.stderr):
         if prepared._scheduler in _WAITED_FOR:
-            return supervise(STOP_SIGNALS, start)[0]
+            supervise(STOP_SIGNALS, start)
+            return
         job = start()
         if flags.log or flags.tee_logs:
             job.wait()
         if flags.log or flags.tee_logs or flags.wait:
             job.wait_until_done()
             results.raise_unless_succeeded(job.record, load_cause=False)
-    return 0
 
 
 def _describe(prepared: AppDryRunInfo) -> str:
@@ -112,13 +112,7 @@ def _parser() -> Parser:
     parser.complaint = "{message}. See `{prog} -s local_cwd --help`."
     add = parser.add_argument
     add("-s", "--scheduler", metavar="X", help=f"{', '.join(_schedulers.SCHEDULERS)}. Default: the first")
-    add(
-        "-cfg",
-        "--scheduler_args",
-        metavar="X",
-        default="",
-        help="NAME=VALUE,...: TorchX's options, or the engine's",
-    )
+    add("-cfg", "--scheduler_args", metavar="X", default="", help="NAME=VALUE,...: TorchX's or the engine's")
     add("--dryrun", action="store_true", help="print what would be sent, and start nothing")
     add("--wait", action="store_true", help="wait for the end, as local schedulers always do")
     add("--log", action="store_true", help="wait, and show the output")

@@ -19,7 +19,7 @@ from typing import Any
 
 from torchgang._client.request import JobRequest
 from torchgang._client.targets import resolve
-from torchgang._command import flags as torchrun
+from torchgang._command.run_flags import RUN, node_range
 from torchgang._control.plans import LaunchOptions, Torchrun, Variant
 from torchgang._protocol.messages import Program
 from torchgang._records.facts import Facts
@@ -97,7 +97,7 @@ class _Translator:
 
     def _gang(self, app: AppDef, flags: argparse.Namespace) -> JobRequest:
         role, size = app.roles[0], int(flags.nproc_per_node)
-        fewest, most = torchrun.node_range(flags.nnodes)
+        fewest, most = node_range(flags.nnodes)
         options = self.common.updated(
             {
                 **self._resources(role, size),
@@ -122,14 +122,14 @@ class _Translator:
         if list(replicas[0].args[:3]) != _TORCHRUN:
             return None
         try:
-            first, *others = (torchrun.parse(replica.args[3:], {}) for replica in replicas)
+            first, *others = (RUN.parse(replica.args[3:], {}) for replica in replicas)
         except UsageError:
             return None  # the nodes' own torchrun may know better
         alike = replicas[0].env == replicas[-1].env and all(
             (other.script, other.args) == (first.script, first.args) for other in others
         )
         plain = first.given <= _FLAGS_OF_A_GANG and not any(name.startswith("PET_") for name in role.env)
-        sized = first.nproc_per_node.isdecimal() and torchrun.node_range(first.nnodes)[1] == role.num_replicas
+        sized = first.nproc_per_node.isdecimal() and node_range(first.nnodes)[1] == role.num_replicas
         return first if alike and plain and sized and first.rdzv_backend in ("static", "c10d") else None
 
     def _part(self, role: Role) -> resolve.Part:

@@ -20,7 +20,7 @@ from torchgang._records.feed import NOTICE
 from torchgang._records.record import Record
 from torchgang._records.tails import Tails
 from torchgang._spec.errors import UsageError, warn
-from torchgang._spec.status import State, Status
+from torchgang._spec.status import Status
 from torchgang.compat.torchx import _components, _replicas, _schedulers, _translation
 from torchgang.compat.torchx.specs.api import (
     AppDef,
@@ -161,9 +161,9 @@ class Runner:
         """Those of replica `k`, with their line ends."""
         if since or until or streams not in (None, "combined"):
             warn("A log has both streams and no times, so all of it is returned.")
-        follower = AttachedJob(Record.open(self._job(app_handle).record.folder))
-        follower.tails = Tails(_replicas.ranks(follower.record.facts, role_name, [k]))
-        return filter(re.compile(regex or "").search, _lines(follower, should_tail))
+        job = AttachedJob(Record.open(self._job(app_handle).record.folder))
+        job.tails = Tails(_replicas.ranks(job.record.facts, role_name, [k]))
+        return filter(re.compile(regex or "").search, _lines(job, should_tail))
 
     def list(self, scheduler: str) -> Sequence[ListAppResponse]:
         """The apps that have records here, newest first."""
@@ -238,16 +238,16 @@ def _state(status: Status) -> AppState:
 
 def _status(job: JobHandle) -> AppStatus:
     now, facts = job.status(), job.record.facts
-    failure = facts["failure"] if now.state is State.FAILED else {}
-    status = AppStatus(_state(now), now.attempt, failure.get("text") or now.reason or "")
+    failure = facts["failure"]
+    status = AppStatus(_state(now), now.attempt, failure["text"] if failure else now.reason or "")
     if failure:
-        details = {"timestamp": int(facts["ended"]), "py_callstack": failure["text"]}
+        details = {"timestamp": int(facts["ended"] or 0), "py_callstack": failure["text"]}
         message = {"message": now.reason, "errorCode": failure["exit_code"], "extraInfo": details}
         status.structured_error_msg = json.dumps({"message": message})
-    culprit = None if failure.get("rank") is None else _replicas.members(facts)[failure["rank"]]
+    culprit = None if not failure or failure["rank"] is None else _replicas.members(facts)[failure["rank"]]
 
     def of_replica(role: str, number: int) -> ReplicaStatus:
-        if (role, number) == culprit:
+        if failure and (role, number) == culprit:
             return ReplicaStatus(
                 number, status.state, role, failure["host"] or "", status.structured_error_msg
             )
@@ -259,13 +259,13 @@ def _status(job: JobHandle) -> AppStatus:
     return status
 
 
-def _lines(follower: AttachedJob, to_the_end: bool) -> Iterator[str]:
-    follower.refresh()
+def _lines(job: AttachedJob, to_the_end: bool) -> Iterator[str]:
+    job.refresh()
     while True:
-        pieces, last = follower.take_output() if to_the_end else follower.tails.read(follower.record, True)
+        pieces, last = job.take_output() if to_the_end else job.tails.read(job.record, True)
         for piece in (piece for piece in pieces if piece.stream != NOTICE):
             yield from re.findall(r"[^\n]*\n|[^\n]+", piece.data.decode(errors="replace"))
         if last:
             return
         if not pieces:
-            follower.wait_for_output(None)
+            job.wait_for_output(None)
