@@ -75,6 +75,8 @@ class World:
         self.unreachable = set()  # nodes on which no agent can be started
         self.stop_calls = 0  # what each rank answers
         self.machines = {}  # those that differ from the usual
+        self.views = lambda node: []
+        self.checks_leftovers = True
         self.blocked = lambda node, address: address.startswith("172.")
 
     def submit(self, job):
@@ -97,7 +99,8 @@ class World:
                 self.obey(effect.node, effect.message)
             elif isinstance(effect, Done):
                 assert effect.job not in self.outcomes
-                assert not [key for key in self.runs if key[0] == effect.job], "done while something runs"
+                left = [key for key in self.runs if key[0] == effect.job]
+                assert not (left and self.checks_leftovers), "done while something runs"
                 self.outcomes[effect.job] = effect.outcome
 
     def greeting(self, node):
@@ -116,7 +119,7 @@ class World:
             }
             self.say(key, Probed(*key[:2], problems))
         elif isinstance(order, Poll):
-            self.say(key, Polled(*key[:2], order.round, []))
+            self.say(key, Polled(*key[:2], order.round, self.views(node)))
         elif isinstance(order, CountStops):
             for rank in self.runs.get(key) or ():
                 self.say(key, Counted(*key[:2], rank, self.stop_calls))

@@ -16,7 +16,6 @@ from torchgang._os.reactor import Callback, Reactor, Timer
 from torchgang._protocol.frames import pieces
 from torchgang._protocol.messages import CHECKPOINT, Chunk, Load, Loaded, Save, Saved
 from torchgang._protocol.window import Sender
-from torchgang._spec.errors import logged
 
 LONGEST_SILENCE = 60.0  # of storage, after which a job that has ended stops waiting for it
 _SILENCE_TO_TELL, _WAIT_TO_TELL = 30, 2  # seconds: while the job runs, and at its end
@@ -37,8 +36,8 @@ class CheckpointService:
     ) -> None:
         self.workers = 1
         self.longest_silence = LONGEST_SILENCE
-        self._checkpoints, self._reactor, self._tell, self._on_error = checkpoints, reactor, tell, on_error
-        self._executor = reactor.executor("checkpoints", self._task_failed)
+        self._checkpoints, self._reactor, self._tell = checkpoints, reactor, tell
+        self._executor = reactor.executor("checkpoints", on_error)
         self._server = _Server(checkpoints, reactor.post, tell)
         self._used = False
         self._tasks = self._silence = self._moved = self._closing_for = 0
@@ -62,18 +61,15 @@ class CheckpointService:
         """`then` is called once all has been stored, or no byte has moved for `longest_silence`."""
         self._on_closed, self._silence = then, 0
         if self._used or self._checkpoints.is_open:
-            self._run(self._server.close)
+            self._run(self._checkpoints.release)
         else:
             self._finish()
 
     def _run(self, work: Callback, then: Callback | None = None) -> None:
         self._used, self._tasks = True, self._tasks + 1
         self._timer = self._timer or self._reactor.later(1, self._watch)
-        self._executor.run(work, lambda _: self._task_done(then))
-
-    def _task_failed(self, error: Exception) -> None:
-        self._on_error(error)
-        self._task_done(None)
+        self._executor.run(work)
+        self._executor.after_all(functools.partial(self._task_done, then))
 
     def _task_done(self, then: Callback | None) -> None:
         self._tasks, self._silence = self._tasks - 1, 0
@@ -172,10 +168,6 @@ class _Server:
         for spool in spools:
             _close(spool)
         self._arriving, self._waiting, self._found, self._announced = {}, {}, None, ""
-
-    def close(self) -> None:
-        with logged("release the checkpoints' lock"):
-            self._checkpoints.release()
 
     def _commit(self, offers: list[_Offer]) -> None:
         first, parts, stored = offers[0][0], list[PartFile](), False

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from torchgang._control import root_cause
 from torchgang._control.admission import Admission, Node
 from torchgang._control.attempt import REPLACEMENTS, Attempt
 from torchgang._control.collection import OutputCollection
@@ -217,8 +218,9 @@ class JobState:
         return [retrying, *self.gather(now)]
 
     def _end(self, reports: tuple[Report, ...], now: float) -> list[Effect]:
-        # A failure from before the job was cut short is the better explanation.
-        if self._cut_short and (not reports or reports[0].failure.late or reports[0].failure.kind == RESIZE):
+        # A root cause from before the job was cut short is the better explanation. A victim is not.
+        roots = [report.failure for report in reports[:1] if report.failure.kind != RESIZE]
+        if self._cut_short and not root_cause.conclusive(roots):
             reports = (Report(self._cut_short),)
         if self._cancelled:
             outcome = Outcome(State.CANCELLED, self.number)

@@ -13,6 +13,8 @@ import time
 from pathlib import Path
 from typing import Any, Protocol
 
+from torchgang._spec.errors import logged
+
 RENEWAL = 5.0
 SILENCE = 30.0  # after which a holder on another machine is taken for dead
 _LONG_AGO = 3600.0  # long, because it compares two machines' clocks
@@ -56,7 +58,7 @@ class Lease:
 
     def release(self) -> None:
         self._released.set()
-        with self._turn, contextlib.suppress(Exception):  # the next claimant clears it
+        with self._turn, logged("remove a lock"):  # the next claimant clears it
             if self._held and self._owner["pid"] == os.getpid():
                 self._held = False
                 self._entries.write(self._token, None)
@@ -69,7 +71,7 @@ class Lease:
 
     def _renew(self) -> None:
         while not self._released.wait(RENEWAL):
-            with self._turn, contextlib.suppress(Exception):  # storage may be back by the next time
+            with self._turn, logged("renew a lock"):  # storage may be back by the next time
                 if not self._held or self._token not in self._entries.read():
                     return
                 self._sign()

@@ -50,6 +50,10 @@ class Executor:
 
         self._enqueue(task)
 
+    def after_all(self, then: Callback) -> None:
+        """Have the reactor call `then` once the calls so far are over, however they have ended."""
+        self._enqueue(functools.partial(self._post, then))
+
     def close(self) -> None:
         """The thread ends after the calls that it has."""
         if self._tasks:

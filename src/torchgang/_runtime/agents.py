@@ -50,8 +50,8 @@ class Agents:
         self.by_node: dict[str, AgentLink] = {}
         self._reactor, self._place, self._timeouts = reactor, place, timeouts
         self._handle, self._on_message, self._on_drain = handle, on_message, on_drain
-        self._engine = reactor.executor("engine", _ignore)
-        self._explainers = [reactor.executor("engine", _ignore) for _ in range(_MOST_THREADS)]
+        self._engine = reactor.executor("engine", _log)
+        self._explainers = [reactor.executor("engine", _log) for _ in range(_MOST_THREADS)]
         self._turns = itertools.cycle(self._explainers)
         self._unplaced: list[tuple[AgentLink, NodeRequest]] = []
         self._explaining = 0
@@ -86,15 +86,15 @@ class Agents:
         """`then` is called when the engine has freed all."""
 
         def free() -> None:
-            with logged("close the engine's pool"):
-                close_engine()
+            self._engine.run(close_engine)
+            self._engine.after_all(finish)
 
-        def finish(_: None) -> None:
+        def finish() -> None:
             for executor in (self._engine, *self._explainers):
                 executor.close()
             then()
 
-        self._on_closed = functools.partial(self._engine.run, free, finish)
+        self._on_closed = free
         self.release(list(self.by_node.values()))
         self._close_if_idle()
 
@@ -174,12 +174,12 @@ class Agents:
         def expire() -> None:
             explained("its link closed")
 
-        def ask(_: None) -> None:
+        def ask() -> None:
             next(self._turns).run(functools.partial(_release, agent, True), explained)
 
         agent.gone, self._explaining = True, self._explaining + 1
         timer = self._reactor.later(_EXPLAINING_TIME, expire)
-        self._engine.run(lambda: None, ask)  # its `Release` is known once the calls before have returned
+        self._engine.after_all(ask)  # its `Release` is known once the calls before have returned
         self._handle(LinkClosed(agent.node, agent.incarnation))
 
     def _drop(self, agent: AgentLink, reason: str, afterlife: float = _KILL_TIME) -> None:
@@ -201,5 +201,6 @@ def _release(agent: AgentLink, lost: bool) -> str | Failure:
     return "its link closed"
 
 
-def _ignore(error: Exception) -> None:
-    """Every call to the engine catches its own errors."""
+def _log(error: Exception) -> None:
+    with logged("call the engine"):
+        raise error

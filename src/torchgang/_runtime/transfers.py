@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from torchgang._checkpoint.service import CheckpointService
+from torchgang._control.controller import internal_failure
 from torchgang._control.plans import JobPlan
 from torchgang._os.reactor import Callback, Reactor
 from torchgang._protocol import messages as m
-from torchgang._protocol.events import Began, Done, JobEvent, Notice, Retrying
+from torchgang._protocol.events import Began, Done, JobEvent, Notice, Retrying, failed
 from torchgang._protocol.frames import pieces
 from torchgang._protocol.link import Link
 from torchgang._protocol.window import Receipts, Sender
@@ -23,7 +24,7 @@ from torchgang._runtime.placement import JobInputs, JobOwner
 from torchgang._runtime.renewal import Renewal
 from torchgang._runtime.timeline import Timeline
 from torchgang._serialize import tables
-from torchgang._spec.errors import logged
+from torchgang._spec.status import State
 
 
 @dataclass
@@ -47,7 +48,7 @@ class Transfers:
     ) -> None:
         self.plan = plan
         self._inputs, self._owner, self._post, self._abort = inputs, owner, reactor.post, abort
-        self._disk = reactor.executor("job", abort)
+        self._disk = reactor.executor("job", self._fail)
         self._peers: dict[Link, _Peer] = {}
         self._timeline = Timeline(self._publish_timeline)
         self._checkpoints = CheckpointService(inputs.checkpoints, reactor, self._tell, abort)
@@ -55,6 +56,7 @@ class Transfers:
             inputs.renew_login, plan.inherited, reactor, self._send
         )
         self._over = self._closed = False
+        self._error: Exception | None = None  # the first of the job's thread
 
     def send(self, message: m.AttemptMessage, link: Link) -> None:
         if self._renewal:
@@ -93,25 +95,28 @@ class Transfers:
     def finish(self, done: Done, on_nodes_free: Callback, on_finished: Callback) -> None:
         """Publish the last event, once all before it and the last checkpoint are stored."""
 
-        def publish() -> None:
-            with logged("publish a job's end"):
-                self._owner.publish(done)
+        def conclude() -> None:
+            on_nodes_free()
+            outcome = done.outcome
+            if self._error and outcome.state is State.SUCCEEDED:  # too late for the controller to know
+                outcome = failed(internal_failure(self._error), outcome.attempt)
+            self._publish(Done(done.job, outcome), then=on_finished)
+            self._closed = True
+            self._disk.close()
 
         def close_inputs() -> None:
-            with logged("close a job's inputs"):
-                self._inputs.close()
-
-        def conclude(_: None) -> None:
-            self._closed = True
-            on_nodes_free()
-            self._disk.run(publish, lambda _: on_finished())
-            self._disk.close()
+            self._disk.run(self._inputs.close)
+            self._disk.after_all(conclude)
 
         self._over = True
         if any(report.failure.kind == "timeout" for report in done.outcome.reports):
             self.hurry(at_once=False)
         self._end_attempt()
-        self._checkpoints.close(lambda: self._disk.run(close_inputs, conclude))
+        self._checkpoints.close(close_inputs)
+
+    def _fail(self, error: Exception) -> None:
+        self._error = self._error or error
+        self._abort(error)
 
     def _end_attempt(self) -> None:
         for peer in self._peers.values():
@@ -173,8 +178,10 @@ class Transfers:
                     self._stream(message, m.CODE, bodies, link)
             case m.Collected(job, attempt, node):
                 self._publish(message)
-                is_stored = functools.partial(self._owner.has_stored_files, node)
-                self._disk.run(is_stored, lambda stored: link.send(m.Clear(job, attempt, stored)))
+                self._disk.run(
+                    functools.partial(self._owner.has_stored_files, node),
+                    lambda stored: link.send(m.Clear(job, attempt, stored and not self._error)),
+                )
 
     def _receipt(self, message: m.AttemptMessage, size: int, window: str, link: Link) -> Callback | None:
         """What to call once the body has been dealt with."""
@@ -183,8 +190,9 @@ class Transfers:
 
     def _publish(self, event: m.Message, body: bytes = b"", then: Callback | None = None) -> None:
         if not self._closed:
-            publish = functools.partial(self._owner.publish, event, body)
-            self._disk.run(publish, None if then is None else lambda _: then())
+            self._disk.run(functools.partial(self._owner.publish, event, body))
+            if then:
+                self._disk.after_all(then)
 
     def _publish_timeline(self, attempt: int, lines: bytes) -> None:
         self._publish(m.Chunk(self.plan.id, attempt, m.TIMELINE), lines)
