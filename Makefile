@@ -17,6 +17,19 @@ docs: $(VENV)/.dev
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 3 --dist loadfile
 
+# The controller is pure, so tests without processes must take every branch of it.
+test-control: $(VENV)/.dev
+	$(BIN)/coverage run -m pytest -q tests/control tests/runtime/test_simulation.py
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report --include='*/_runtime/*'
+	$(BIN)/coverage report --include='*/_control/*' --fail-under=100
+
+# Branch coverage of `make test`, in all of its processes.
+coverage: $(VENV)/.dev
+	COVERAGE_FILE=$(abspath .coverage) $(BIN)/coverage run -m pytest -q -n 3 --dist loadfile --timeout 600
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
+
 # Needs Chromium, which install.sh installs on Debian.
 test-slow: $(VENV)/.dev
 	command -v chromium >/dev/null || tests/clusters/install.sh
@@ -40,13 +53,12 @@ test-clusters: $(VENV)/.clusters $(VENV)/cuda-torch $(VENV)/minio $(VENV)/kubern
 
 # Two lanes of about equal length, each on a network of its own.
 SCHEDULERS := $(foreach name,slurm kubernetes docker tracking frameworks doctor databricks torchx_peer hand_started,tests/clusters/test_$(name).py)
-CHOSEN := cluster$(if $(THOROUGH),, and not thorough)
 
 lane-schedulers:
-	tests/clusters/offline.sh $(BIN)/pytest -m '$(CHOSEN)' --durations=10 $(SCHEDULERS)
+	tests/clusters/offline.sh $(BIN)/pytest -m cluster --durations=10 $(SCHEDULERS)
 
 lane-others:
-	tests/clusters/offline.sh $(BIN)/pytest -m '$(CHOSEN)' --durations=10 tests/clusters $(SCHEDULERS:%=--ignore=%)
+	tests/clusters/offline.sh $(BIN)/pytest -m cluster --durations=10 tests/clusters $(SCHEDULERS:%=--ignore=%)
 
 # Needs micromamba.
 test-versions:
@@ -71,6 +83,9 @@ bench-clusters: $(VENV)/.bench $(VENV)/kubernetes
 
 bench-scale: $(VENV)/.dev
 	$(BIN)/python benchmarks/scale.py $(ONLY)
+
+bench-simulation: $(VENV)/.dev
+	$(BIN)/python benchmarks/simulation.py
 
 chaos: $(VENV)/.clusters
 	tests/clusters/install.sh

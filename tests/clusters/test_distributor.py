@@ -132,7 +132,6 @@ def test_the_lightning_example_works_on_the_executors():
     assert trainer.global_step == 4  # eight samples, shared by two ranks
 
 
-@pytest.mark.thorough
 def test_the_lightning_example_says_what_to_change_in_local_mode():
     with pytest.raises(RuntimeError, match=r"Lightning needs Trainer\(devices=2, num_nodes=1\)"):
         TorchDistributor(num_processes=2, local_mode=True, use_gpu=False).run(lightning_example(), 2)

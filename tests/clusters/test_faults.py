@@ -45,7 +45,6 @@ def test_the_survivor_resumes_alone_and_the_job_grows_when_rank_0s_node_returns(
     assert job.status().attempt == 2
 
 
-@pytest.mark.thorough
 def test_a_delayed_replacement_gives_one_restart_and_finds_the_jobs_own_files(hosts, nodes):
     def work(train):
         with open("attempts", "a") as file:
@@ -68,7 +67,6 @@ def test_a_preempted_host_is_logged_in_to_again(hosts, nodes):
     assert (job.results(), job.status().attempt, alive(agent)) == ([("saved", 2)] * 2, 1, False)
 
 
-@pytest.mark.thorough
 def test_a_short_chaos_run():
     offline, chaos = Path(__file__).with_name("offline.sh"), lab.CHECKOUT / "benchmarks/chaos.py"
     done = subprocess.run([offline, sys.executable, chaos, "6"], capture_output=True, text=True)

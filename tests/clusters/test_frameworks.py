@@ -75,7 +75,7 @@ def test_the_callback_saves_at_a_notice_and_the_next_attempt_goes_on(example):
     assert trainer.global_step == 403
 
 
-@pytest.mark.parametrize("validates", [True, pytest.param(False, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("validates", [True, False])
 def test_a_resumed_trainer_ends_as_an_undisturbed_one(trains, validates):
     def work(faults):
         import pytorch_lightning as lightning

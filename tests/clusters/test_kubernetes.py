@@ -168,7 +168,7 @@ def test_a_pod_that_is_oomkilled(on):
     assert raised.value.kind == "out_of_memory"
 
 
-@pytest.mark.parametrize("detach", [False, pytest.param(True, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("detach", [False, True])
 def test_an_evicted_pod_gets_its_notice_and_is_replaced(kubernetes, on, get, detach):
     job = started(tg.Gang(2, on=on(), max_disruptions=1, detach=detach).submit(saving_when_told()))
     (victim,) = (
@@ -230,7 +230,6 @@ def test_the_dry_run_is_a_manifest_that_the_server_accepts(kubernetes, on):
     assert re.findall(r"(?m)^\w+", kinds) == ["job", "secret", "service", "job"]
 
 
-@pytest.mark.thorough
 def test_torchxs_command_meets_through_etcd(kubernetes, write, cli, python):
     write("main.py", ALL_REDUCE)
     line = "-s kubernetes -cfg queue=default dist.ddp --entrypoint main.py --nnodes 2 --nproc_per_node 4"
@@ -282,7 +281,6 @@ def test_the_doctor_does_not_wait_out_a_queue(kubernetes, python):
     assert re.search(r"failed +capacity .*did not start within 1 s: waiting in the queue research", said)
 
 
-@pytest.mark.thorough
 def test_an_elastic_job_starts_while_a_pod_is_still_pending(on):
     one_on_each_node = [{"name": "main", "ports": [{"containerPort": 9999, "hostPort": 9999}]}]
     engine = on(pod_patch={"spec": {"containers": one_on_each_node}})

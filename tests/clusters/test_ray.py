@@ -183,7 +183,6 @@ def test_the_command_line_over_ray_client(write, cli):
     assert "on n1 2" in done.stdout and "on n2 2" in done.stdout
 
 
-@pytest.mark.thorough
 def test_an_autoscaler_gets_time(write, python):
     head = "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"  # as Ray's pretended cloud has it
     kinds = {"ray.head.default": ({}, 0), "big": ({"CPU": 3}, 1)}

@@ -3,7 +3,7 @@
 import lab_ray
 import pytest
 
-pytestmark = [pytest.mark.cluster, pytest.mark.thorough]
+pytestmark = pytest.mark.cluster
 
 DIES_ONCE = """
     import os, sys

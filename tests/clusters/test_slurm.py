@@ -113,7 +113,7 @@ def test_a_killed_caller_leaves_the_queue(busy, start):
     wait_until(lambda: len(queue()) == 1)
 
 
-@pytest.mark.parametrize("detach", [False, pytest.param(True, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("detach", [False, True])
 def test_the_time_limit_is_announced_and_the_job_resumes(detach):
     job = started(gang(Slurm(time=10), max_disruptions=1, detach=detach).submit(saving_when_told()))
     (first,) = queue()

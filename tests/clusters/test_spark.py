@@ -133,7 +133,7 @@ class TestStandalone(EngineContract, TrainsOnShards):
         done = cli("--on=spark", "-o", f"master={lab.spark_master()}", *options, "--nnodes=2", "train.py")
         assert sorted(re.findall(r"rank \d of.*", done.stdout)) == [f"rank {n} of 2: 3" for n in range(2)]
 
-    @pytest.mark.parametrize("workers", [pytest.param(2, marks=pytest.mark.thorough), (1, 2)])
+    @pytest.mark.parametrize("workers", [2, (1, 2)])
     def test_after_a_lost_executor_the_job_is_placed_again_and_resumes(self, workers, nodes):
         job = tg.Gang(workers, on="spark", max_disruptions=1, backend="gloo").submit(until_disturbed(2))
         next(parent for parent in training(nodes)[0].parents() if parent.name() == "java").kill()
@@ -205,7 +205,6 @@ class TestOneSingleCoreWorker:
         with pytest.raises(tg.PlacementError, match="need 2 Spark task slots at once, but the cluster has 1"):
             tg.Gang(2, on="spark").run(int)
 
-    @pytest.mark.thorough
     def test_digits_train_on_driver_and_worker_as_they_do_locally(self, write, python):
         example = Path(__file__).parents[2] / "examples/digits.py"
         write("digits.py", example.read_text())

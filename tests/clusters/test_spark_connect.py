@@ -47,7 +47,6 @@ class TestContract(EngineContract, TrainsOnShards):
 
 
 class TestConnect(ShardsFrames):
-    @pytest.mark.thorough
     def test_a_pipeline_fits_saves_and_predicts(self, spark, monkeypatch, capsys):
         super().test_a_pipeline_fits_saves_and_predicts(spark, monkeypatch, capsys)
 
@@ -88,7 +87,6 @@ def test_the_newest_checkpoint_comes_back_with_no_folder_given(nodes):
     assert not [path for node in nodes for path in node.tmp.glob(f"*checkpoints-{study.best_trial.job_id}")]
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("folder", [lab.ROOT / "saved-over-connect", None])
 def test_after_a_lost_executor_the_stage_runs_again_and_resumes(nodes, folder):
     gang = tg.Gang(2, on="spark", checkpoint_dir=folder, max_disruptions=2, backend="gloo")

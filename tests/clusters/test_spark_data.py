@@ -83,7 +83,7 @@ def test_what_cannot_be_sharded_says_why(spark):
         TorchDistributor(1, use_gpu=False)._train_on_dataframe(print, uneven(spark))
 
 
-@pytest.mark.parametrize("mode", [pytest.param("synchronous", marks=pytest.mark.thorough), "hogwild"])
+@pytest.mark.parametrize("mode", ["synchronous", "hogwild"])
 def test_every_workers_rows_count_in_a_model_of_the_users_own_module(spark, sparktorch, mode, project, write):
     """Each row has a weight of its own, which only the worker that has the row can teach."""
     write("own.py", "import torch\nclass Table(torch.nn.Linear): pass")

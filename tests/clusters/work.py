@@ -5,7 +5,6 @@ from pathlib import Path
 
 import psutil
 import pyarrow
-import pytest
 from support import wait_until
 
 import torchgang as tg
@@ -130,7 +129,6 @@ class TrainsOnShards:
         seen, rest = gang.submit(lambda data: data[:]["id"].tolist(), shard).results()
         assert len(seen) == 150_001 and sorted(seen + rest) == list(range(300_001))
 
-    @pytest.mark.thorough
     def test_a_stock_lightning_trainer_trains_on_shards(self, gang):
         def work(data):
             import pytorch_lightning as lightning

@@ -213,6 +213,16 @@ def test_a_node_that_keeps_leaving_must_stay_a_while_before_the_job_is_stopped_f
     assert waits == [0, 0, 30, 60]
 
 
+def test_a_probes_answer_that_comes_after_the_last_attempt_is_ignored():
+    world = running(remote=True, workers=1)
+    world.end_worker(N0, 0)
+    world.deliver_all()
+    world.stops()[0]()
+    world.say(N0, m.Probed("j", 0, {}))
+    world.settle()
+    assert world.outcomes["j"].state == "succeeded" and world.plans["j"].cwd == "/"
+
+
 def test_resources_cover_smaller_ones_of_the_same_image():
     assert Resources(4, 1).covers(Resources(2)) and not Resources(4).covers(Resources(4, 1))
     assert not Resources(4, image="a").covers(Resources(image="b"))

@@ -108,10 +108,3 @@ def test_only_a_job_that_keeps_failing_at_once_in_one_way_backs_off():
 def test_a_wrong_range_is_refused(workers):
     with pytest.raises(tg.UsageError, match="workers="):
         tg.Gang(workers)
-
-
-def test_on_one_machine_a_range_takes_what_fits(write, cli):
-    gang = tg.Gang((1, 8), gpus_per_worker=1, env={"CUDA_VISIBLE_DEVICES": "a,b,c"})
-    assert gang.submit(lambda: tg.context().world_size).results() == [3] * 3
-    write("train.py", "import os; print(os.environ['WORLD_SIZE'])")
-    assert cli("--on=local", "--nnodes=1:2", "train.py").stdout.count("2\n") == 2

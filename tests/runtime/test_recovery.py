@@ -260,3 +260,10 @@ def test_cudas_error_and_a_refused_allocation_are_out_of_memory_but_a_plain_kill
     with pytest.raises(tg.JobFailed, match="saw no sign of a lack of memory") as raised:
         tg.Gang().run(lambda: os.kill(os.getpid(), signal.SIGKILL))
     assert raised.value.kind == "signal"
+
+
+def test_on_one_machine_a_range_takes_what_fits(write, cli):
+    gang = tg.Gang((1, 8), gpus_per_worker=1, env={"CUDA_VISIBLE_DEVICES": "a,b,c"})
+    assert gang.submit(lambda: tg.context().world_size).results() == [3] * 3
+    write("train.py", "import os; print(os.environ['WORLD_SIZE'])")
+    assert cli("--on=local", "--nnodes=1:2", "train.py").stdout.count("2\n") == 2
