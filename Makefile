@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 LANES := lane-schedulers lane-others
 VERSIONS := oldest newest-torch newest-python
-.PHONY: demo docs test test-slow test-gpu test-simulated-gpus test-clusters test-versions lint bench bench-clusters bench-scale chaos $(LANES) $(VERSIONS)
+.PHONY: test-control coverage bench-simulation demo docs test test-slow test-gpu test-simulated-gpus test-clusters test-versions lint bench bench-clusters bench-scale chaos $(LANES) $(VERSIONS)
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/digits.py

@@ -6,7 +6,7 @@ import pytest
 from world import World, plan
 
 from torchgang._control import attempt
-from torchgang._control.interface import Aborted, CancelRequested, StacksRequested
+from torchgang._control.interface import Aborted, CancelRequested, LinkClosed, StacksRequested
 from torchgang._control.job import JobState, Queued
 from torchgang._control.phases import IllegalTransition, Phase, Phases
 from torchgang._control.plans import LaunchOptions, Resources
@@ -221,6 +221,24 @@ def test_a_probes_answer_that_comes_after_the_last_attempt_is_ignored():
     world.say(N0, m.Probed("j", 0, {}))
     world.settle()
     assert world.outcomes["j"].state == "succeeded" and world.plans["j"].cwd == "/"
+
+
+def test_words_of_an_earlier_attempt_are_ignored():
+    world = running(workers=1, max_restarts=1)
+    world.end_worker(N0, 0, Failure("exception", "x", 0))
+    world.pass_time(0)
+    world.say(N0, m.Failed("j", 0, Failure("exception", "again", 0)))
+    world.settle()
+    assert (world.outcomes["j"].state, world.outcomes["j"].attempt) == ("succeeded", 1)
+
+
+def test_a_lost_node_is_the_root_cause_however_slowly_its_engine_says_why():
+    world = running()
+    world.handle(LinkClosed("n1", world.agents["n1"]))
+    world.end_worker(N0, 0, Failure("exception", "an error that does not look like a lost peer's", 0))
+    world.deliver_all()
+    world.lose("n1")
+    assert world.orders(m.Stop) and root(world).kind == "node_lost" and not told(world)
 
 
 def test_resources_cover_smaller_ones_of_the_same_image():
