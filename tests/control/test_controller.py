@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from world import GPUS, World, plan
 
-from torchgang._control.attempt import CULPRIT_WAIT
+from torchgang._control.attempt.state import CULPRIT_WAIT
 from torchgang._control.gpus import Ledger, device_index, gpus_needed
 from torchgang._control.interface import CancelRequested, Heard
 from torchgang._control.plans import NodePlan

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 from world import World, plan
 
-from torchgang._control import attempt
+from torchgang._control.attempt import state
+from torchgang._control.attempt.phases import IllegalTransition, Phase, Phases
 from torchgang._control.interface import Aborted, CancelRequested, LinkClosed, StacksRequested
 from torchgang._control.job import JobState, Queued
-from torchgang._control.phases import IllegalTransition, Phase, Phases
 from torchgang._control.plans import LaunchOptions, Resources
 from torchgang._protocol import messages as m
 from torchgang._protocol.events import Began, Notice, Stacks
@@ -52,8 +52,8 @@ def test_a_fault_in_the_controller_ends_that_job_alone_and_frees_its_gpus(monkey
     def plans(job, *args):
         return [][0] if job.id == "j" else sound(job, *args)
 
-    sound = attempt.worker_plans
-    monkeypatch.setattr(attempt, "worker_plans", plans)
+    sound = state.worker_plans
+    monkeypatch.setattr(state, "worker_plans", plans)
     world = World()
     world.checks_leftovers = False
     for name in ("j", "other"):
@@ -191,7 +191,7 @@ def test_nodes_that_keep_dying_before_the_start_end_the_job():
             world.links["n0", world.agents["n0"]].clear()
             world.lose("n0")
         world.deliveries()[0]()
-    assert root(world).kind == "node_lost" and len(world.orders(m.Prepare)) == 1 + attempt.REPLACEMENTS
+    assert root(world).kind == "node_lost" and len(world.orders(m.Prepare)) == 1 + state.REPLACEMENTS
 
 
 def test_a_node_that_keeps_leaving_must_stay_a_while_before_the_job_is_stopped_for_it():

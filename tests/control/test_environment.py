@@ -7,7 +7,7 @@ import pytest
 from world import plan
 
 from torchgang._control import gpus, routes
-from torchgang._control.environment import job_environment, worker_plans
+from torchgang._control.attempt.environment import job_environment, worker_plans
 from torchgang._control.plans import LaunchOptions, Torchrun, Variant
 from torchgang._protocol.messages import Beacon
 from torchgang._spec.options import JobOptions

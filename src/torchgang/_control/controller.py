@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torchgang._control import interface as io
 from torchgang._control.admission import Node
-from torchgang._control.attempt import Attempt
+from torchgang._control.attempt.state import Attempt
 from torchgang._control.gpus import Ledger, gpu_shares
 from torchgang._control.interface import Effect
 from torchgang._control.job import JobState

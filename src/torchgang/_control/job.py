@@ -11,10 +11,10 @@ from dataclasses import replace
 
 from torchgang._control import root_cause
 from torchgang._control.admission import Admission, Node
-from torchgang._control.attempt import REPLACEMENTS, Attempt
+from torchgang._control.attempt.phases import IllegalTransition
+from torchgang._control.attempt.state import REPLACEMENTS, Attempt
 from torchgang._control.collection import OutputCollection
 from torchgang._control.interface import Effect, Heard, LinkClosed, NodeDown, NodeInput, NodePending, NodeUp
-from torchgang._control.phases import IllegalTransition
 from torchgang._control.plans import JobPlan, NodePlan
 from torchgang._control.rendezvous import Rendezvous
 from torchgang._control.restarts import RESIZE, RestartPolicy

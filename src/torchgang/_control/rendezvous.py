@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchgang._control import routes
-from torchgang._control.attempt import REPLACEMENTS
+from torchgang._control.attempt.state import REPLACEMENTS
 from torchgang._control.gpus import Ledger, gpu_shares, gpus_needed, unusable_gpus
 from torchgang._control.interface import Effect, Send
 from torchgang._control.plans import JobPlan, NodePlan

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from typing import Any, Protocol
 
+from torchgang._os import process_tree
 from torchgang._spec.errors import logged
 
 RENEWAL = 5.0
@@ -107,7 +108,5 @@ def _machine() -> str | None:
 
 def _start_of(pid: int) -> str | None:
     """None for a process that has ended."""
-    with contextlib.suppress(OSError):
-        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
-        return None if state == "Z" else fields[18]
-    return None
+    fields = process_tree.stat(pid)
+    return fields[19].decode() if fields and fields[0] != b"Z" else None

@@ -52,7 +52,7 @@ def descendants(sparing: Collection[int] = ()) -> list[int]:
     """All processes below this one, less those in `sparing` and all below them."""
     children: dict[int, list[int]] = {}
     for name in os.listdir("/proc") if os.path.isdir("/proc") else ():
-        if name.isdigit() and (fields := _stat(int(name))):
+        if name.isdigit() and (fields := stat(int(name))):
             children.setdefault(int(fields[1]), []).append(int(name))
     found = [os.getpid()]
     for pid in found:
@@ -68,7 +68,7 @@ def send(pids: Iterable[int], number: int) -> None:
 
 def is_working(pid: int) -> bool:
     """Whether the main thread computes or waits for a disk, as opposed to sleeping."""
-    fields = _stat(pid)
+    fields = stat(pid)
     return bool(fields) and fields[0] in (b"R", b"D")
 
 
@@ -77,13 +77,13 @@ def usage(pid: int) -> tuple[float, int]:
     children: list[str] = []
     with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{pid}/children") as listing:
         children = listing.read().split()
-    own, *others = (_stat(int(each)) for each in (str(pid), *children))
+    own, *others = (stat(int(each)) for each in (str(pid), *children))
     ticks = sum(int(field) for fields in (own, *others) for field in fields[11:15])
     return ticks / os.sysconf("SC_CLK_TCK"), int(own[21]) * os.sysconf("SC_PAGE_SIZE") if own else 0
 
 
 def is_stopped(pid: int) -> bool:
-    return _stat(pid)[:1] in ([b"T"], [b"t"])
+    return stat(pid)[:1] in ([b"T"], [b"t"])
 
 
 def catches(pid: int, number: int) -> bool:
@@ -105,10 +105,10 @@ def open_descriptors() -> set[int]:
     return found
 
 
-def _stat(pid: int) -> list[bytes]:
+def stat(pid: int) -> list[bytes]:
     try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
-            return stat.read(1024).rpartition(b")")[2].split()
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            return file.read(1024).rpartition(b")")[2].split()
     except OSError:
         return []
 

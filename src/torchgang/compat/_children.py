@@ -16,7 +16,7 @@ from typing import Any
 
 from torchgang._client.owned_job import OwnedJob
 from torchgang._control import root_cause
-from torchgang._control.attempt import CULPRIT_WAIT
+from torchgang._control.attempt.state import CULPRIT_WAIT
 from torchgang._os.processes import signal_name
 from torchgang._protocol.messages import Failure
 from torchgang._spec.errors import JobFailed

@@ -13,13 +13,13 @@ from torchgang._os import network
 from torchgang._os.reactor import Reactor
 from torchgang._protocol.messages import Beacon
 
-_PATIENCE = 8.0
+_TIMEOUT = 8.0
 _AFTER_FIRST_ANSWERS = 0.25  # how long better addresses are awaited, once every peer is reached somehow
 
 Problems = dict[str, dict[str, str]]
 
 
-def light_beacon(reactor: Reactor, addresses: dict[str, str], ports: Sequence[int] | None) -> Beacon:
+def open_beacon(reactor: Reactor, addresses: dict[str, str], ports: Sequence[int] | None) -> Beacon:
     """The beacon reads nothing, so there is nothing that a stranger could tell it."""
     listener = network.listen(None, ports)
     listener.setblocking(False)
@@ -42,7 +42,7 @@ class Prober:
         self._reactor, self._on_done = reactor, on_done
         self._problems = {beacon.token: dict.fromkeys(beacon.addresses, "no answer") for beacon in beacons}
         self._open: set[socket.socket] = set()
-        self._timers = [reactor.later(_PATIENCE, self._finish)]
+        self._timers = [reactor.later(_TIMEOUT, self._finish)]
         for beacon in beacons:
             for address in beacon.addresses:
                 try:

@@ -54,7 +54,7 @@ class RemoteAgent(Agent):
     def __init__(self, connection: Connection, settings: AgentSettings, addresses: dict[str, str]) -> None:
         super().__init__(connection)
         self._settings = settings
-        self._beacon = probe.light_beacon(self._reactor, addresses, settings.ports)
+        self._beacon = probe.open_beacon(self._reactor, addresses, settings.ports)
         self._reached: probe.Problems = {}
         self._workspaces: dict[str, Workspace] = {}
         self._uploads: dict[str, Sender] = {}  # of each job's new files

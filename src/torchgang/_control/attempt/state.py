@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torchgang._control import hangs, root_cause
-from torchgang._control.drain import Drain
-from torchgang._control.environment import preparation, worker_plans
+from torchgang._control.attempt.drain import Drain
+from torchgang._control.attempt.environment import preparation, worker_plans
+from torchgang._control.attempt.phases import Phase, Phases
+from torchgang._control.attempt.ranks import Ranks
 from torchgang._control.interface import Effect, Send
-from torchgang._control.phases import Phase, Phases
 from torchgang._control.plans import JobPlan
-from torchgang._control.ranks import Ranks
 from torchgang._protocol import messages as m
 from torchgang._protocol.events import Began, Notice, Report, Stacks
 from torchgang._protocol.messages import Failure

@@ -1,0 +1,1 @@
+"""One attempt of a job: its nodes, its ranks, and how it starts and ends."""
