@@ -1,9 +1,13 @@
+"""The tests that every engine passes."""
+
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +18,7 @@ import pytest
 
 from torchgang._client.app import App, Role, submit
 from torchgang._client.gang import Gang
-from torchgang._client.job import attach
+from torchgang._client.job import Job, attach
 from torchgang._spec.errors import JobCancelled, JobFailed, PlacementError
 from torchgang._spec.settings import home
 from torchgang._spec.status import State
@@ -22,22 +26,17 @@ from torchgang.engines import Engine
 from torchgang.testing import _drills
 
 _TIMEOUT = 90.0
+_UNSEEN_START = 30.0  # for the workers of an engine without live logs to show up on this machine
 _CALLER = """
 import pickle, sys
 import torchgang as tg
-from torchgang.testing import _drills
 sys.path += pickle.load(sys.stdin.buffer)
-engine = pickle.load(sys.stdin.buffer)()
-tg.Gang(workers=2, workers_per_node=1, on=engine).run(_drills.linger, sys.stdin.buffer.read().decode())
-"""
-_DETACHER = """
-import pickle, sys
-import torchgang as tg
-from torchgang.testing import _drills
-sys.path += pickle.load(sys.stdin.buffer)
-engine, token = pickle.load(sys.stdin.buffer)(), sys.stdin.buffer.read().decode()
-gang = tg.Gang(2, workers_per_node=1, on=engine, backend="gloo", detach=True, env={"DRILL_TOKEN": token})
-print(gang.submit(_drills.speak_and_reduce).id)
+make_engine, options, drill, args = pickle.load(sys.stdin.buffer)
+job = tg.Gang(2, workers_per_node=1, on=make_engine(), **options).submit(drill, *args)
+if options.get("detach"):
+    print(job.id)
+else:
+    job.result()
 """
 _SCRIPT = """
 import os, sys
@@ -93,14 +92,16 @@ class EngineContract:
 
     def test_logs_are_shown_and_kept_and_hold_no_secret(self, gang: Gang, capsys: Any) -> None:
         token = os.urandom(8).hex()
-        job = gang.options(env={"DRILL_TOKEN": token}).submit(_drills.speak)
-        job.result()
+        with gang:  # what a pool writes for its nodes is gone afterwards
+            job = gang.options(env={"DRILL_TOKEN": token}).submit(_drills.speak)
+            job.result()
+            assert not _holding(token)
         shown = capsys.readouterr()
         for rank in range(2):
             out, err = f"out of {rank}, told {token[::-1]}\n", f"err of {rank}\n"
             assert out in job.logs(rank) and err in job.logs(rank)
             assert out in shown.out and err in shown.err
-        assert not _holding(token, job.id)
+        assert not _holding(token)
 
     def test_a_script_finds_its_files_and_its_output_comes_back(self, gang: Gang) -> None:
         Path("train.py").write_text(_SCRIPT)
@@ -111,47 +112,42 @@ class EngineContract:
         assert Path("made.txt").read_text() == f"7 fast {args}"
 
     def test_cancel_leaves_nothing(self, gang: Gang, engine: Engine) -> None:
-        mark, pids = os.urandom(8).hex(), list[str]()
-        job = gang.submit(_drills.linger, mark)
-        deadline = time.monotonic() + _TIMEOUT
-        while engine.capabilities.live_logs and len(pids := _pids(job.logs())) < 2:
-            assert job.status().state in (State.PENDING, State.RUNNING) and time.monotonic() < deadline
-            time.sleep(0.05)
-        job.cancel()
-        with pytest.raises(JobCancelled):
-            job.result()
-        assert gang.options(warm=False).submit(_drills.survivors, mark, pids, 5.0).results() == [[], []]
+        mark = os.urandom(8).hex()
+        with gang:  # it keeps the nodes, whose own end would hide what a job has left on them
+            job = gang.submit(_drills.linger, mark)
+            if engine.capabilities.live_logs:
+                _wait_until(lambda: len(_workers(job.logs())) == 2, job)
+            else:
+                _wait_until(lambda: len(_drills.lingering(mark, ())) == 2, job, _UNSEEN_START, or_fail=False)
+            check = _leftover_check(gang, mark, job.logs() if engine.capabilities.live_logs else "")
+            job.cancel()
+            with pytest.raises(JobCancelled):
+                job.result()
+            check()
 
     def test_the_callers_death_leaves_nothing(
         self, gang: Gang, engine: Engine, make_engine: Callable[[], Engine]
     ) -> None:
-        if not (engine.capabilities.ends_with_caller and engine.capabilities.live_logs):
-            pytest.skip("the engine does not declare it")
+        _needs(engine, "ends_with_caller", "live_logs")
         mark, said = os.urandom(8).hex(), ""
-        with subprocess.Popen(
-            [sys.executable, "-c", _CALLER], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-        ) as caller:
-            assert caller.stdin is not None and caller.stdout is not None
+        with _caller(make_engine, {}, _drills.linger, mark) as caller:
+            assert caller.stdout is not None
             try:
-                caller.stdin.write(
-                    cloudpickle.dumps(sys.path) + cloudpickle.dumps(make_engine) + mark.encode()
-                )
-                caller.stdin.close()
-                while len(pids := _pids(said)) < 2:
+                while len(_workers(said)) < 2:
                     line = caller.stdout.readline().decode()
                     assert line, "the caller has ended early"
                     said += line
+                check = _leftover_check(gang, mark, said)
             finally:
                 caller.kill()
-        assert gang.options(warm=False).submit(_drills.survivors, mark, pids, 5.0).results() == [[], []]
+        check()
 
     def test_too_little_capacity_is_refused(self, gang: Gang, too_large: dict[str, Any]) -> None:
         with pytest.raises(PlacementError, match=r"\d+.*\d+"):
             gang.options(**too_large).run(_drills.ancestry)
 
     def test_a_second_run_in_a_block_is_warm(self, gang: Gang, engine: Engine) -> None:
-        if not engine.capabilities.holds_pool:
-            pytest.skip("the engine does not declare it")
+        _needs(engine, "holds_pool")
         with gang:
             first, second = (gang.submit(_drills.ancestry).results() for _ in range(2))
         for (worker, fork_server), (next_worker, next_fork_server) in zip(first, second, strict=True):
@@ -174,45 +170,104 @@ class EngineContract:
     def test_a_detached_job_outlives_its_caller(
         self, gang: Gang, engine: Engine, make_engine: Callable[[], Engine]
     ) -> None:
-        if not engine.capabilities.detaches:
-            pytest.skip("the engine does not declare it")
+        _needs(engine, "detaches")
         token = os.urandom(8).hex()
-        orders = cloudpickle.dumps(sys.path) + cloudpickle.dumps(make_engine) + token.encode()
-        job_id = subprocess.check_output([sys.executable, "-c", _DETACHER], input=orders).decode().strip()
+        options = {"backend": "gloo", "detach": True, "env": {"DRILL_TOKEN": token}}
+        with _caller(make_engine, options, _drills.speak_and_reduce) as caller:
+            assert caller.stdout is not None
+            job_id = caller.stdout.read().decode().strip()
+        assert caller.returncode == 0
         for _ in ("while it runs", "after it has ended"):
             job = attach(job_id)
             assert [(rank, total.item()) for rank, total in job.results(_TIMEOUT)] == [(0, 1), (1, 1)]
             assert f"out of 1, told {token[::-1]}\n" in job.logs(1)
-        assert not _holding(token, job_id)
+        assert not _holding(token)
 
     def test_a_detached_job_shows_its_stacks_and_can_be_cancelled(self, gang: Gang, engine: Engine) -> None:
-        if not engine.capabilities.detaches:
-            pytest.skip("the engine does not declare it")
-        job = attach(gang.options(detach=True).submit(_drills.linger, "detached").id)
+        _needs(engine, "detaches")
+        token = os.urandom(8).hex()
+        job = attach(
+            gang.options(detach=True, env={"DRILL_TOKEN": token}).submit(_drills.linger, "detached").id
+        )
         try:
-            deadline = time.monotonic() + _TIMEOUT
-            while len(_pids(job.logs())) < 2:
-                assert job.status().state in (State.PENDING, State.RUNNING) and time.monotonic() < deadline
-                time.sleep(0.05)
+            _wait_until(lambda: len(_workers(job.logs())) == 2, job)
+            # A head in the cluster has to read its job from somewhere, but no one else may.
+            assert [path for path in _holding(token) if not _is_private(path)] == []
             assert "in linger" in job.stacks()
         finally:
             job.cancel()
         with pytest.raises(JobCancelled):
             attach(job.id).result()
+        assert not _holding(token)
 
     def test_the_roles_of_an_app_find_each_other(self, gang: Gang, engine: Engine) -> None:
-        if not engine.capabilities.runs_apps:
-            pytest.skip("the engine does not declare it")
+        _needs(engine, "runs_apps")
         server = Role("server", _drills.stay, daemon=True, env={"DRILL_ROLE": "it's\n$HOME"})
         job = submit(App("drill", [server, Role("client", _drills.ask_server)]), on=engine, backend="rpc")
         assert job.results(role="client") == [("server-0", "it's\n$HOME")]
 
 
-def _holding(secret: str, job: str) -> list[Path]:
-    paths = (path for folder in home().glob(f"*/{job}") for path in folder.rglob("*"))
-    return [path for path in paths if path.is_file() and secret.encode() in path.read_bytes()]
+def _needs(engine: Engine, *capabilities: str) -> None:
+    for name in capabilities:
+        if not getattr(engine.capabilities, name):
+            pytest.skip(f"the engine does not declare {name}")
 
 
-def _pids(output: str) -> list[str]:
-    """In rank order."""
-    return [pid for _, pid in sorted(re.findall(r"rank (\d) lingers as (\d+@\d+)\.", output))]
+def _caller(make_engine: object, options: object, drill: object, *args: object) -> subprocess.Popen[bytes]:
+    """Start a job from another process, which prints the job's output, or its id if it is detached."""
+    with tempfile.TemporaryFile() as orders:
+        orders.write(cloudpickle.dumps(sys.path) + cloudpickle.dumps((make_engine, options, drill, args)))
+        orders.seek(0)
+        return subprocess.Popen([sys.executable, "-c", _CALLER], stdin=orders, stdout=subprocess.PIPE)
+
+
+def _wait_until(
+    ready: Callable[[], bool], job: Job[Any], timeout: float = _TIMEOUT, or_fail: bool = True
+) -> None:
+    deadline = time.monotonic() + timeout
+    while not ready() and time.monotonic() < deadline:
+        assert job.status().state in (State.PENDING, State.RUNNING)
+        time.sleep(0.05)
+    assert ready() or not or_fail, "the workers have not started"
+
+
+def _leftover_check(gang: Gang, mark: str, output: str) -> Callable[[], None]:
+    """Find a place from which a lingering job can be seen. Return the check that it is gone from there.
+
+    Finding nothing proves nothing in a fresh container, or on another machine.
+    """
+    workers = _workers(output)
+    seen_from_here = len(_drills.lingering(mark, workers)) == 2 + len(workers)
+
+    def check() -> None:
+        if seen_from_here:
+            assert _drills.survivors(mark, workers, 20.0)[1] == []
+            return
+        looks = gang.options(warm=False).submit(_drills.survivors, mark, workers, 5.0).results()
+        assert [left for _, left in looks] == [[], []]
+        if not workers or set(workers.values()) - {place for place, _ in looks}:
+            pytest.skip("neither this machine nor a second job can see where the workers ran")
+
+    return check
+
+
+def _holding(secret: str) -> list[Path]:
+    """List the recent files that hold a secret, in records and in spools."""
+    found = []
+    for folder, _, names in os.walk(home()):
+        for path in (Path(folder, name) for name in names):
+            with contextlib.suppress(FileNotFoundError):
+                recent = path.is_file() and path.stat().st_mtime > time.time() - 3600
+                if recent and secret.encode() in path.read_bytes():
+                    found.append(path)
+    return found
+
+
+def _is_private(path: Path) -> bool:
+    below_home = [each for each in (path, *path.parents) if home() in each.parents]
+    return any(not each.stat().st_mode & 0o077 for each in below_home)
+
+
+def _workers(output: str) -> dict[str, str]:
+    """Read which processes linger, and where."""
+    return dict(re.findall(r"lingers as (\d+@\d+) in (\S+)\.", output))

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +31,7 @@ def reduce_ranks(offset: int) -> tuple[int, Any]:
 
 
 def score(loss: int) -> str:
-    """Goes on for ever if it is poor."""
+    """Report a loss, for ever if it is poor."""
     while True:
         report(loss=(total := reduce_ranks(loss)[1]))
         if total < 10:
@@ -81,34 +83,44 @@ def linger(mark: str) -> None:
     """Stay, with a child in a session of its own whose command line has the mark."""
     child = [sys.executable, "-c", "import time; time.sleep(600)", mark]
     subprocess.Popen(child, start_new_session=True)
-    print(f"rank {context().rank} lingers as {_identity(Path('/proc', str(os.getpid())))}.")
+    print(f"rank {context().rank} lingers as {_identity(Path('/proc/self'))} in {_container()}.")
     time.sleep(600)
 
 
-def survivors(mark: str, pids: list[str], timeout: float) -> list[str]:
-    """The command lines of what `linger` has left on this node, once that is nothing or time is up."""
-    deadline = time.monotonic() + timeout
-    while (found := _marked(mark, pids[context().rank : context().rank + 1])) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return found
-
-
-def _identity(process: Path) -> str:
-    """With the time of its start, as every container counts its processes from 1."""
-    return f"{process.name}@{(process / 'stat').read_text().rpartition(')')[2].split()[19]}"
-
-
-def _marked(mark: str, pids: list[str]) -> list[str]:
+def lingering(mark: str, workers: Collection[str]) -> list[str]:
+    """List the command lines of the processes of `linger` that can be seen from here."""
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             line = (process / "cmdline").read_text(errors="replace")
-            if mark in line or (_identity(process) in pids and "torchgang" in line):
+            if line.endswith(f"\0{mark}\0") or ("torchgang" in line and _identity(process) in workers):
                 found.append(line)
     return found
 
 
+def survivors(mark: str, workers: Collection[str], timeout: float) -> tuple[str, list[str]]:
+    """Wait until nothing lingers, or time is up. Return where this has looked, and what is left."""
+    deadline = time.monotonic() + timeout
+    while (found := lingering(mark, workers)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return _container(), found
+
+
+def _identity(process: Path) -> str:
+    """Name a process by its innermost number and its start, which are the same from outside a container."""
+    number = re.findall(r"(?m)^(?:Pid|NSpid):.*?(\d+)$", (process / "status").read_text())[-1]
+    return f"{number}@{(process / 'stat').read_text().rpartition(')')[2].split()[19]}"
+
+
+def _container() -> str:
+    """Name this machine or container. A new one on the same machine has a first process of its own."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    with contextlib.suppress(OSError):  # /proc may hide other users' processes
+        return f"{boot}/{_identity(Path('/proc/1'))}"
+    return f"{boot}/{os.uname().nodename}"
+
+
 def ancestry() -> tuple[int, int]:
-    """This worker, and the fork server that it comes from."""
+    """Return the ids of this worker, and of the fork server that it comes from."""
     supervisor = Path(f"/proc/{os.getppid()}/stat").read_text()
     return os.getpid(), int(supervisor.rpartition(")")[2].split()[1])

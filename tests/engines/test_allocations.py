@@ -1,0 +1,95 @@
+"""Allocations are given back whatever happens. Slurm's commands are stand-ins here."""
+
+import os
+import queue
+import socket
+import threading
+
+import pytest
+
+from torchgang._runtime.placement import NodeRequest
+from torchgang.engines import Slurm
+from torchgang.engines._shared.allocation import Allocation, Allocations
+from torchgang.engines._shared.identity import new_identity
+from torchgang.engines._slurm import allocations, commands
+
+NOISE = "Welcome | to | the | cluster\n\n+---+\nquota: 12 of 100 GB"
+
+
+def request(node, reasons):
+    return NodeRequest(node, fill=lambda link: link.close(), wait=lambda reason: None, give_up=reasons.put)
+
+
+@pytest.fixture
+def slurm(write, tmp_path, monkeypatch):
+    """Sets what a command prints, amid a site's own lines. Each call is added to the file `calls`."""
+
+    def answer(name, text):
+        script = f"#!/bin/sh\necho {name} \"$@\" >>{tmp_path}/calls\ncat <<'.'\n{NOISE}\n{text}\n{NOISE}\n.\n"
+        write(f"bin/{name}", script).chmod(0o755)
+
+    for name in ("sbatch", "squeue", "sinfo", "scancel", "scontrol", "srun"):
+        answer(name, "")
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path))
+    monkeypatch.setattr(allocations, "_FIRST_INQUIRY", 0.01)
+    return answer
+
+
+def test_a_wrappers_own_lines_are_passed_over(slurm, tmp_path):
+    slurm("squeue", "STATE|REASON|START_TIME|TIME_LEFT\nPENDING|ReqNodeNotAvail, a|b|N/A|1-00:00:05")
+    assert commands.look_up("7") == commands.QueueEntry("PENDING", "ReqNodeNotAvail, a|b", "N/A", 86405)
+    slurm("squeue", "")
+    assert commands.look_up("7").state == "GONE"
+    slurm("squeue", "   7 main job me R 0:05")
+    with pytest.raises(commands.PlacementError, match="ignored --format"):
+        commands.look_up("7")
+    slurm("sinfo", "main*|2|4+|8000+|gpu:a:2(S:0,1),tmp:9,gpu:1\nother|1|64|1|(null)")
+    assert commands.node_kinds(None) == [commands.NodeKind(2, 4, 8000 << 20, 3)]
+    for said in ("7", "7;lab", "Submitted batch job 7"):
+        slurm("sbatch", said)
+        assert commands.submit(tmp_path, "", [], None) == "7"
+
+
+@pytest.mark.parametrize(
+    ("sbatch", "error", "cancelled"),
+    [("7", None, "scancel 7"), ("7", ValueError, "scancel 7"), ("done", None, "--name=torchgang-")],
+)
+def test_a_job_is_cancelled_whatever_goes_wrong(slurm, tmp_path, monkeypatch, sbatch, error, cancelled):
+    def fail(job):
+        raise error("unforeseen")
+
+    slurm("sbatch", sbatch)
+    slurm("squeue", "PENDING|PartitionConfig|N/A|5:00")
+    if error:
+        monkeypatch.setattr(commands, "look_up", fail)
+    reasons = queue.SimpleQueue()
+    pool = Allocations(lambda gang: allocations.NewJob(Slurm(), gang, new_identity(), tmp_path / "spool"))
+    pool.place([request("node-0", reasons)])
+    assert reasons.get(timeout=30)
+    pool.close()
+    assert cancelled in (tmp_path / "calls").read_text().splitlines()[-1]
+    assert not os.listdir(tmp_path / "spool")
+
+
+def test_a_late_release_leaves_the_nodes_next_request_alone():
+    explained = threading.Event()
+
+    class Slow(Allocation):
+        supervise = free = None
+
+        def ending(self, number):
+            explained.wait()
+            return "gone"
+
+    first, second = (request("node-0", queue.SimpleQueue()) for _ in range(2))
+    allocation = Slow([first], new_identity())
+    with socket.socket() as link:
+        allocation._links["node-0"] = link
+        del allocation.waiting["node-0"]
+        release = threading.Thread(target=allocation.release, args=(first, True))
+        release.start()
+        assert allocation.take_back(second)
+        explained.set()
+        release.join()
+    assert allocation.awaited() == {0: second} and not allocation.unwanted
