@@ -233,3 +233,14 @@ def test_a_local_master_packs_or_refuses():
         assert (total, env["MASTER_ADDR"]) == (4, "127.0.0.1")
     finally:
         spark.stop()
+
+
+def test_ctrl_c_acts_at_once_while_spark_starts(write, start):
+    command = start("-m", "torchgang", "run", "--on=spark", "-omaster=local[1]", write("train.py", ""))
+    wait_until(lambda: command.children(), timeout=60)
+    launchers = command.children(recursive=True)
+    command.send_signal(signal.SIGINT)
+    code = command.wait(5)
+    said = command.communicate(timeout=60)[1].decode()
+    assert code in (130, -signal.SIGINT) and "Traceback" not in said, said
+    assert not psutil.wait_procs(launchers, timeout=60)[1]

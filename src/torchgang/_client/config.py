@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -64,13 +63,6 @@ def load(profile: str | None = None) -> Config:
     chosen = defaults if profile is None else _merged(defaults, profiles[profile])
     options = {name: chosen.pop(name) for name in OPTIONS if name in chosen}
     return Config(chosen.pop("on", None), options, engines=chosen)
-
-
-def engine_fields(name: str) -> dict[str, dataclasses.Field[Any]]:
-    """The options of an engine that text can give."""
-    kind: Any = engine_type(name)
-    fields = dataclasses.fields(kind)
-    return {each.name: each for each in fields if each.init and each.name not in ("session", "client")}
 
 
 def _tables() -> Iterator[tuple[Path, str, _Table]]:

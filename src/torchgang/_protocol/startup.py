@@ -1,7 +1,5 @@
 """What a process that has just been bootstrapped reads first. It may hold a key, so it is no argument."""
 
-from __future__ import annotations
-
 import struct
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """Mutual TLS. Both ends show the pool's one certificate, and trust no other."""
 
-from __future__ import annotations
-
 import os
 import socket
 import ssl
@@ -18,7 +16,7 @@ _CERTIFICATE_END = "-----END CERTIFICATE-----\n"
 
 
 def context(identity: str, server: bool) -> ssl.SSLContext:
-    """`identity` is the certificate and then its key, as PEM."""
+    """Make a context from an identity, which is the certificate and then its key, as PEM."""
     made = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
     made.minimum_version = ssl.TLSVersion.TLSv1_3
     made.set_ecdh_curve("prime256v1")  # with OpenSSL 3.0's default, a handshake can take four times as long
@@ -74,7 +72,7 @@ def dial(hosts: Sequence[str], port: int, identity: str, number: int) -> Tls:
 
 
 def try_each(hosts: Sequence[str], port: int, use: Callable[[socket.socket], _T], first_timeout: float) -> _T:
-    """Until `use` accepts a connection. Raises OSError, with what became of each address."""
+    """Dial until `use` accepts a connection. Raise OSError, with what became of each address."""
     problems: dict[str, OSError] = {}
     for timeout in (first_timeout, 10.0):  # a dead address must not hold up a good one for long
         for host in hosts:

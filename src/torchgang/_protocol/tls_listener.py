@@ -1,7 +1,5 @@
 """Where the other end of a link dials in. It is open only until all who are expected have."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import ssl

@@ -1,7 +1,5 @@
 """The tests that every engine passes."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

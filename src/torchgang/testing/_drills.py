@@ -1,7 +1,5 @@
 """What the contract's workers run."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

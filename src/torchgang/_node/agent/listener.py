@@ -3,8 +3,6 @@
 It stays when that agent is lost, so that the next one needs no new place in the queue.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -11,7 +11,7 @@ from typing import Any
 
 
 def find_gpus(dask_worker: Any) -> list[str]:
-    """A worker's own come first, which is how dask-cuda assigns them."""
+    """List the GPUs that a worker sees. Its own come first, which is how dask-cuda assigns them."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         gpus = [gpu for gpu in map(str.strip, visible.split(",")) if gpu and gpu[0] != "-"]
     else:
@@ -37,7 +37,7 @@ def claim(
     needs: list[dict[str, int]],
     gpus: dict[str, list[str]],
 ) -> list[tuple[str, list[str]]] | None:
-    """A worker and GPUs for each node, or for none. The scheduler's loop makes this one step."""
+    """Claim a worker and GPUs for each node, or for none. The scheduler's loop makes this one step."""
     workers = dask_scheduler.workers
     claims = vars(dask_scheduler).setdefault("_torchgang_claims_1", {})
     for name, held in list(claims.items()):
@@ -104,7 +104,7 @@ def add_handler(dask_worker: Any, name: str, host: type, threads: int) -> None:
 
 
 def occupy(name: str) -> None:
-    """A task that keeps a thread from other work. It is the lifeline too: a lost client's are cancelled."""
+    """Keep a thread from other work, and end the agent when this task is cancelled, as a lost client's is."""
     from distributed import get_worker
 
     worker: Any = get_worker()

@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 import functools
 import math
 import os
@@ -10,15 +8,7 @@ from typing import Any
 
 from torchgang._spec.checks import refuse
 from torchgang._spec.errors import PlacementError, UsageError, require
-from torchgang.engines import (
-    Capabilities,
-    JobOptions,
-    Nodes,
-    Pool,
-    RemoteEngine,
-    Resources,
-    option,
-)
+from torchgang.engines import Capabilities, JobOptions, Nodes, Pool, RemoteEngine, Resources, option
 from torchgang.engines._options import text
 from torchgang.engines._shared import packing
 from torchgang.engines._shared.hosted import Call, Reservation, by_value, open_hosted
@@ -68,7 +58,7 @@ class Dask(RemoteEngine):
         return open_hosted(self, functools.partial(_Claim, self._client()))
 
     def _machines(self, with_gpus: bool) -> list[Amounts]:
-        """Workers that see the same GPUs get equal parts of them."""
+        """List what the workers have. Those that see the same GPUs get equal parts of them."""
         client, side = self._client(), by_value("_dask/cluster_side")
         try:
             workers = client.run_on_scheduler(side["list_workers"])
@@ -113,7 +103,7 @@ class Dask(RemoteEngine):
 
 
 def _need(resources: Resources) -> dict[str, int]:
-    """Dask has only whole threads, and here only whole GPUs."""
+    """Round a node's needs up to whole threads and whole GPUs."""
     wanted = {"CPU": math.ceil(resources.cpus or 1), "GPU": resources.gpus, "memory": resources.memory}
     return {name: amount for name, amount in wanted.items() if amount}
 
@@ -169,7 +159,7 @@ class _Claim(Reservation):
         self._tasks[name] = [submit(key=key, priority=1 << 30) for key in keys]
 
     def _call(self, index: int, method: str, *args: object) -> Any:
-        """By way of the scheduler, as a client often cannot reach the workers."""
+        """Call a node's handler by way of the scheduler, as a client often cannot reach the workers."""
         assert self._places is not None
         message = {"op": self._names[index], "method": method, "args": args}
         if self._client.scheduler is None:

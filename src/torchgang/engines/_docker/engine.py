@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 import functools
 import itertools
 import math
@@ -94,7 +92,7 @@ class Docker(RemoteEngine):
         return self._with_devices(super().plan_app(roles, env), env)
 
     def plan_parallel(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[Nodes]:
-        """By this machine's size, which a remote daemon's may differ from."""
+        """Plan by this machine's size, which a remote daemon's may differ from."""
         nodes = self.plan(options, env)
         count = side_by_side(
             replace(options, gpus_per_worker=0), options.workers, cpu_count(), 0, memory_size()
@@ -243,7 +241,7 @@ class _Containers:
                     request.give_up(f"the agent could not be started: {error}")
 
     def _allows_limits(self, image: str) -> bool:
-        """A rootless daemon, or one in a container, cannot raise them. Only a try tells."""
+        """Try to raise NCCL's limits. A rootless daemon, or one in a container, cannot."""
         flags = ["--rm", "--network=none", f"--label={_LABEL}={self._pool}", *_LIMITS]
         tried = _docker(
             ["docker", "run", *flags, "--entrypoint=true", "--", image], self._engine.start_timeout

@@ -1,7 +1,5 @@
 """Which GPUs the containers of this process hold. Docker itself hands any GPU to any number of them."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterable, Sequence
 
@@ -19,7 +17,7 @@ class PoolGpus:
     def take(
         self, planned: Iterable[str], choices: Sequence[str], on_wait: Callable[[], object]
     ) -> dict[str, str] | None:
-        """Waits until it can take all at once. None if the pool has ended first."""
+        """Wait until all can be taken at once. Return None if the pool has ended first."""
         wanted = list(dict.fromkeys(planned))
         with _changed:
             while not self._closed:

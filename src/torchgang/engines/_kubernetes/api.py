@@ -123,7 +123,7 @@ class Api:
         return list(json.loads(self._request("GET", path, **query).data)["items"])
 
     def delete_job(self, name: str) -> None:
-        """What it owns goes with it."""
+        """Delete a Job, and all that it owns."""
         try:
             self._request("DELETE", self._path("jobs", name), propagationPolicy="Background")
         except Refused as error:
@@ -140,7 +140,7 @@ class Api:
         return ""
 
     def watch_pods(self, selector: str) -> Iterator[tuple[str, Object]]:
-        """Each pod as it is, and then each change, for half a minute."""
+        """Yield each pod as it is, and then each change, for half a minute."""
         from urllib3.exceptions import HTTPError
 
         answer = self._request(
@@ -153,7 +153,7 @@ class Api:
                 yield from ((event["type"], event["object"]) for event in map(json.loads, lines))
 
     def connect(self, pod: str, python: str, where: object) -> socket.socket:
-        """To a port or a socket in the pod, by exec, which needs no route between here and there."""
+        """Connect to a port or a socket in the pod by exec, which needs no route from here to there."""
         import websocket
         from kubernetes.stream import ws_client
 
@@ -175,7 +175,7 @@ class Api:
         return "/".join(filter(None, [*parts, quote(name, safe="")]))
 
     def _headers(self) -> dict[str, str]:
-        """Asked for each time, as tokens expire."""
+        """Get the credentials anew, as tokens expire."""
         return {
             entry["key"]: entry["value"]
             for entry in self._settings.auth_settings().values()
@@ -219,7 +219,7 @@ def _refusal(status: int, body: bytes, what: str) -> Refused:
 
 
 def _pump(stream: Any, local: socket.socket) -> None:
-    """One thread for both ways, as a TLS connection is not safe in two. Neither way holds up the other."""
+    """Move bytes both ways, with neither holding up the other. TLS is safe in one thread only."""
     import websocket
 
     arrived = b""

@@ -125,7 +125,7 @@ def _wait_for_head(gang: PodGang, changed: threading.Condition, request: HeadReq
 
 
 def _check_images(gang: PodGang, changed: threading.Condition) -> None:
-    """The head has shown that the first role's is good. Another's mistake shows within seconds."""
+    """Wait for a wrong image to show, which takes seconds. The head has tried the first role's."""
     numbers, deadline = range(len(gang.objects.resources)), time.monotonic() + _IMAGE_TIME
     while (left := deadline - time.monotonic()) > 0:
         pods = gang.newest()

@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 import itertools
@@ -13,14 +11,7 @@ from typing import Any, Literal
 from torchgang._runtime.placement import Timeouts
 from torchgang._spec.checks import positive, refuse
 from torchgang._spec.errors import UsageError, warn
-from torchgang.engines import (
-    JobOptions,
-    NodePlan,
-    Nodes,
-    Pool,
-    option,
-    requested_nodes,
-)
+from torchgang.engines import JobOptions, NodePlan, Nodes, Pool, option, requested_nodes
 from torchgang.engines._options import local_path, parse_json, text
 from torchgang.engines._shared.detached import HeadRequest, SchedulerEngine, SchedulerJob
 
@@ -100,7 +91,7 @@ class Kubernetes(SchedulerEngine):
             refuse("scheduler", self.scheduler, "give 'volcano' or 'kueue' beside a `queue`, or leave it out")
 
     def timeouts(self) -> Timeouts:
-        """With a queue, the pods' own supervisor keeps the time."""
+        """Lift the limit for a start where there is a queue. `Pods` then keeps the time."""
         return replace(super().timeouts(), start=_QUEUE_TIME if self.queue else self.start_timeout)
 
     def plan(self, options: JobOptions, env: Mapping[str, str]) -> Nodes:
@@ -117,7 +108,7 @@ class Kubernetes(SchedulerEngine):
         return requested_nodes(options, options.workers_per_node or max(1, sharers), self.image or "")
 
     def plan_parallel(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[Nodes]:
-        """Nothing would limit the number of pods that ask for nothing."""
+        """Plan only one job if its pods ask for nothing, as nothing would limit their number."""
         asks = options.cpus_per_worker or options.gpus_per_worker or options.memory_per_worker
         return itertools.islice(super().plan_parallel(options, env), None if asks else 1)
 

@@ -69,7 +69,7 @@ class Objects:
         return f"{self.name}-{'head' if self.detached else 0}"
 
     def hosts(self) -> list[str]:
-        """The pods' names in the cluster's DNS."""
+        """List the pods' names in the cluster's DNS."""
         groups = enumerate(runs(self.resources))
         return [
             f"{self.name}-{group}-{index}.{self.name}"
@@ -78,7 +78,7 @@ class Objects:
         ]
 
     def first(self, identity: str) -> list[Object]:
-        """The owner, and all that its pods need."""
+        """Build the owner, and all that its pods need."""
         settings = replace(self.engine.agent_settings(), identity=identity, port=self.port)
         data = {name: base64.b64encode(data).decode() for name, data in bundle().files(settings).items()}
         secret = {**self._object("v1", "Secret", self.name), "immutable": True, "data": data}
@@ -185,7 +185,7 @@ def _mount(spec: Object, name: str, path: str, source: Any) -> None:
 
 
 def patched(base: Any, patch: Any) -> Any:
-    """Dicts merge, and None removes a key. Lists grow, and their entries of one name merge."""
+    """Merge a patch. Dicts merge, and None removes a key. Lists grow, and entries of one name merge."""
     if isinstance(base, dict) and isinstance(patch, dict):
         merged = {**base, **{key: patched(base.get(key), value) for key, value in patch.items()}}
         return {key: value for key, value in merged.items() if value is not None}

@@ -186,7 +186,7 @@ class Pods(Allocation):
         if gang := self._gang:
             with logged("look whether a Job was deleted"):
                 if self.reached and self._api.get("jobs", gang.objects.owner) is None:
-                    self.veto = f"the Job {gang.objects.owner} was deleted"
+                    self.cancellation = f"the Job {gang.objects.owner} was deleted"
             gang.remove()
 
     def ending(self, number: int) -> str | Failure:

@@ -1,7 +1,5 @@
 """What a pod's status, and the cluster's events, mean for the user."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Iterable, Sequence

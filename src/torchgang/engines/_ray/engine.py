@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 import concurrent.futures
 import contextlib
 import importlib
@@ -11,16 +9,7 @@ from typing import Any
 
 from torchgang._spec.checks import refuse, switch
 from torchgang._spec.errors import PlacementError, logged, require
-from torchgang.engines import (
-    Capabilities,
-    JobOptions,
-    NodePlan,
-    Nodes,
-    Pool,
-    RemoteEngine,
-    Resources,
-    option,
-)
+from torchgang.engines import Capabilities, JobOptions, NodePlan, Nodes, Pool, RemoteEngine, Resources, option
 from torchgang.engines._options import parse_switch, text
 from torchgang.engines._shared import packing
 from torchgang.engines._shared.hosted import Call, Reservation, by_value, open_hosted
@@ -164,7 +153,7 @@ def _lent_group(ray: Any) -> Any:
 
 
 def _spare_bundles(group: Any) -> list[Amounts]:
-    """By Ray Tune's rule, a trial runs in the first bundle, and the others are for what it starts."""
+    """List the bundles that a trial may use. By Ray Tune's rule, it runs in the first itself."""
     if not group:
         return []
     bundles: list[Amounts] = group.bundle_specs

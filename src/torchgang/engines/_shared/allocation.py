@@ -15,6 +15,7 @@ from torchgang._spec.errors import Error, log_error, logged
 from torchgang.engines import NodeRequest, Release
 from torchgang.engines._shared.grouping import gangs, node_number
 
+_GIVEN_BACK = "the other nodes of its gang were given back"
 _SETTLING = 0.3  # for the controller to ask again for all the nodes that it has just lost
 
 
@@ -23,7 +24,7 @@ class Allocation(abc.ABC):
 
     def __init__(self, requests: Sequence[NodeRequest], identity: str) -> None:
         self.members = list(requests)  # a listener's number is its place here
-        self.veto = ""  # set if a person has ended the allocation, which must not then come back
+        self.cancellation = ""  # set if a person has ended it, as it must not then come back
         self.identity = identity
         self.changed = threading.Condition()
         self.unwanted = False
@@ -48,7 +49,7 @@ class Allocation(abc.ABC):
 
     @abc.abstractmethod
     def ending(self, number: int) -> str | Failure:
-        """Why a link has closed. It may wait a moment."""
+        """Say why a link has closed. It may wait a moment, and is called from several threads."""
 
     def start(self, predecessors: Sequence[Allocation]) -> None:
         self._predecessors = predecessors
@@ -102,7 +103,7 @@ class Allocation(abc.ABC):
                 self.changed.wait(seconds)
 
     def admit(self, number: int, request: NodeRequest, plain: socket.socket) -> None:
-        """Raises OSError if the other end is not that listener."""
+        """Secure a connection, and answer the request. Raise OSError if it leads to anyone else."""
         with contextlib.ExitStack() as refused:
             handle = refused.enter_context(plain.dup())  # to cut the link from this side
             link = tls.secure(plain, self._tls, number)
@@ -126,23 +127,23 @@ class Allocation(abc.ABC):
     def _run(self) -> None:
         problem = ""
         try:
-            problem = self._earlier_veto()
+            problem = self._earlier_cancellation()
             while not problem and not self.unwanted:
                 problem = self._submit_once()
         finally:
             with self.changed:
                 self.unwanted, requests = True, list(self.waiting.values())
             for request in requests:
-                request.give_up(problem or "the other nodes of its gang were given back")
+                request.give_up(problem or _GIVEN_BACK)
 
-    def _earlier_veto(self) -> str:
+    def _earlier_cancellation(self) -> str:
         earlier, self._predecessors = self._predecessors, ()
         for allocation in earlier:
             allocation.join()
-        return next((allocation.veto for allocation in earlier if allocation.veto), "")
+        return next((allocation.cancellation for allocation in earlier if allocation.cancellation), "")
 
     def _submit_once(self) -> str:
-        """Returns the problem, unless another submission is worth a try."""
+        """Submit, supervise and free. Return the problem, unless another submission is worth a try."""
         self.reached = set()
         try:
             problem = self.supervise()
@@ -162,12 +163,12 @@ class Allocation(abc.ABC):
                             link.shutdown(socket.SHUT_RDWR)
             if not has_worked:
                 for request in self.awaited().values():
-                    request.give_up(problem or "the other nodes of its gang were given back")
+                    request.give_up(problem or _GIVEN_BACK)
         finally:
             with logged("free an allocation"):
                 self.free()
-        if self.veto or not has_worked:
-            return self.veto or problem or "its nodes were given back"
+        if self.cancellation or not has_worked:
+            return self.cancellation or problem or "its nodes were given back"
         with self.changed:
             self.changed.wait_for(lambda: self.unwanted or not self._links)
             self.changed.wait_for(lambda: self.unwanted, _SETTLING)
@@ -181,21 +182,21 @@ class Allocations:
 
     def __init__(self, make: Callable[[Sequence[NodeRequest]], Allocation]) -> None:
         self._make = make
-        self._homes: dict[str, Allocation] = {}
+        self._by_node: dict[str, Allocation] = {}
         self._all: list[Allocation] = []
 
     def place(self, requests: Sequence[NodeRequest]) -> list[Release]:
-        homes = self._homes
-        new = [each for each in requests if not (each.node in homes and homes[each.node].take_back(each))]
+        known = self._by_node
+        new = [each for each in requests if not (each.node in known and known[each.node].take_back(each))]
         new.sort(key=lambda request: node_number(request.node))
         self._all = [allocation for allocation in self._all if not allocation.over]
         for gang in gangs(new, elastic_apart=True):  # the nodes of an elastic job come and go one by one
             allocation = self._make(gang)
-            earlier = (self._homes.get(request.node) for request in gang if request.alone)
-            allocation.start([home for home in earlier if home and home.unwanted])
+            earlier = (self._by_node.get(request.node) for request in gang if request.alone)
+            allocation.start([each for each in earlier if each and each.unwanted])
             self._all.append(allocation)
-            self._homes.update((request.node, allocation) for request in gang)
-        return [functools.partial(self._homes[request.node].release, request) for request in requests]
+            self._by_node.update((request.node, allocation) for request in gang)
+        return [functools.partial(self._by_node[request.node].release, request) for request in requests]
 
     def close(self) -> None:
         for allocation in self._all:

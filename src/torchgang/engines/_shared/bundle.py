@@ -1,7 +1,5 @@
 """torchgang itself, packed to travel."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import importlib.util
@@ -26,15 +24,15 @@ class Bundle:
     bootstrap: str
 
     def arguments(self, role: str, scratch: str | None) -> list[str]:
-        """For a node's interpreter. It then wants `data`, and the role's own input, on its input."""
+        """Return those of a node's interpreter, which then reads `data` and the role's own input."""
         return ["-c", self.bootstrap, *self._orders(role, scratch)]
 
     def arguments_in(self, folder: str, role: str, scratch: str | None) -> list[str]:
-        """The same, for a node that finds `files` in that folder."""
+        """Return those of an interpreter that finds `files` in that folder."""
         return [f"{folder}/bootstrap.py", *self._orders(role, scratch), f"{folder}/input"]
 
     def show(self, command: Iterable[str]) -> str:
-        """As a line for a shell, with a name in the place of the bootstrap's long text."""
+        """Write a line for a shell, with a name in the place of the bootstrap's long text."""
         return shlex.join("BOOTSTRAP" if word == self.bootstrap else word for word in command)
 
     def files(self, settings: AgentSettings) -> dict[str, bytes]:
@@ -49,7 +47,7 @@ class Bundle:
 
 @functools.cache
 def bundle() -> Bundle:
-    """With the caller's cloudpickle, as no other version is sure to open the caller's pickles."""
+    """Pack torchgang with the caller's cloudpickle, as no other is sure to open the caller's pickles."""
     spec = importlib.util.find_spec("cloudpickle")
     assert spec is not None and spec.origin is not None
     buffer = io.BytesIO()

@@ -1,7 +1,5 @@
 """Cleaning up after a caller that is killed."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import subprocess

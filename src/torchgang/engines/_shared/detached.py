@@ -3,8 +3,6 @@
 Such a job has a head: a process that takes the caller's place, runs the controller and keeps the record.
 """
 
-from __future__ import annotations
-
 import abc
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -47,7 +45,7 @@ class SchedulerJob(Protocol):
         """End it by force, and free all that it holds."""
 
     def connect(self) -> socket | None:
-        """To the head, if it keeps a record of its own."""
+        """Connect to the head, if it keeps a record of its own."""
 
 
 class SchedulerEngine(RemoteEngine):

@@ -13,13 +13,7 @@ from typing import Any, ClassVar
 
 from torchgang._protocol.link import socket_pair
 from torchgang._spec.errors import logged
-from torchgang.engines import (
-    NodeRequest,
-    Pool,
-    Release,
-    RemoteEngine,
-    Resources,
-)
+from torchgang.engines import NodeRequest, Pool, Release, RemoteEngine, Resources
 from torchgang.engines._shared.bundle import READY, bundle, source
 from torchgang.engines._shared.grouping import gangs
 
@@ -37,7 +31,7 @@ class Reservation(abc.ABC):
 
     @abc.abstractmethod
     def take(self, timeout: float) -> str | None:
-        """Returns None once all the room is there, else what it waits for."""
+        """Try to get all the room. Return None once it is there, else what it waits for."""
 
     @abc.abstractmethod
     def open(self, index: int) -> tuple[Call, dict[str, str], Callable[[], object]]:

@@ -1,10 +1,8 @@
-from __future__ import annotations
-
 import datetime
 
 
 def new_identity() -> str:
-    """A certificate and its key, as PEM. They are made for one pool, and never stored."""
+    """Make a certificate and its key, as PEM. They are for one pool, and never stored."""
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec

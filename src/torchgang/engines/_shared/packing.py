@@ -1,20 +1,12 @@
 """Fitting workers onto machines whose sizes are known."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from torchgang._spec.sizes import show_size
-from torchgang.engines import (
-    JobOptions,
-    NodePlan,
-    Nodes,
-    Resources,
-    requested_nodes,
-)
+from torchgang.engines import JobOptions, NodePlan, Nodes, Resources, requested_nodes
 from torchgang.engines._base import counted
 
 Amounts = Mapping[str, float]  # by Ray's names: CPU, GPU and memory
@@ -30,7 +22,7 @@ def times_in(room: Amounts, need: Amounts) -> int:
 
 
 def fits(needs: Sequence[Amounts], machines: Sequence[Amounts]) -> bool:
-    """First fit, with the largest first."""
+    """Tell whether all needs find room, by first fit with the largest first."""
     rooms = [dict(machine) for machine in machines]
     kinds = Counter(tuple(need.items()) for need in needs)
     for kind in sorted(kinds, key=lambda kind: [-dict(kind).get(name, 0) for name in ("GPU", "CPU")]):
@@ -44,7 +36,7 @@ def fits(needs: Sequence[Amounts], machines: Sequence[Amounts]) -> bool:
 def fewest_nodes(
     options: JobOptions, need: Callable[[Resources], Amounts], *offers: Sequence[Amounts]
 ) -> Nodes:
-    """The largest equal nodes that fit the first offer that has room. Else the smallest, which do not fit.
+    """Plan the largest equal nodes that fit the first offer with room, else the smallest.
 
     A worker takes one CPU unless it says.
     """
@@ -72,7 +64,7 @@ def copies(nodes: Nodes, needs: list[Amounts], machines: Sequence[Amounts]) -> I
 def shortage(
     nodes: Sequence[NodePlan], needs: Sequence[Amounts], machines: Sequence[Amounts], of: str
 ) -> str:
-    """The arithmetic. `of` is the word for a machine."""
+    """Say with arithmetic why the nodes do not fit. `of` is the word for a machine."""
     workers = sum(node.workers for node in nodes)
     for name in ("GPU", "CPU", "memory"):
         need, have = (sum(each.get(name, 0) for each in side) for side in (needs, machines))
@@ -97,7 +89,7 @@ def show(name: str, amount: float) -> str:
 
 
 def side_by_side(options: JobOptions, workers: int, cpus: float, gpus: int, memory: float) -> int:
-    """How many jobs with so many workers on a machine it has room for. One always runs."""
+    """Count the jobs with so many workers that a machine has room for. One always runs."""
     if gpus and options.gpus_per_worker is None:
         return 1  # each would take the same GPUs
     (node,) = requested_nodes(replace(options, workers=workers), workers)

@@ -1,7 +1,5 @@
 """An agent at the far end of a command's standard streams."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import subprocess

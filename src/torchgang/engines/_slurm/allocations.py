@@ -113,7 +113,7 @@ class _Listeners(Allocation):
 
     @abc.abstractmethod
     def problem(self, waiting: Sequence[NodeRequest]) -> str:
-        """Called often. Returns why no more listeners will come, if that is so."""
+        """Say why no more listeners will come, if that is so. It is called often."""
 
     def supervise(self) -> str:
         with self._reading:  # a late release may be asking why its link has closed
@@ -232,7 +232,7 @@ class NewJob(_Listeners):
         try:
             if job and not self._all_have_left():
                 if any(map(BY_A_PERSON.search, self.lines)):
-                    self.veto = f"Slurm job {job} was cancelled"
+                    self.cancellation = f"Slurm job {job} was cancelled"
                 commands.call("scancel", job)
             if guard:
                 guard.dismiss()
@@ -267,8 +267,8 @@ class CurrentJob:
         self.expired = False
 
     def open(self, timeouts: Timeouts) -> Pool:
-        batches = Allocations(lambda requests: _JobSteps(self, requests))
-        return ControlLoop(batches.place, timeouts, batches.close)
+        allocations = Allocations(lambda requests: _JobSteps(self, requests))
+        return ControlLoop(allocations.place, timeouts, allocations.close)
 
 
 class _JobSteps(_Listeners):
@@ -321,7 +321,7 @@ class _JobSteps(_Listeners):
         return ""
 
     def _watch_clock(self) -> None:
-        """Someone else's allocation has no signal ahead of its time limit. That limit may have moved."""
+        """Give notice of the time limit, which may have moved. Someone else's allocation sends none."""
         lead, left = self.members[0].resources.grace + script.NOTICE_MARGIN, None
         with contextlib.suppress(PlacementError):
             left = commands.look_up(self._allocation.job).seconds_left

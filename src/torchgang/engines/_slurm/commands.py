@@ -1,7 +1,5 @@
 """Slurm's commands. Each costs its controller a request, so callers ask seldom. None needs accounting."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
@@ -112,7 +110,7 @@ def call(*command: str, env: dict[str, str] | None = None, cwd: Path | None = No
 
 
 def submit(folder: Path, script: str, resources: Sequence[Resources], partition: str | None) -> str:
-    """Returns the job's id. Its output goes to that folder."""
+    """Submit a script, and return the job's id. Its output goes to that folder."""
     (folder / "job.sh").write_bytes(os.fsencode(script))
     given = re.findall(r"(?m)^#SBATCH --([a-z-]+)", script)
     try:

@@ -12,14 +12,7 @@ from torchgang._control.gpus import workers_served
 from torchgang._spec.checks import positive, refuse
 from torchgang._spec.errors import PlacementError
 from torchgang._spec.settings import home
-from torchgang.engines import (
-    JobOptions,
-    NodePlan,
-    Nodes,
-    Pool,
-    option,
-    requested_nodes,
-)
+from torchgang.engines import JobOptions, NodePlan, Nodes, Pool, option, requested_nodes
 from torchgang.engines._options import text, words
 from torchgang.engines._shared.detached import HeadRequest, SchedulerEngine, SchedulerJob
 from torchgang.engines._slurm import commands, script
@@ -130,7 +123,7 @@ class Slurm(SchedulerEngine):
         return self._fitting(super().plan_app(roles, env), stays)
 
     def plan_parallel(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[Nodes]:
-        """Within an allocation, every job begins at its first node."""
+        """Plan only one job within an allocation, where each would begin at its first node."""
         return itertools.islice(super().plan_parallel(options, env), 1 if self._stays(False) else None)
 
     def _fitting(self, nodes: Nodes, stays: bool) -> Nodes:
@@ -142,7 +135,7 @@ class Slurm(SchedulerEngine):
         return nodes
 
     def _node_size(self, options: JobOptions) -> int:
-        """As few nodes as the partition's largest allow, filled evenly."""
+        """Spread the workers evenly over as few nodes as the partition's largest allow."""
         if options.fewest_workers or options.workers == 1:
             return 1
         fits = [1]

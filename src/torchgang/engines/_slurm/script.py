@@ -84,7 +84,7 @@ def render_steps(engine: Slurm, nodes: int) -> str:
 
 
 def _gpus_of_all_tasks() -> list[str]:
-    """An allocation that has its GPUs by the task would give our one task only its own."""
+    """Ask for all of a node's GPUs, if the allocation has them by the task. We run only one."""
     kind, _, each = os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")
     tasks = [int(count) for count in re.findall(r"(?:^|,)(\d+)", os.environ.get("SLURM_TASKS_PER_NODE", ""))]
     if not (each.isdecimal() and tasks):
@@ -99,7 +99,7 @@ def _gres(kind: str | None, count: int) -> str:
 def _start(
     engine: Slurm, groups: Sequence[tuple[Resources, str]], life: _Directives, spool: Path
 ) -> list[str]:
-    """Groups that differ are the components of a heterogeneous job."""
+    """Write a script's directives and setup. Groups are the components of a heterogeneous job."""
     lines = ["#!/bin/bash"]
     for number, (resources, nodes) in enumerate(groups):
         if number:
@@ -132,7 +132,7 @@ def _start(
 
 
 def _output_pattern(spool: Path) -> str:
-    """Slurm reads the whole path as a pattern, its working folder included. A backslash turns that off."""
+    """Escape the output's path, all of which Slurm reads as a pattern. A backslash turns that off."""
     path = str(spool / OUTPUT)
     if not re.search(r"[%\\]", path):
         return OUTPUT

@@ -1,7 +1,5 @@
 """Finding a Spark session, and what it lets its user see. A managed one may hide much."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torchgang._spec.errors import logged
@@ -44,6 +42,6 @@ def hides_settings(session: Any) -> bool:
 
 
 def access_advice(session: Any) -> str:
-    """For a Spark Connect session: a sentence to follow a problem, if its access mode may be the cause."""
+    """Return a sentence to follow a problem, if a Connect session's access mode may be the cause."""
     managed = hides_settings(session) or read_setting(session, f"{DATABRICKS_TAGS}clusterScalingType")
     return f". {ACCESS_MODE_ADVICE}" if managed else ""

@@ -3,8 +3,6 @@
 They stay on its host, where the next stage's controller finds them. The newest goes back at the end.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil
@@ -22,12 +20,12 @@ _MOST_SENT = 256 << 20  # they must not cost the job its result
 
 
 def name_for(job: str) -> str:
-    """Of their folder, in the temporary one."""
+    """Name a job's folder, which lies in the temporary one."""
     return f"torchgang-checkpoints-{job}"
 
 
 def prepare(job: str) -> str:
-    """Returns the folder, which the first save makes. What earlier jobs have left goes when it is old."""
+    """Return the folder, which the first save makes. What earlier jobs have left goes when it is old."""
     os.umask(0o077)
     for old in Path(tempfile.gettempdir()).glob(name_for("*")):
         with contextlib.suppress(OSError):

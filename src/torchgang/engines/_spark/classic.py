@@ -86,7 +86,7 @@ class Classic:
         )
 
     def plan_parallel(self, options: JobOptions) -> Iterator[Nodes]:
-        """Only the first may use the driver."""
+        """Plan as many jobs as the slots allow. Only the first may use the driver."""
         yield (first := self.nodes(options))
         slots = self._executor_slots(layout.Slot.of(self._setting), 1)
         slots -= sum(node.name.startswith("task-") for node in first)
@@ -101,12 +101,12 @@ class Classic:
         return _SessionPool(self._place, self.engine.timeouts(), self._note_caller)
 
     def _note_caller(self) -> None:
-        """Spark keeps these for each thread: the scheduler pool, the job group, and a notebook's context."""
+        """Copy what Spark keeps for the calling thread: its scheduler pool, job group and notebook."""
         with logged("read the caller's Spark properties"):  # the session may be gone: the stage will say so
             self._callers_properties = self._jvm_context.getLocalProperties().clone()
 
     def _present_slots(self) -> int:
-        """Spark's own count for barrier stages. Its `defaultParallelism` is never below 2."""
+        """Get Spark's own count for barrier stages. Its `defaultParallelism` is never below 2."""
         profile = self._jvm_context.resourceProfileManager().defaultResourceProfile()
         return int(self._jvm_context.maxNumConcurrentTasks(profile))
 
@@ -117,7 +117,7 @@ class Classic:
         return find_ceiling(self._setting, slot, self._present_slots() // executors if executors else None)
 
     def _executor_slots(self, slot: layout.Slot, wanted: int, longest: float = _LONGEST_REGISTERING) -> float:
-        """Those that there are, or that the cluster would add on demand."""
+        """Count the slots that there are, or that the cluster would add on demand."""
         ceiling, slots, changed_at = self._ceiling(slot), self._present_slots(), 0.0
         if ceiling and ceiling.on_demand:
             return max(slots, ceiling.slots)
@@ -132,7 +132,7 @@ class Classic:
         return float(slots)
 
     def shortage(self, tasks: int) -> str:
-        """What to add to the reason for waiting, if the cluster is too small as yet."""
+        """Return what to add to the reason for waiting, if the cluster is too small as yet."""
         with logged("count Spark's slots"):  # the session may be gone
             if (slots := self._present_slots()) < tasks:
                 ceiling = self._ceiling(layout.Slot.of(self._setting))
@@ -166,7 +166,7 @@ class Classic:
         return [releases.get(request.node) or self._start_on_driver(request) for request in requests]
 
     def _feed(self, request: NodeRequest) -> Release:
-        """A node that is lost takes its rows with it, and only a whole new stage brings them back."""
+        """Start a stage once all its nodes are asked for. Only a whole new one brings lost rows back."""
         key, number = request.feed.key, node_number(request.node)
         with self._lock:
             if (gathering := self._gatherings.get(key)) is None or gathering.stage:
@@ -219,7 +219,7 @@ class Classic:
             (partitions.barrier() if barrier else partitions).mapPartitions(task).collect()
 
     def _label_thread(self, tag: str, description: str) -> None:
-        """The stage stays in the caller's job group, so that cancelling a notebook's cell reaches it."""
+        """Tag the stage. It stays in the caller's job group, so that cancelling a cell reaches it."""
         if self._callers_properties is not None:
             self._jvm_context.setLocalProperties(self._callers_properties.clone())
         if hasattr(self._context, "addJobTag"):

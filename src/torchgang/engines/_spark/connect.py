@@ -62,7 +62,7 @@ class _Query:
         self.ended.set()
 
     def interrupt(self) -> None:
-        """Again and again, because the server ignores one that gets ahead of its query."""
+        """Interrupt it until it ends, because the server ignores an interrupt that gets ahead of it."""
         for tries in range(60):
             if self.ended.wait(0.5 if tries else 0.01):
                 return
@@ -120,14 +120,14 @@ class Connect:
         return _Stages(self)
 
     def ceiling(self) -> Ceiling | None:
-        """None unless a job that does not fit now is worth a wait."""
+        """Find how far the cluster may grow, if a job that does not fit now is worth a wait."""
         if hides_settings(self.session):
             return Ceiling(math.inf, "serverless compute", True)
         found = find_ceiling(self._setting, layout.Slot.of(self._setting))
         return found if found and (found.on_demand or found.slots < math.inf) else None
 
     def make_room(self, tasks: int, tell: Callable[[str], object], unwanted: threading.Event) -> None:
-        """Returns once so many tasks can run at once. A barrier stage makes no cluster grow.
+        """Wait until so many tasks can run at once. A barrier stage makes no cluster grow.
 
         Plain tasks do. Those that start hold their slots until a set time, so the others keep waiting.
         """
@@ -164,7 +164,7 @@ class Connect:
         return wanted if self._count_slots(most) == wanted else self._count_slots(most)
 
     def _most_slots(self, wanted: int) -> int:
-        """There are never more than Spark's default number of partitions, unless that was set."""
+        """Bound the slots by Spark's default number of partitions, unless that was set."""
         if self._setting("spark.default.parallelism") is not None:
             return wanted
         partitions = self.session.range(1 << 16).selectExpr("spark_partition_id() AS number")
@@ -291,7 +291,7 @@ class _Stages:
                 self._idle.set()
 
     def _await_room(self, plan: JobPlan, job: _Submission) -> Outcome | None:
-        """Returns how the job has ended, if it has."""
+        """Wait for slots. Return how the job has ended, if it has."""
         cluster, unwanted, reasons = self._cluster, threading.Event(), list[str]()
 
         def tell(reason: str) -> None:
@@ -308,15 +308,15 @@ class _Stages:
             except Exception as error:
                 job.news.put(_failed("placement", stage.explain(error) + cluster.advice))
 
-        query, timeout = _Query(cluster.session, run, job.tags), cluster.engine.start_timeout
+        query, start_timeout = _Query(cluster.session, run, job.tags), cluster.engine.start_timeout
         timeout = plan.options.timeout or math.inf
         try:
-            outcome = job.news.get(timeout=min(timeout, timeout))
+            outcome = job.news.get(timeout=min(start_timeout, timeout))
         except queue.Empty:
             why = "".join(f" It was {reason}." for reason in reasons)
-            late = f"its tasks did not start within {timeout:g} s.{why}"
+            late = f"its tasks did not start within {start_timeout:g} s.{why}"
             outcome = _failed("placement", f"{late} The engine's `start_timeout` option allows more")
-            if timeout < timeout:
+            if timeout < start_timeout:
                 outcome = _timed_out(timeout)
         unwanted.set()
         query.interrupt()
@@ -336,8 +336,8 @@ class _Stages:
         job.owner.publish(Started(plan.id, plan.first_attempt, [], []))  # as far as can be known
         query = _Query(self._cluster.session, run, job.tags)
         # The controller enforces the timeout. This is for a stage that never starts.
-        outcome = _next(job, options.timeout and options.timeout + options.grace_period + 30)
-        outcome = outcome or _timed_out(options.timeout or 0)
+        limit = options.timeout and options.timeout + options.grace_period + 30
+        outcome = _next(job, limit) or _timed_out(options.timeout or 0)
         unwanted.set()
         query.interrupt()
         return replace(outcome, attempt=max(outcome.attempt, plan.first_attempt))

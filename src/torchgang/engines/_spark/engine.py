@@ -8,15 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchgang._spec.checks import refuse, switch
 from torchgang._spec.errors import PlacementError, UsageError, require
-from torchgang.engines import (
-    Capabilities,
-    JobOptions,
-    NodePlan,
-    Nodes,
-    Pool,
-    RemoteEngine,
-    option,
-)
+from torchgang.engines import Capabilities, JobOptions, NodePlan, Nodes, Pool, RemoteEngine, option
 from torchgang.engines._options import text
 from torchgang.engines._shared.reasons import one_line
 from torchgang.engines._spark.access import active_session, is_connect

@@ -22,14 +22,14 @@ class FrameFeed:
     frames: Sequence[Frame]
 
     def order(self) -> list[dict[str, str]]:
-        """For each frame, its columns' names in the stage and for the user."""
+        """Map each frame's column names in the stage to the user's."""
         return [
             {f"f{number}_{place}": name for place, name in enumerate(frame.names)}
             for number, frame in enumerate(self.frames)
         ]
 
     def schemas(self) -> list[bytes]:
-        """For a task that gets no batch to take them from."""
+        """Serialize the frames' schemas, for a task that gets no batch to take them from."""
         import pyarrow
         from pyspark.sql.pandas.types import to_arrow_type
 
@@ -38,7 +38,7 @@ class FrameFeed:
         return [pyarrow.schema(list(each)).serialize().to_pybytes() for each in fields]
 
     def rows(self) -> Any:
-        """One partition for each task. The column `frame` says whose a row is."""
+        """Join the frames, in one partition for each task. The column `frame` says whose a row is."""
         from pyspark.sql.functions import lit
 
         parts = [
@@ -56,7 +56,7 @@ class FrameFeed:
 def attach(
     nodes: Sequence[NodePlan], options: JobOptions, frames: Sequence[Frame], role: int
 ) -> tuple[Nodes, FrameFeed]:
-    """The role's nodes get names of their own, so that none that was placed without the feed is used."""
+    """Plan the feed, and rename the role's nodes, so that none that was placed without it is used."""
     fed = [node for node in nodes if node.role == role]
     problem = None
     if options.fewest_workers:

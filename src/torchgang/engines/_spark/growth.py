@@ -1,7 +1,5 @@
 """How many slots a Spark cluster may come to have, by its settings."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
@@ -26,7 +24,7 @@ class Ceiling:
 
 
 def find_ceiling(setting: Setting, slot: Slot, seen: float | None = None) -> Ceiling | None:
-    """`seen` is the number of slots that each executor has, where some are running."""
+    """Read the settings. `seen` is the number of slots of each executor, where some are running."""
     each = seen or _executor_size(setting, slot)
     if setting(f"{DATABRICKS_TAGS}clusterScalingType") == "autoscaling":
         most = int(setting(f"{DATABRICKS_TAGS}clusterMaxWorkers") or 0)

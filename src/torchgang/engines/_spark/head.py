@@ -5,8 +5,6 @@ own agent cannot start. The end of the input ends it. It prints a line of JSON t
 can dial, and then the job's event log.
 """
 
-from __future__ import annotations
-
 import contextlib
 import io
 import json

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchgang._control.gpus import workers_served
 from torchgang._spec.errors import PlacementError
@@ -29,7 +29,7 @@ class Slot:
 
 
 def node_sizes(options: JobOptions, slot: Slot) -> list[int]:
-    """A task takes as many workers as their stated needs allow. With none stated, it takes one."""
+    """Give a task as many workers as their stated needs allow. With none stated, it takes one."""
     fits = {}
     if cpus := options.cpus_per_worker:
         fits["spark.task.cpus", slot.cpus, "cpus_per_worker", cpus] = math.floor(slot.cpus / cpus + 1e-9)
@@ -45,7 +45,7 @@ def node_sizes(options: JobOptions, slot: Slot) -> list[int]:
                 f"needs {size * each:g}, but {setting} is {have:g}. Raise that when the session starts, "
                 "or ask for less."
             )
-    return [min(size, options.workers - first) for first in range(0, options.workers, size)]
+    return replace(options, workers_per_node=size).node_sizes()
 
 
 def fewest_nodes(options: JobOptions, sizes: list[int]) -> int:
@@ -53,7 +53,7 @@ def fewest_nodes(options: JobOptions, sizes: list[int]) -> int:
 
 
 def driver_share(nodes: int, slots: float, executors: int, driver_slots: int) -> int:
-    """The driver takes what the executors cannot, and at least as many nodes as one of them."""
+    """Count the driver's nodes: what the executors cannot take, and at least as many as one of them."""
     return int(min(driver_slots, nodes, max(1, nodes - slots, nodes // (executors + 1))))
 
 

@@ -1,7 +1,5 @@
 """What classic Spark and Spark Connect share: a task's orders, and the reading of its errors."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable

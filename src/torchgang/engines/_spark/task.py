@@ -45,7 +45,7 @@ def _environment(order: dict[str, Any]) -> dict[str, str]:
 
 @contextlib.contextmanager
 def _spilled(order: dict[str, Any], batches: Iterator[Any]) -> Iterator[dict[str, Any]]:
-    """Writes the task's rows to an Arrow file for each frame. They have no name, so none is ever left."""
+    """Write the task's rows to an Arrow file for each frame. They have no name, so none is ever left."""
     with contextlib.ExitStack() as stack:
         disk = order["scratch"] or os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0] or None
         try:
@@ -136,7 +136,7 @@ def _finish(order: dict[str, Any], child: _Child) -> None:
 
 
 def agent(order: dict[str, Any], batches: Iterator[Any]) -> Iterator[Any]:
-    """Classic Spark: the controller is in the driver."""
+    """Run an agent that dials the driver, on classic Spark."""
     from pyspark import TaskContext
 
     context: Any = TaskContext.get()
@@ -148,9 +148,10 @@ def agent(order: dict[str, Any], batches: Iterator[Any]) -> Iterator[Any]:
 
 
 def _controller_has_all(settings: dict[str, Any]) -> bool:
-    """Its port closes once each task has come, and it replaces a lost node with a new stage.
+    """Tell whether the controller's port has closed, as it does once each task has come.
 
-    Spark retries the lost task of a plain stage too. Were that to fail, the other nodes would end with it.
+    The controller replaces a lost node with a new stage, but Spark retries the lost task of a plain stage
+    too. Were that to fail, the other nodes would end with it.
     """
     try:
         socket.create_connection((settings["hosts"][0], settings["port"]), 2).close()
@@ -160,7 +161,7 @@ def _controller_has_all(settings: dict[str, Any]) -> bool:
 
 
 def whole_job(order: dict[str, Any], batches: Iterator[Any]) -> Iterator[Any]:
-    """Spark Connect: one task runs the controller too, and returns its events as rows."""
+    """Run an agent over Spark Connect. One task runs the controller too, and returns its events as rows."""
     with _spilled(order, batches) as order:
         yield from _run_job(order)
 
@@ -191,8 +192,8 @@ def _run_job(order: dict[str, Any]) -> Iterator[Any]:
         own = _start_agent(order, number=number, hosts=["127.0.0.1"], port=json.loads(line)["port"])
         threading.Thread(target=_pass_on_refusal, args=(number, own, controller), daemon=True).start()
         context.allGather(line.decode())
-        for number, data in enumerate(iter(lambda: events.read(_ROW_SIZE), b"")):
-            yield pyarrow.RecordBatch.from_pydict({"number": [number], "data": [data]})
+        for row, data in enumerate(iter(lambda: events.read(_ROW_SIZE), b"")):
+            yield pyarrow.RecordBatch.from_pydict({"number": [row], "data": [data]})
         _finish(order, controller)
     finally:
         controller.process.kill()
@@ -210,7 +211,7 @@ def _pass_on_refusal(number: int, own: _Child, controller: _Child) -> None:
 
 
 def hold(order: dict[str, Any], batches: Iterator[Any]) -> Iterator[Any]:
-    """Spark Connect: hold a slot until the time in the task's row, and say whether it came before that."""
+    """Hold a slot until the time in the task's row, and say whether it came before that."""
     import pyarrow
 
     (until,) = [value for batch in batches for value in batch.column(0).to_pylist()]
@@ -220,7 +221,7 @@ def hold(order: dict[str, Any], batches: Iterator[Any]) -> Iterator[Any]:
 
 
 def occupy(order: dict[str, Any], batches: Iterator[Any]) -> Iterator[Any]:
-    """Spark Connect: hold a slot for a moment, and say where and when."""
+    """Hold a slot for a moment, and say where and when."""
     import pyarrow
 
     for _ in batches:

@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 import concurrent.futures
 import contextlib
 import functools
@@ -15,15 +13,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from torchgang._os.processes import describe_exit
 from torchgang._spec.checks import refuse
 from torchgang._spec.errors import PlacementError, UsageError
-from torchgang.engines import (
-    JobOptions,
-    NodePlan,
-    NodeRequest,
-    Nodes,
-    Release,
-    RemoteEngine,
-    option,
-)
+from torchgang.engines import JobOptions, NodePlan, NodeRequest, Nodes, Release, RemoteEngine, option
 from torchgang.engines._options import local_path, path, text
 from torchgang.engines._remote import python_choices
 from torchgang.engines._shared.packing import side_by_side
@@ -110,7 +100,7 @@ class SSH(RemoteEngine):
         return tuple(NodePlan(host.name, workers) for host, workers in placed.items() if workers)
 
     def plan_app(self, roles: Sequence[JobOptions], env: Mapping[str, str]) -> Nodes:
-        """Each role has an agent of its own on the hosts that it uses."""
+        """Give each role an agent of its own on the hosts that it uses."""
         return tuple(
             replace(node, role=role, name=f"{node.name} #{role + 1}" if role else node.name)
             for role, options in enumerate(roles)
@@ -118,7 +108,7 @@ class SSH(RemoteEngine):
         )
 
     def plan_parallel(self, options: JobOptions, env: Mapping[str, str]) -> Iterator[Nodes]:
-        """Each takes the hosts that have the most room left."""
+        """Give each job the hosts that have the most room left."""
         yield (first := self.plan(options, env))
         with concurrent.futures.ThreadPoolExecutor(32) as logins:
             sizes = dict(zip(self._known, logins.map(self._measure, self._known), strict=True))
@@ -135,7 +125,7 @@ class SSH(RemoteEngine):
             yield (nodes := tuple(replace(node, name=name) for node, name in zip(first, names, strict=True)))
 
     def _measure(self, host: _hosts.Host) -> tuple[int, int, int] | None:
-        """Its CPUs, GPUs and memory. None if it does not answer."""
+        """Ask a host for its CPUs, GPUs and memory. Return None if it does not answer."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             said = subprocess.run(
                 self._command(host), input=_MEASURE, capture_output=True, timeout=30, start_new_session=True
@@ -172,14 +162,14 @@ class SSH(RemoteEngine):
         return self.pipe_agent(request, self._command(host), script=self._script(), explain=explain)
 
     def _command(self, host: _hosts.Host) -> list[str]:
-        """The login shell may be of any kind, so all that it gets is one word."""
+        """Build the ssh command. The login shell may be of any kind, so all that it gets is one word."""
         command = ["ssh", "-T", "-x", *(f"-o{setting}" for setting in _SETTINGS)]
         command += ["-F", os.fspath(self.config)] if self.config else []
         command += ["-p", str(host.port)] if host.port else []
         return [*command, "--", host.destination, "bash" if self.setup else "sh"]
 
     def _script(self) -> bytes:
-        """One block, so that the shell has read all of it before Python reads what follows."""
+        """Write the shell's input as one block, so that it has read all before Python reads on."""
         choices = python_choices(self.python, bool(self.setup))
         paths = " ".join(map(_quote_path, choices))
         arguments = shlex.join(self.agent_command()[1:])

@@ -1,7 +1,5 @@
 """Lists of hosts, as users write them."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable
@@ -58,7 +56,7 @@ def _parse(entry: object, where: str) -> Host:
 
 
 def _merge(hosts: Iterable[Host], where: str) -> tuple[Host, ...]:
-    """A host that is listed again gets one more slot, as in the node files of PBS and MPI."""
+    """Give a host one more slot each time that it is listed again, as in the node files of PBS and MPI."""
     merged: dict[str, Host] = {}
     for host in hosts:
         if host.slots == 0:
