@@ -36,13 +36,15 @@ def loader(num_samples: int, batch_size: int, num_workers: int, prefetch_factor:
         raise UsageError("This loader works only in the function that _train_on_dataframe runs.")
     if not len(_partition):
         raise UsageError("This worker's partition is empty. Call repartition on the DataFrame first.")
-    batches = _Batches(_partition, whole("num_samples", num_samples), whole("batch_size", batch_size))
+    batches = _PartitionBatches(
+        _partition, whole("num_samples", num_samples), whole("batch_size", batch_size)
+    )
     return torch.utils.data.DataLoader(
         batches, None, num_workers=num_workers, prefetch_factor=prefetch_factor if num_workers else None
     )
 
 
-class _Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
+class _PartitionBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
     def __init__(self, rows: Shard, samples: int, size: int) -> None:
         self._rows, self._samples, self._size = rows, samples, size
 
