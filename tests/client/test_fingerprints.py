@@ -51,6 +51,11 @@ def test_one_changed_element_is_seen_and_a_copy_is_the_same(value, change):
     assert differences(before, of(other)) == "`x`"
 
 
+def test_keys_and_digests_are_those_that_checkpoints_have_stored():
+    found = of([1, 0.5, "a", {"b": {2, 3}}, argparse.Namespace(c=None), torch.arange(600).view(20, 30).T])
+    assert (found["`x`"], found["whole: `x`"]) == ("1b801a832f774444", "f902495b536b2ade")
+
+
 def test_a_models_weights_are_no_difference():
     def made():
         model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
