@@ -272,6 +272,59 @@ def test_a_trial_whose_caller_died_between_two_parameters_gets_the_same_ones():
     assert single.tune(identity, space, trials=1, storage="kept", **options).best_params == whole
 
 
+def damage(number):
+    lines = Path("kept/journal.log").read_bytes().split(b"\n")
+    lines[number - 1] = b"\0\xff" + lines[number - 1][20:]
+    Path("kept/journal.log").write_bytes(b"\n".join(lines))
+
+
+def test_a_damaged_line_of_the_journal_is_named_and_the_others_are_used(capsys):
+    def search():
+        study = single.tune(identity, {"x": [1, 2, 3]}, minimize=True, sampler="grid", storage="kept")
+        return [(each.params, each.value, each.result()) for each in study.trials if not each.cause]
+
+    whole, lines = search(), Path("kept/journal.log").read_text().splitlines()
+    shutil.copytree("kept", "whole")
+    logs = {number: json.loads(line) for number, line in enumerate(lines, 1)}
+    second = [number for number, log in logs.items() if log.get("trial_id") == 1]
+    for number in (second[0] - 1, *second):  # from its creation to its end
+        shutil.copytree("whole", "kept", dirs_exist_ok=True)
+        damage(number)
+        assert search() == search() == ([whole[0], whole[2]] if "param_name" in logs[number] else whole)
+        assert f"journal.log is damaged in line {number}." in capsys.readouterr().err
+    for number in (2, 1):
+        damage(number)
+        with pytest.raises(tg.UsageError, match=f"line {number} of journal.log.* is damaged"):
+            search()
+
+
+FULL = """
+    import os, resource, sys, optuna, torchgang as tg
+    class Filler(optuna.pruners.BasePruner):
+        def prune(self, study, trial):
+            if trial.number == 2:  # no file can grow by more than a few bytes
+                size = os.path.getsize("kept/journal.log") + 20 if sys.argv[1] == "kept" else 1
+                resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+    def search(**more):
+        options = dict(minimize="loss", trials=4, parallel=1, storage=sys.argv[1], **more)
+        return tg.Gang(1).tune(lambda x: tg.report(loss=x), {"x": tg.uniform(0, 1)}, **options)
+    try:
+        search(pruner=Filler())
+    except tg.Error as error:
+        print(error)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    print(search())
+"""
+
+
+@pytest.mark.parametrize(("storage", "cause"), [("kept", "File too large"), ("a.db", "disk I/O error")])
+def test_a_full_disk_is_named_and_the_search_goes_on_once_there_is_room(write, python, storage, cause):
+    write("search.py", FULL)
+    done = python("search.py", storage)
+    assert f"cannot be saved in {storage!r}: {cause}." in done.stdout
+    assert "where 2 trials have finished" in done.stderr and "(4 succeeded)" in done.stdout
+
+
 def test_the_timeout_ends_a_search_and_its_trials():
     study = single.tune(lambda x: sleep_forever(), {"x": [1, 2]}, minimize=True, timeout=0.5, parallel=1)
     assert [trial.state for trial in study.trials] == ["unfinished"]

@@ -79,4 +79,4 @@ def _of_job(record: Record) -> page.Markup:
             parts.append(search.body(study["storage"], study["name"]))
     except Error as error:
         say(f"the page may be incomplete: {error}")
-    return page.join([*parts, JobReport(record).body()])
+    return page.join(*parts, JobReport(record).body())

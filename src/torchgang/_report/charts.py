@@ -1,13 +1,11 @@
 """Charts, as SVG."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from torchgang._report.curve import Curve, Point
-from torchgang._report.page import Markup, join, tag
+from torchgang._report.page import Markup, join, note, tag
 
 _WIDTH, _HEIGHT = 340, 170
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 12, 8, 32
@@ -59,7 +57,7 @@ class _Axis:
 def plot(
     title: str, across: str, series: Sequence[Series], from_zero: bool = False, names: Sequence[str] = ()
 ) -> Markup:
-    """Nothing, if there is no point. `names` are for the places 0, 1, 2 and so on across."""
+    """Draw a chart, unless there is no point. `names` are for the places 0, 1, 2 and so on across."""
     curves = [each.points if isinstance(each.points, Curve) else Curve(each.points) for each in series]
     points = [point for curve in curves for run in curve.runs() for point in run]
     gaps = [at for curve in curves for at in curve.gaps]
@@ -68,15 +66,13 @@ def plot(
     margins = [-0.5, len(names) - 0.5] if names else []
     scattered = not series[0].joined
     x = _Axis([*(at for at, _ in points), *gaps, *margins], _LEFT + 6, _WIDTH - _RIGHT, scattered)
-    y = _Axis(
-        [*(value for _, value in points), *[0] * (from_zero or not points)], _HEIGHT - _BOTTOM, _TOP, True
-    )
+    heights = [value for _, value in points]
+    if from_zero or not points:
+        heights.append(0)
+    y = _Axis(heights, _HEIGHT - _BOTTOM, _TOP, may_be_log=True)
     parts = [_label(across, (_LEFT + _WIDTH) / 2, _HEIGHT - 3)]
     for place, text in y.ticks(4):
-        parts += [
-            tag("path", d=f"M{_LEFT} {place}H{_WIDTH}", class_="grid"),
-            _label(text, _LEFT - 5, place + 4, "end"),
-        ]
+        parts += [_grid_line(f"M{_LEFT} {place}H{_WIDTH}"), _label(text, _LEFT - 5, place + 4, "end")]
     marks = [(x.place(at), name[: 48 // len(names) or 1]) for at, name in enumerate(names)] or x.ticks(5)
     parts += [_label(text, place, _HEIGHT - _BOTTOM + 15) for place, text in marks]
     for each, curve in zip(series, curves, strict=True):
@@ -91,14 +87,13 @@ def plot(
     caption = [title]
     if gaps:
         share = f"{sum(curve.undrawable for curve in curves):,} of {sum(curve.count for curve in curves):,}"
-        caption.append(
-            tag("span", f" {share} are NaN or infinite, from {across} {min(gaps):.9g}", class_="failed")
-        )
+        warning = f" {share} are NaN or infinite, from {across} {min(gaps):.9g}"
+        caption.append(tag("span", warning, class_="failed"))
     return tag("figure", tag("figcaption", *caption), _picture(title, _WIDTH, _HEIGHT, parts))
 
 
 def grid(plots: Iterable[Markup]) -> Markup:
-    return tag("div", inner, class_="charts") if (inner := join(plots)) else Markup()
+    return tag("div", inner, class_="charts") if (inner := join(*plots)) else Markup()
 
 
 def legend(names: Iterable[str]) -> Markup:
@@ -106,21 +101,18 @@ def legend(names: Iterable[str]) -> Markup:
         tag("span", tag("span", "● ", style=f"color:{_colour(number)}"), name, class_="key")
         for number, name in enumerate(names)
     )
-    return tag("p", *keys, class_="faint")
+    return note(*keys)
 
 
 def timeline(rows: Sequence[str], bars: Sequence[Bar], marks: Sequence[tuple[float, str]]) -> Markup:
-    """Times are in seconds. `marks` are named moments."""
+    """Draw bars over time, in seconds. `marks` are named moments."""
     width, left, top, each = 1080, 150, 16, 20
     bottom, longest = top + each * len(rows), max(bar.end for bar in bars)
     unit, seconds = ("h", 3600) if longest > 18_000 else ("min", 60) if longest > 300 else ("s", 1)
     x = _Axis([0, longest / seconds + 1e-6], left, width - 24)
     parts = [_label(name[:24], 0, top + each * row + 14, "start") for row, name in enumerate(rows)]
     for place, text in x.ticks(10):
-        parts += [
-            tag("path", d=f"M{place} {top}V{bottom}", class_="grid"),
-            _label(f"{text} {unit}", place, bottom + 14),
-        ]
+        parts += [_grid_line(f"M{place} {top}V{bottom}"), _label(f"{text} {unit}", place, bottom + 14)]
     free = 0.0
     for place, text in ((x.place(moment / seconds), text) for moment, text in marks):
         if place >= free:
@@ -128,18 +120,18 @@ def timeline(rows: Sequence[str], bars: Sequence[Bar], marks: Sequence[tuple[flo
             free = place + 70
     for bar in bars:
         start, end = x.place(bar.start / seconds), x.place(bar.end / seconds)
-        size = {
-            "x": start,
-            "y": top + each * bar.row + 3,
-            "width": max(2, round(end - start - 1, 1)),
-            "height": 14,
-        }
+        length = max(2, round(end - start - 1, 1))
+        size = {"x": start, "y": top + each * bar.row + 3, "width": length, "height": 14}
         parts.append(tag("rect", tag("title", bar.text), **size, rx=2, fill="currentColor", class_=bar.kind))
     return _picture("Ranks and attempts over time", width, bottom + 20, parts)
 
 
 def _picture(title: str, width: int, height: int, parts: Sequence[Markup]) -> Markup:
     return tag("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=title)
+
+
+def _grid_line(moves: str) -> Markup:
+    return tag("path", d=moves, class_="grid")
 
 
 def _label(text: str, x: float, y: float, anchor: str = "middle") -> Markup:

@@ -1,7 +1,5 @@
 """Any number of points, kept as few enough to draw."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 

@@ -1,6 +1,4 @@
-"""Reading what the controller's chronicle has written."""
-
-from __future__ import annotations
+"""Reading a job's timeline."""
 
 import contextlib
 import json
@@ -17,34 +15,35 @@ class Sample(NamedTuple):
 
 
 @dataclass
-class Life:
-    """Of one rank in one attempt."""
+class RankRun:
+    """One rank in one attempt."""
 
     host: str
     start: float
     end: float | None = None
-    fate: str = "running"
+    state: str = "running"
     samples: list[Sample] = field(default_factory=list)
 
 
-def read(path: Path) -> dict[int, dict[int, Life]]:
-    """By attempt, and by rank. A damaged line is left out."""
-    attempts: dict[int, dict[int, Life]] = {}
+def read(path: Path) -> dict[int, dict[int, RankRun]]:
+    """Read the runs by attempt, and by rank. A damaged line is left out."""
+    attempts: dict[int, dict[int, RankRun]] = {}
     with contextlib.suppress(OSError), path.open("rb") as file:
         for line in file:
             with contextlib.suppress(ValueError, TypeError, KeyError):
                 entry = json.loads(line)
                 _apply(entry, float(entry["time"]), attempts.setdefault(int(entry["attempt"]), {}))
-    return {number: lives for number, lives in attempts.items() if lives}
+    return {number: runs for number, runs in attempts.items() if runs}
 
 
-def _apply(entry: dict[str, Any], time: float, lives: dict[int, Life]) -> None:
-    lives.update({int(rank): Life(str(entry["host"]), time) for rank in entry.get("started", ())})
+def _apply(entry: dict[str, Any], time: float, runs: dict[int, RankRun]) -> None:
+    runs.update({int(rank): RankRun(str(entry["host"]), time) for rank in entry.get("started", ())})
     for rank, *numbers in entry.get("usage", ()):
-        lives[rank].samples.append(Sample(time, *map(float, numbers[:3])))
-    for fate in ("finished", "failed"):
-        if fate in entry:
-            lives[entry[fate]].end, lives[entry[fate]].fate = time, fate
-    for life in lives.values() if "ended" in entry else ():
-        if life.end is None:
-            life.end, life.fate = time, "stopped"
+        runs[rank].samples.append(Sample(time, *map(float, numbers[:3])))
+    for state in ("finished", "failed"):
+        if state in entry:
+            runs[entry[state]].end, runs[entry[state]].state = time, state
+    if "ended" in entry:
+        for run in runs.values():
+            if run.end is None:
+                run.end, run.state = time, "stopped"

@@ -1,9 +1,7 @@
 """HTML. Every text is escaped unless it is `Markup`, which only these functions make."""
 
-from __future__ import annotations
-
 import html
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
@@ -44,16 +42,24 @@ def tag(name: str, *inner: object, **attributes: object) -> Markup:
         f' {key.rstrip("_").replace("_", "-")}="{html.escape(str(value))}"'
         for key, value in attributes.items()
     )
-    return Markup(f"<{name}{settings}>{join(inner)}</{name}>")
+    return Markup(f"<{name}{settings}>{join(*inner)}</{name}>")
 
 
-def join(parts: Iterable[object]) -> Markup:
+def join(*parts: object) -> Markup:
     return Markup("".join(part if isinstance(part, Markup) else html.escape(str(part)) for part in parts))
 
 
 def section(title: str, *parts: object) -> Markup:
-    """Nothing, if it would be empty."""
+    """Make a section, or nothing if it would be empty."""
     return tag("section", tag("h2", title), *parts) if any(parts) else Markup()
+
+
+def note(*parts: object) -> Markup:
+    return tag("p", *parts, class_="faint") if any(parts) else Markup()
+
+
+def part_of(shown: int, total: int, words: str) -> str:
+    return f"{shown:,} of {total:,} {words}." if shown < total else ""
 
 
 def table(rows: Sequence[Sequence[object]]) -> Markup:

@@ -1,14 +1,13 @@
 """The report of a search, from its Optuna study."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 from torchgang._report import charts
 from torchgang._report.charts import Series
-from torchgang._report.page import Markup, join, section, table, tag
+from torchgang._report.page import Markup, join, note, part_of, section, table, tag
 from torchgang._spec.errors import UsageError
 from torchgang._tuning import table as cells
 from torchgang._tuning.results import PRUNED, SUCCEEDED, Trial, best_of
@@ -22,7 +21,8 @@ _STATES = (SUCCEEDED, PRUNED)
 def body(storage: str, name: str | None) -> Markup:
     with contextlib.ExitStack() as stack:
         store = Store(storage, name, stack)
-        study = store.load()
+        store.load()
+        study = store.study
         if KEY not in study.user_attrs:
             raise UsageError(f"The study in {store.shown} is not a search of torchgang's.")
         frozen, facts = study.get_trials(deepcopy=False), study.user_attrs[KEY]
@@ -33,39 +33,30 @@ def body(storage: str, name: str | None) -> Markup:
     plots = [_progress(trials, metric, maximize), _curves(trials, frozen, metric)]
     plots += [_by_parameter(trials, name, metric) for name in names]
     listed = sorted(trials, key=lambda trial: (trial is not best, trial.number))[:_MOST_ROWS]
-    some = f"{_MOST_ROWS:,} of {len(trials):,} trials are listed." * (len(trials) > _MOST_ROWS)
     return join(
-        [
-            tag("h1", f"Search for the {'highest' if maximize else 'lowest'} {metric}"),
-            tag("p", f"Search {facts['id']} of {facts['target'].get('target', '')}.", class_="faint"),
-            tag("p", cells.summary(trials, best, metric)),
-            section("Trials", charts.grid(plots), charts.legend([*_STATES, "best so far"])),
-            table(cells.cells(listed, metric)),
-            tag("p", some, class_="faint"),
-        ]
+        tag("h1", f"Search for the {'highest' if maximize else 'lowest'} {metric}"),
+        note(f"Search {facts['id']} of {facts['target'].get('target', '')}."),
+        tag("p", cells.summary(trials, best, metric)),
+        note(store.damage),
+        section("Trials", charts.grid(plots), charts.legend([*_STATES, "best so far"])),
+        table(cells.cells(listed, metric)),
+        note(part_of(_MOST_ROWS, len(trials), "trials are listed")),
     )
 
 
-def _dots(trials: list[Trial], place: Any) -> list[Series]:
+def _dots(trials: list[Trial], place: Callable[[Trial], float]) -> list[Series]:
+    scored = [(trial.state, (place(trial), trial.value)) for trial in trials if trial.value is not None]
     return [
-        Series(
-            state,
-            [(place(t), t.value) for t in trials if t.state == state and t.value is not None],
-            colour,
-            False,
-        )
+        Series(state, [point for its, point in scored if its == state], colour, joined=False)
         for colour, state in enumerate(_STATES)
     ]
 
 
 def _progress(trials: list[Trial], metric: str, maximize: bool) -> Markup:
-    done = {
-        trial.number: trial.value for trial in trials if trial.state == SUCCEEDED and trial.value is not None
-    }
+    done = {each.number: each.value for each in trials if each.state == SUCCEEDED and each.value is not None}
     so_far = list(zip(done, itertools.accumulate(done.values(), max if maximize else min), strict=True))
-    return charts.plot(
-        metric, "trial", [Series("best so far", so_far, 2), *_dots(trials, lambda t: t.number)]
-    )
+    dots = _dots(trials, lambda trial: trial.number)
+    return charts.plot(metric, "trial", [Series("best so far", so_far, 2), *dots])
 
 
 def _curves(trials: list[Trial], frozen: list[Any], metric: str) -> Markup:

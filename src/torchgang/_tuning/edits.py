@@ -3,8 +3,6 @@
 Comments and layout do not count. Nor does the code around a function, such as the call of `tune`.
 """
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import dis
@@ -30,7 +28,7 @@ _INCIDENTAL = ("NOP", "PUSH_NULL", "EXTENDED_ARG", "NOT_TAKEN")
 def of_command(program: Program, args: Sequence[str]) -> dict[str, str]:
     """The script, the own modules that it imports, and the settings files among its arguments."""
     script = Path(os.path.realpath(os.path.join(program.cwd, program.name)))
-    code = _Code(program, [program.cwd if program.kind == "module" else str(script.parent)])
+    code = _Digests(program, [program.cwd if program.kind == "module" else str(script.parent)])
     if program.kind == "module":
         code.add_module(f"{program.name}.__main__")
     elif program.kind != "executable" or "/" in program.name:
@@ -43,13 +41,13 @@ def of_command(program: Program, args: Sequence[str]) -> dict[str, str]:
 
 def of_function(program: Program, values: Sequence[object]) -> dict[str, str]:
     """The function and its arguments, and the own functions, classes and modules that they name."""
-    code = _Code(program, [])
+    code = _Digests(program, [])
     for value in values:
         code.add_value(value)
     return code.digests
 
 
-class _Code:
+class _Digests:
     def __init__(self, program: Program, first: list[str]) -> None:
         self.digests: dict[str, str] = {}
         self._cwd = program.cwd

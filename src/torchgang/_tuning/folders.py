@@ -5,8 +5,6 @@ files are copies from the start of the search. The rest are links, which
 `_worker/targets/links.py` replaces before a write.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import os

@@ -1,7 +1,5 @@
 """What a resumed search must share with the stored one."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A search's target: how a trial gets its parameters, and what a resumed search must share."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -32,9 +30,8 @@ class Objective:
         if both := space.dimensions.keys() & fixed:
             raise UsageError(f"{both.pop()!r} is both in the space and in fixed=. Leave it out of one.")
         self._target, self._fixed, self._backend = target, fixed, options.backend
-        self._space = space
+        self.space = space
         self.params = parameters.of_call(fixed)
-        self._command: resolve.Target | None = None
         if callable(target):
             if args:
                 raise UsageError("args= is for a script. A function's other arguments go in fixed={...}.")
@@ -49,46 +46,36 @@ class Objective:
             return
         if isinstance(args, str):
             refuse("args", args, "give a list of words, such as ['--lr', '{lr}']")
-        self._command = (
-            target
-            if isinstance(target, resolve.Target)
-            else resolve.resolve(target, args, {}, options, remote)
-        )
-        self.program = self._command.program
+        if not isinstance(target, resolve.Target):
+            target = resolve.resolve(target, args, {}, options, remote)
+        self.program, self._args = target.program, target.args
         self._check_placeholders(space)
         self.fingerprint = fingerprint.of_command(self.program, self._filled(fixed))
         self.code = edits.of_command(self.program, self._filled(fixed))
 
     def target(self, params: Mapping[str, Any]) -> resolve.Target:
-        if self._command:
+        if not callable(self._target):
             args = self._filled({**self._fixed, **params})
             return resolve.Target(self.program, args, fingerprint=fingerprint.of_command(self.program, args))
-        assert callable(self._target)
         made = resolve.function(self._target, (), {**self._fixed, **params}, self._backend, seeds=True)
         return replace(made, program=self.program)
 
     def _filled(self, values: Mapping[str, Any]) -> tuple[str, ...]:
-        """Other braces, as in JSON, stay as they are."""
+        """Put values in the script's placeholders. Other braces, as in JSON, stay as they are."""
 
         def fill(found: re.Match[str]) -> str:
             name, form = found.groups()
+            if name not in values:
+                return found[0]
             try:
-                return (
-                    found[0]
-                    if name not in values
-                    else format(values[name], form)
-                    if form
-                    else self._space.as_text(name, values[name])
-                )
+                return format(values[name], form) if form else self.space.as_text(name, values[name])
             except (ValueError, TypeError) as error:
                 raise UsageError(f"{found[0]} cannot show {values[name]!r}: {error}.") from None
 
-        assert self._command is not None
-        return tuple(_PLACEHOLDER.sub(fill, arg) for arg in self._command.args)
+        return tuple(_PLACEHOLDER.sub(fill, arg) for arg in self._args)
 
     def _check_placeholders(self, space: Space) -> None:
-        assert self._command is not None
-        named = [found[1] for arg in self._command.args for found in _PLACEHOLDER.finditer(arg)]
+        named = [found[1] for arg in self._args for found in _PLACEHOLDER.finditer(arg)]
         for name in space.dimensions:
             if name not in named:
                 others = [other for other in named if other not in space.dimensions]

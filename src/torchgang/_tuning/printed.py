@@ -1,7 +1,5 @@
 """Reading a metric from the lines that a script prints: rightly, or not at all."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """A trial's measures, from its output, with steps that go on across restarts."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -15,9 +13,10 @@ _LONGEST_LINE = 64 << 10
 _MOST_REMEMBERED = 100_000
 
 
-class Steps:
-    """A program that counts from 0 after a restart may have started over, or resumed from a file of its own.
+class StepCounter:
+    """Numbers a trial's reports across restarts.
 
+    A program that counts from 0 again may have started over, or resumed from a file of its own.
     Its first report tells which: by the epoch or step that it names, or by repeating a value.
     """
 
@@ -57,10 +56,10 @@ class Steps:
 
 
 class Reader:
-    """What a trial reports itself beats what it prints."""
+    """Finds measures in a trial's output. What it reports itself beats what it prints."""
 
     def __init__(self, metric: str, printed: Printed | None) -> None:
-        self.steps = Steps()
+        self.steps = StepCounter()
         self._metric = metric
         self._lines = printed and Lines(printed)
         self._attempt = 0

@@ -1,7 +1,5 @@
 """Optuna's samplers and pruners, by their short names."""
 
-from __future__ import annotations
-
 import copy
 import hashlib
 import math
@@ -9,7 +7,7 @@ from typing import Any
 
 from torchgang._spec.checks import refuse, suggest
 from torchgang._tuning.space import Space
-from torchgang._tuning.storage import load_optuna
+from torchgang._tuning.storage import Store, load_optuna, quiet
 
 SAMPLERS = ("tpe", "random", "grid")
 _PRUNERS = {
@@ -20,9 +18,10 @@ _PRUNERS = {
 
 
 class Sampling:
+    """Gives each trial its sampler."""
+
     def __init__(self, choice: Any, space: Space, seed: int | None) -> None:
-        self._optuna, self._seed = load_optuna(), seed
-        self._choice = choice
+        self._optuna, self._choice, self._space, self._seed = load_optuna(), choice, space, seed
         self.set_aside: set[int] = set()  # the trials of searches that were given up
         if not isinstance(choice, self._optuna.samplers.BaseSampler) and choice not in SAMPLERS:
             refuse(
@@ -35,18 +34,36 @@ class Sampling:
         if self.grid:  # without the seed, so that every run has the points in one order
             self._choice = _grid_sampler(self.grid, self.set_aside)
 
-    @property
-    def repeats(self) -> bool:
-        """Whether a trial's random numbers follow from its number."""
-        return isinstance(self._choice, str) and self._seed is not None
-
     def resume(self) -> None:
-        """A seeded sampler would draw its first values again."""
+        """Reseed a sampler of the user's, which would draw its first values again."""
         if not isinstance(self._choice, str):
             self._choice.reseed_rng()
 
-    def for_trial(self, number: int) -> Any:
-        """Seeded by the number, so that a resumed search draws what an uninterrupted one would."""
+    def ask(self, store: Store, place: int) -> Any:
+        """Begin a trial. `place` is its number among those that count."""
+        store.study.sampler = self._sampler(place)
+        return store.study.ask()
+
+    def reopen(self, store: Store, frozen: Any) -> Any:
+        """Go on with a trial of an earlier caller."""
+        study, place = store.study, frozen.number - sum(n < frozen.number for n in self.set_aside)
+        study_id = store.backend.get_study_id_from_name(study.study_name)
+        trial_id = store.backend.get_trial_id_from_study_id_trial_number(study_id, frozen.number)
+        repeats = isinstance(self._choice, str) and self._seed is not None
+        if repeats and 0 < len(frozen.params) < len(self._space.dimensions):
+            # The caller died between two parameters. Drawn alone, the rest would get other random numbers.
+            with quiet():
+                twin = self._optuna.create_study(direction=study.direction, sampler=self._sampler(place))
+            twin.add_trials(study.get_trials(deepcopy=False)[: frozen.number])
+            self._space.draw(again := twin.ask())
+            for name in again.params.keys() - frozen.params.keys():
+                kind = again.distributions[name]
+                store.backend.set_trial_param(trial_id, name, kind.to_internal_repr(again.params[name]), kind)
+        study.sampler = self._sampler(place)
+        return self._optuna.Trial(study, trial_id)
+
+    def _sampler(self, number: int) -> Any:
+        """Seed it by the number, so that a resumed search draws what an uninterrupted one would."""
         if not isinstance(self._choice, str):
             return self._choice
         digest = hashlib.sha256(f"{self._seed} {number}".encode()).digest()
@@ -73,7 +90,8 @@ def _grid_sampler(grid: dict[str, list[Any]], set_aside: set[int]) -> Any:
 
 
 def has_point(frozen: Any) -> bool:
-    return "grid_id" in frozen.system_attrs
+    """Whether the grid has given it one. A damaged journal may have lost either attribute."""
+    return "grid_id" in frozen.system_attrs or "search_space" in frozen.system_attrs
 
 
 def pruner(choice: Any) -> Any:

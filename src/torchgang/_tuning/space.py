@@ -1,7 +1,5 @@
 """The values that a parameter may take."""
 
-from __future__ import annotations
-
 import decimal
 import math
 import numbers
@@ -84,7 +82,7 @@ class Choices:
 
 
 def label(value: object) -> str:
-    """The same in every process."""
+    """Name a value, in the same way in every process."""
     if isinstance(name := getattr(value, "__name__", None), str):
         return name
     text = repr(value)
@@ -111,7 +109,7 @@ class Space:
         ]
 
     def draw(self, trial: Any) -> dict[str, Any]:
-        """Of an Optuna trial. One that has its values already keeps them."""
+        """Return the parameters of an Optuna trial, drawing those that it lacks."""
         drawn = dict(trial.params)
         for name, each in self.dimensions.items():
             if name in drawn:
@@ -146,12 +144,7 @@ class Space:
         counts = {name: _count(name, each) for name, each in self.dimensions.items()}
         if (size := math.prod(counts.values())) > _LARGEST_GRID:
             raise UsageError(f"The grid has {size:,} points. Give fewer values, or use sampler='random'.")
-        return {
-            name: each.labels
-            if isinstance(each, Choices)
-            else [_point(each, at) for at in range(counts[name])]
-            for name, each in self.dimensions.items()
-        }
+        return {name: _points(each, counts[name]) for name, each in self.dimensions.items()}
 
 
 def _exact(number: float | None) -> decimal.Decimal:
@@ -166,8 +159,15 @@ def _count(name: str, each: Interval | Choices) -> int:
     return int((_exact(each.high) - _exact(each.low)) / _exact(each.step)) + 1
 
 
-def _point(each: Interval, index: int) -> float:
-    return (int if each.whole else float)(_exact(each.low) + index * _exact(each.step))
+def _points(each: Interval | Choices, count: int) -> list[Any]:
+    if isinstance(each, Choices):
+        return each.labels
+    kind = int if each.whole else float
+    return [kind(_exact(each.low) + index * _exact(each.step)) for index in range(count)]
+
+
+def _unwrapped(value: Any) -> Any:
+    return value.item() if isinstance(value, numbers.Number) and hasattr(value, "item") else value
 
 
 def _dimension(name: str, value: Any) -> Interval | Choices:
@@ -181,12 +181,7 @@ def _dimension(name: str, value: Any) -> Interval | Choices:
         low, high = sorted((value[0], value[-1]))
         return Interval(low, high, step=abs(value.step), whole=True)
     if isinstance(values := value.tolist() if hasattr(value, "tolist") else value, list) and values:
-        return Choices(
-            [
-                each.item() if isinstance(each, numbers.Number) and hasattr(each, "item") else each
-                for each in values
-            ]
-        )
+        return Choices(list(map(_unwrapped, values)))
     fix = "One value for all trials goes in fixed="
     if isinstance(value, tuple):
         fix = "A tuple could mean either"

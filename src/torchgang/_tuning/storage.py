@@ -3,9 +3,8 @@
 docs/tuning.md describes the format.
 """
 
-from __future__ import annotations
-
 import contextlib
+import errno
 import fcntl
 import hashlib
 import os
@@ -25,6 +24,7 @@ from torchgang._spec.errors import Error, UsageError, require
 from torchgang._spec.paths import check_path, without_secrets
 from torchgang._spec.settings import home
 from torchgang._tuning.identity import Identity
+from torchgang._tuning.journal import Journal
 
 FORMAT = 2
 KEY = "torchgang"  # of our user attribute, in the study and in each trial
@@ -32,6 +32,8 @@ _JOURNAL = "journal.log"
 _SQLITE = "sqlite:///"
 _DATABASE = re.compile(r"\.(db|sqlite3?)$", re.IGNORECASE)
 _LEASE = "torchgang lease "
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_unreleased: set[str] = set()  # this process's leases that a database could not be rid of
 
 
 def load_optuna() -> Any:
@@ -58,7 +60,7 @@ def quiet() -> Iterator[None]:
 
 
 class _FileLock:
-    """Optuna's own lock is a file, which would hold up the next search after a kill."""
+    """Locks a journal for appending. Optuna's own lock would hold up the next search after a kill."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -67,6 +69,8 @@ class _FileLock:
         self._fd = os.open(self._path, os.O_RDWR)
         with contextlib.suppress(OSError):  # a file system without such locks
             fcntl.flock(self._fd, fcntl.LOCK_EX)
+        with contextlib.suppress(OSError):  # it is empty
+            self._drop_torn_line()
         return True
 
     def release(self) -> None:
@@ -74,22 +78,38 @@ class _FileLock:
             fcntl.flock(self._fd, fcntl.LOCK_UN)
         os.close(self._fd)
 
+    def _drop_torn_line(self) -> None:
+        """Remove what a kill or a full disk has left, or the next line would be lost with it."""
+        if os.pread(self._fd, 1, os.fstat(self._fd).st_size - 1) != b"\n":
+            data = self._path.read_bytes()
+            if b'{"op_code"'.startswith(data[:10]):
+                os.ftruncate(self._fd, data.rfind(b"\n") + 1)
+
 
 class _StudyEntries:
     """A lease's entries, among the system attributes of a study. Those cannot be removed."""
 
     def __init__(self, backend: Any, name: str) -> None:
         self._backend, self._id = backend, backend.get_study_id_from_name(name)
+        for token in _unreleased & self.read().keys():
+            self.write(token, None)
 
     def read(self) -> dict[str, Entry]:
         found = self._backend.get_study_system_attrs(self._id).items()
         return {key.removeprefix(_LEASE): entry for key, entry in found if key.startswith(_LEASE) and entry}
 
     def write(self, token: str, entry: Entry | None) -> None:
+        if entry is None:
+            _unreleased.add(token)
         self._backend.set_study_system_attr(self._id, _LEASE + token, entry)
+        _unreleased.discard(token)
 
 
 class Store:
+    """The storage of one search. After `open` or `load`, `study` is its Optuna study."""
+
+    study: Any
+
     def __init__(self, storage: object, name: str | None, stack: contextlib.ExitStack) -> None:
         """`stack` gets what unlocks it."""
         self._optuna, self._stack, self._name = load_optuna(), stack, name or "search"
@@ -102,7 +122,8 @@ class Store:
         self.shown = repr(without_secrets(self.given)) if is_text else type(self.given).__name__
         self.folder = home() / "searches"
         self.backend: Any = self.given
-        self._journal = self._locked = False
+        self._journal: Journal | None = None
+        self._locked = False
         self._lease: Lease | None = None
         folder = _folder_of(check_path("storage", self.given)) if is_text else None
         self._only_readable = folder is not None and not can_append(folder)
@@ -112,46 +133,71 @@ class Store:
             if is_text and "://" in self.given:
                 self.backend = self._optuna.storages.RDBStorage(self.given)
             elif is_text:
-                self._open_path(Path(os.path.abspath(os.path.expanduser(self.given))))
+                self._open_path(_absolute(self.given))
 
-    def open(self, identity: Identity, force: bool) -> Any:
-        """The study, which no one else then runs. `force` allows another target, code or gang."""
+    def open(self, identity: Identity, force: bool) -> None:
+        """Claim the study, so that no one else runs it. `force` allows another target, code or gang."""
         if self._only_readable:
             self._refuse_to_write()
         with self._explained(), quiet():
-            study = self._claim(identity)
-            stored = study.user_attrs.get(KEY)
+            self._claim(identity)
+            stored = self.study.user_attrs.get(KEY)
             if stored and stored["format"] not in range(1, FORMAT + 1):
                 raise UsageError(
                     f"The search in {self.shown} has format {stored['format']}. Upgrade torchgang."
                 )
             facts = {"id": new_id(), **identity.facts(), **(stored or {}), "format": FORMAT}
             if facts.pop("given_up", False):
-                study, facts = self._start_anew(study, facts, identity)
-            firm = identity.firm_differences(study, facts)
+                facts = self._start_anew(facts, identity)
+            firm = identity.firm_differences(self.study, facts)
             if changed := firm or (not force and identity.loose_differences(facts)):
                 raise UsageError(
                     f"storage={self.shown} holds a search that differs in {', '.join(changed)}. "
                     f"Give another storage or name{'' if firm else ', or force_resume=True'}."
                 )
-            self.facts = facts
+            self._facts = facts
             self.id: str = facts["id"]
             self.set_aside = set(facts.get("set_aside", ()))
             self._make_folder(self.folder / self.id)
             if facts != stored:
-                study.set_user_attr(KEY, facts)
-            for trial in study.get_trials(deepcopy=False):
-                if trial.number in self.set_aside and not trial.state.is_finished():
-                    study.tell(trial.number, state=self._optuna.trial.TrialState.FAIL)
-        return study
+                self.study.set_user_attr(KEY, facts)
+            for trial in self.study.get_trials(deepcopy=False):
+                if trial.number in self.set_aside:
+                    self.fail(trial)
 
-    def trials(self, study: Any) -> list[Any]:
-        """Those that count."""
-        return [trial for trial in study.get_trials(deepcopy=False) if trial.number not in self.set_aside]
+    def trials(self) -> list[Any]:
+        """Return those that count."""
+        return [each for each in self.study.get_trials(deepcopy=False) if each.number not in self.set_aside]
 
-    def give_up(self, study: Any) -> None:
-        """The next search here will be a corrected one."""
-        study.set_user_attr(KEY, {**self.facts, "given_up": True})
+    def fail(self, frozen: Any) -> None:
+        if not frozen.state.is_finished():
+            self.study.tell(frozen.number, state=self._optuna.trial.TrialState.FAIL)
+
+    def give_up(self) -> None:
+        """Note that the next search here will be a corrected one."""
+        self.study.set_user_attr(KEY, {**self._facts, "given_up": True})
+
+    @property
+    def damage(self) -> str | None:
+        """What the user must know of lines that were left out."""
+        if not (lines := self._journal and self._journal.damaged):
+            return None
+        more = f" and {len(lines) - 1} more" if len(lines) > 1 else ""
+        return f"{self.folder / _JOURNAL} is damaged in line {lines[0]}{more}. All its other lines are used"
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        """Explain a full disk, or a database that takes no more."""
+        try:
+            yield
+        except (OSError, self._optuna.exceptions.StorageInternalError) as error:
+            if isinstance(error, OSError) and error.errno not in _NO_ROOM:
+                raise
+            reason = self._reason(getattr(error.__cause__, "orig", error))  # the database driver's
+            raise Error(
+                f"The search cannot be saved in {self.shown}: {reason}. The trials that it holds are kept. "
+                f"Once it takes more, run the search again with storage={self.shown}."
+            ) from None
 
     def check_still_ours(self) -> None:
         if self._lease and self._lease.is_lost():
@@ -159,19 +205,19 @@ class Store:
                 f"Another process has taken over the search in {self.shown}, while this one was silent."
             )
 
-    def load(self) -> Any:
-        """The study, to read. Its search may still be running."""
+    def load(self) -> None:
+        """Open the study to read it. Its search may still be running."""
         with self._explained():
             if self._name not in (names := self._optuna.get_all_study_names(self.backend)):
                 hint = suggest(self._name, names) if names else ""
                 raise UsageError(f"{self.shown} has no study named {self._name!r}. {hint}".rstrip())
-            return self._optuna.load_study(study_name=self._name, storage=self.backend)
+            self.study = self._optuna.load_study(study_name=self._name, storage=self.backend)
 
     def whereabouts(self) -> StudyFacts | None:
-        """For a trial's record. None for a server, whose URL may hold a secret."""
+        """Say where the study is, for a trial's record. A server's URL may hold a secret, so it has none."""
         if not isinstance(self.given, str) or "://" in self.given:
             return None
-        return {"storage": os.path.abspath(os.path.expanduser(self.given)), "name": self._name}
+        return {"storage": str(_absolute(self.given)), "name": self._name}
 
     def trial_folder(self, number: int) -> Path:
         return self.folder / self.id / f"trial-{number}"
@@ -195,21 +241,14 @@ class Store:
             return
         if path.is_file():
             refuse("storage", self.given, "that is a file. Give a folder, or a name that ends in .db")
-        self.folder, journal, self._journal = path, path / _JOURNAL, True
+        self.folder, file = path, path / _JOURNAL
         path.mkdir(parents=True, exist_ok=True)
-        lock = _FileLock(journal)
-        if not self._only_readable:
-            journal.touch()
-            lock.acquire()
-            try:
-                _drop_torn_line(journal)
-            finally:
-                lock.release()
-        backend = self._optuna.storages.journal.JournalFileBackend(str(journal), lock)
-        self.backend = self._optuna.storages.JournalStorage(backend)
+        writer = self._optuna.storages.journal.JournalFileBackend(str(file), _FileLock(file))
+        self._journal = Journal(file, writer)
+        self.backend = self._optuna.storages.JournalStorage(self._journal)
 
-    def _claim(self, identity: Identity) -> Any:
-        study = self._optuna.create_study(
+    def _claim(self, identity: Identity) -> None:
+        self.study = self._optuna.create_study(
             storage=self.backend, study_name=self._name, direction=identity.direction, load_if_exists=True
         )
         if self._journal:
@@ -222,7 +261,6 @@ class Store:
             raise UsageError(
                 f"storage={self.shown}: that search is still running. Wait for it, or give another storage."
             )
-        return study
 
     def _lock_file(self) -> bool:
         name = hashlib.sha256(self._name.encode(errors="replace")).hexdigest()[:8]
@@ -238,20 +276,18 @@ class Store:
         self._locked = True
         return True
 
-    def _start_anew(
-        self, study: Any, facts: dict[str, Any], identity: Identity
-    ) -> tuple[Any, dict[str, Any]]:
-        """After a search in which nothing worked. Its trials stay in the study, and no longer count."""
-        trials = study.get_trials(deepcopy=False)
+    def _start_anew(self, facts: dict[str, Any], identity: Identity) -> dict[str, Any]:
+        """Set aside the trials of a search in which nothing worked, and return the new facts."""
+        trials = self.study.get_trials(deepcopy=False)
         failed = [
             each.number
             for each in trials
             if KEY in each.user_attrs and each.state.name in ("FAIL", "RUNNING")
         ]
         others = len(trials) > len(failed)
-        if others or identity.suits_optuna(study, facts):
+        if others or identity.suits_optuna(self.study, facts):
             search = facts["search"] if others else identity.search
-            return study, {**facts, **identity.facts(), "search": search, "set_aside": failed}
+            return {**facts, **identity.facts(), "search": search, "set_aside": failed}
         # Optuna cannot rename a study.
         self._optuna.copy_study(
             from_study_name=self._name,
@@ -262,7 +298,8 @@ class Store:
         if self._lease:
             self._lease.release()
         self._optuna.delete_study(study_name=self._name, storage=self.backend)
-        return self._claim(identity), {"format": FORMAT, "id": new_id(), **identity.facts()}
+        self._claim(identity)
+        return {"format": FORMAT, "id": new_id(), **identity.facts()}
 
     def _make_folder(self, folder: Path) -> None:
         try:
@@ -282,15 +319,22 @@ class Store:
         except UsageError:
             raise
         except Exception as error:
-            reason = getattr(error, "strerror", None) or " ".join(str(error).split())[:300] or repr(error)
-            reason = without_secrets(str(self.given), reason).rstrip(".")
+            reason = self._reason(error)
             raise UsageError(f"storage={self.shown} cannot be used: {reason}. Give another.") from None
+
+    def _reason(self, error: BaseException) -> str:
+        reason = getattr(error, "strerror", None) or " ".join(str(error).split())[:300] or repr(error)
+        return without_secrets(str(self.given), reason).rstrip(".")
 
 
 def _folder_of(storage: str) -> Path | None:
-    """A path at or below the folder that has the study. None for a server."""
+    """Return a path at or below the folder that has the study, or None for a server."""
     path = storage.removeprefix(_SQLITE)
-    return None if "://" in path else Path(os.path.abspath(os.path.expanduser(path)))
+    return None if "://" in path else _absolute(path)
+
+
+def _absolute(path: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def _new_folder() -> Path:
@@ -300,10 +344,3 @@ def _new_folder() -> Path:
     except OSError as error:
         return spare_home.instead_of_home(error) / name
     return home() / name
-
-
-def _drop_torn_line(journal: Path) -> None:
-    """Optuna would append to what a kill or a full disk has left, and then never read past it."""
-    data = journal.read_bytes()
-    if data.startswith(b'{"op_code"') and not data.endswith(b"\n"):
-        os.truncate(journal, data.rfind(b"\n") + 1)

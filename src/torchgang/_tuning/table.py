@@ -46,7 +46,7 @@ def summary(
 ) -> str:
     states = collections.Counter(trial.state for trial in trials)
     count = f"{len(trials)} of {total}" if total and total > len(trials) else str(len(trials))
-    text = f"{count} trial{'s' * (count != '1')}"
+    text = "1 trial" if count == "1" else f"{count} trials"
     text += f" ({', '.join(f'{number} {state}' for state, number in states.items())})" if states else ""
     if best is None:
         return text

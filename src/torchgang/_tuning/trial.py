@@ -1,17 +1,14 @@
 """One trial of a search, from its job to what Optuna is told."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os
 import shutil
 import signal
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn, Protocol
+from typing import Any
 
 from torchgang._client.owned_job import OwnedJob
 from torchgang._client.targets.resolve import Target
@@ -22,19 +19,26 @@ from torchgang._protocol.messages import METRICS, STDOUT
 from torchgang._records import lookup, results
 from torchgang._records.feed import Piece
 from torchgang._records.record import Record
-from torchgang._spec.errors import Error, JobCancelled, JobFailed
+from torchgang._spec.errors import Error, JobCancelled, JobFailed, UsageError
+from torchgang._spec.options import JobOptions
 from torchgang._spec.status import State
+from torchgang._tracking import parameters
+from torchgang._tracking.base import Subject
 from torchgang._tracking.trackers import Trackers
+from torchgang._tuning.folders import Project
+from torchgang._tuning.objective import Objective
 from torchgang._tuning.printed import Printed
 from torchgang._tuning.reader import Reader
-from torchgang._tuning.results import FAILED, PRUNED, SUCCEEDED, UNFINISHED, Trial
-from torchgang._tuning.storage import KEY, load_optuna
+from torchgang._tuning.results import FAILED, PRUNED, RUNNING, SUCCEEDED, UNFINISHED, Trial
+from torchgang._tuning.running.live_table import TrialTable
+from torchgang._tuning.running.plan import ActiveTrial
+from torchgang._tuning.storage import KEY, Store, load_optuna
 
-_RESULT, FILES = "result.value", "files"
+_RESULT, _FILES = "result.value", "files"
 _STATES = {SUCCEEDED: "COMPLETE", PRUNED: "PRUNED", FAILED: "FAIL"}
 _STORED = ("value", "metrics", "step", "seconds", "cause", "kind", "job_id")
 # Optuna's storage is slower than a training step may be. It gets a trial's first reports in any case, so
-# that a verdict does not depend on the caller's speed, and of later ones that pile up, the newest.
+# that pruning does not depend on the caller's speed, and of later ones that pile up, the newest.
 _ALWAYS_TOLD, _MOST_AT_ONCE = 256, 64
 _LONGEST_CAUSE = 4000
 # A trial that is ended from outside runs again, unless that happens so often with no new step between.
@@ -58,34 +62,48 @@ class Goal:
         return values.get("", values.get(self.label))
 
 
-class Owner(Protocol):
-    reruns: bool  # whether a trial that was ended from outside gets another job
+@dataclass
+class SearchSetup:
+    """What the trials of one search share."""
 
-    def changed(self, trial: Trial, error: JobFailed | None = None) -> None: ...
-
-    def exhausted(self) -> None:
-        """The sampler has no more to try."""
-
-    def ran(self, trial: LiveTrial, job: OwnedJob) -> None:
-        """One of its jobs has ended."""
-
-    def misread(self, problem: str) -> NoReturn: ...
-
-
-class LiveTrial:
-    target: Target
+    objective: Objective
+    goal: Goal
+    options: JobOptions
+    store: Store
+    table: TrialTable
     trackers: Trackers
+    keeps_checkpoints: bool  # a controller in the cluster cannot reach the search's folder
+    project: Project | None = None  # on other machines, each job has a folder of its own anyway
 
-    def __init__(self, trial: Any, view: Trial, goal: Goal, folder: Path, owner: Owner) -> None:
-        self.view, self.number, self.checkpoint_dir = view, view.number, view.checkpoint_dir
-        self._trial, self._goal, self._folder, self._owner = trial, goal, folder, owner
-        self._reader = Reader(goal.label, goal.printed)
+    def completed(self, trial: Trial) -> Trial:
+        """Add where its files are, and how they are loaded."""
+        folder = self.store.trial_folder(trial.number)
+        checkpoints, files = os.fspath(folder), os.fspath(folder / _FILES)
+        if chosen := self.options.checkpoint_dir:
+            base, mark, query = chosen.partition("?") if "://" in chosen else (chosen, "", "")
+            checkpoints = f"{base.rstrip('/')}/{self.store.id}/{folder.name}{mark}{query}"
+        device = self.options.map_location
+        return replace(trial, checkpoint_dir=checkpoints, _files=files, _map_location=device)
+
+
+class OptunaTrial(ActiveTrial):
+    def __init__(self, setup: SearchSetup, trial: Any) -> None:
+        view = setup.completed(Trial(trial.number, RUNNING, setup.objective.space.draw(trial)))
+        super().__init__(view, setup.table, view.checkpoint_dir if setup.keeps_checkpoints else None)
+        self.exhausts_sampler = False
+        self._setup, self._trial, self._goal = setup, trial, setup.goal
+        self._folder = setup.store.trial_folder(trial.number)
+        self._reader = Reader(setup.goal.label, setup.goal.printed)
         self._steps: set[int] = set()  # those that Optuna has heard of
         self._jobs: list[str] = []
         self._pruned = False
         self._kills = 0
-        self._start = time.monotonic()
-        self.trackers = Trackers()
+        self._trackers = Trackers()
+
+    def begin_tracking(self) -> None:
+        setup = self._setup
+        params = {**setup.objective.params, **parameters.of_call(self.view.params)}
+        self._trackers = setup.trackers.child(Subject(f"trial-{self.number}", setup.store.id, params))
 
     def recall(self, frozen: Any) -> None:
         """Catch up with what the trial did under an earlier caller. Its records know more than Optuna."""
@@ -100,72 +118,97 @@ class LiveTrial:
         for record in records:
             self._reader.restart()
             for piece in _replayed(record, bool(self._goal.printed)):
-                self.hear([piece])
+                self.read([piece])
         if self.view.value is None or self._pruned:
             for step, value in told:
                 self._reader.steps.place(step, value, "", from_start=False)
                 self.view = replace(self.view, value=value, step=step)
 
+    def target(self) -> Target:
+        target = self._setup.objective.target(self.view.params)
+        program, variables = target.program, {**target.variables, **self._trackers.variables}
+        if project := self._setup.project:
+            try:
+                program = project.lay_out(self._folder / _FILES)
+            except OSError as error:
+                raise Error(
+                    f"A trial's working folder cannot be made in {self._folder / _FILES}: {error.strerror}. "
+                    "Make room there, or give a folder on another disk as `storage`."
+                ) from None
+            variables["PWD"] = program.cwd
+        return replace(target, program=program, variables=variables)
+
     def started(self, job: OwnedJob) -> None:
         self._reader.restart()
         self._jobs.append(job.id)
         self._trial.set_user_attr(KEY, {"job_id": job.id, "jobs": list(self._jobs)})
-        self._show(job_id=job.id)
+        super().started(job)
 
-    def hear(self, pieces: list[Piece]) -> bool:
+    def read(self, pieces: list[Piece]) -> bool:
         self._pruned = self._pruned or self._take(self._reader.read(pieces))
         return self._pruned
 
-    def settle(self, job: OwnedJob, stopped: bool) -> bool:
-        error, stopped = None, stopped or self._pruned
-        self._owner.ran(self, job)
-        if not stopped and self._was_killed(job.record) and self._kills < _MOST_KILLS:
+    def settle(self, job: OwnedJob) -> bool:
+        self._collect_files(job.record)
+        if self._pruned:
+            self._check_output()
+            shutil.rmtree(job.record.results, ignore_errors=True)
+            self._finish(PRUNED)
+            return False
+        if self._was_killed(job.record) and self._kills < _MOST_KILLS:
             self._kills += 1
             return True
-        if not stopped:
-            self._take(self._reader.finish(), judge=False)
-        if (stopped or job.status().state is State.SUCCEEDED) and (problem := self._reader.problem()):
-            self.trackers.close(FAILED, problem.partition("\n")[0])
-            self._show(state=UNFINISHED, value=None)
-            self._owner.misread(f"In the output of trial {self.number}, {problem}")
-        if not stopped:
-            try:
-                results.raise_unless_succeeded(job.record)
-                self._check_value(job)
-                self._keep_result(job)
-            except JobCancelled:
-                self.trackers.close(UNFINISHED)
-                self._show(state=UNFINISHED)
-                return False
-            except JobFailed as failed:
-                if root := self.target.program.root:  # tracebacks name the copies, which are gone
-                    failed.args = (str(failed).replace(root + "/", "/"),)
-                error = failed
-        state = FAILED if error else PRUNED if stopped else SUCCEEDED
-        view = replace(self.view, state=state, seconds=round(time.monotonic() - self._start, 3))
-        self.view = replace(view, cause=str(error)[:_LONGEST_CAUSE], kind=error.kind) if error else view
-        with contextlib.suppress(OSError):
-            self._folder.rmdir()  # if it is empty
-        if stopped:
-            shutil.rmtree(job.record.results, ignore_errors=True)
-        self._tell_optuna()
-        self.trackers.close(state, (self.view.cause or "").partition("\n")[0])
-        self._owner.changed(self.view, error)
+        self._take(self._reader.finish(), judge=False)
+        if job.status().state is State.SUCCEEDED:
+            self._check_output()
+        try:
+            results.raise_unless_succeeded(job.record)
+            self._check_value(job)
+            self._keep_result(job)
+        except JobCancelled:
+            self._trackers.close(UNFINISHED)
+            self._show(state=UNFINISHED)
+        except JobFailed as error:
+            if self._setup.project:  # tracebacks name the copies, which are gone
+                error.args = (str(error).replace(os.path.realpath(self._folder / _FILES) + "/", "/"),)
+            self.error = error
+            self._finish(FAILED, cause=str(error)[:_LONGEST_CAUSE], kind=error.kind)
+        else:
+            self._finish(SUCCEEDED)
         return False
 
+    def _collect_files(self, record: Record) -> None:
+        if self._setup.project:
+            self._setup.project.clear(self._folder / _FILES)
+        if record.checkpoints.is_dir():  # from a controller in the cluster
+            with contextlib.suppress(OSError):
+                shutil.copytree(record.checkpoints, self._folder, dirs_exist_ok=True)
+                shutil.rmtree(record.checkpoints)
+
     def _was_killed(self, record: Record) -> bool:
+        """Whether it was ended from outside, and the user has set no limit of their own for that."""
         failure = record.facts["failure"]
-        if not failure or not self._owner.reruns:
+        if not failure or self._setup.options.max_disruptions is not None:
             return False
         signalled = failure["kind"] == "signal" and failure["exit_code"] in _FROM_OUTSIDE
         return signalled or failure["kind"] in DISRUPTIONS
 
+    def _check_output(self) -> None:
+        """End the search if its metric cannot be read from what trials print."""
+        if problem := self._reader.problem():
+            self._trackers.close(FAILED, problem)
+            self._show(state=UNFINISHED, value=None)
+            if not self._table.has_worked:
+                self._setup.store.give_up()
+            raise UsageError(f"In the output of trial {self.number}, {problem}")
+
     def _take(self, found: Iterable[Measure], judge: bool = True) -> bool:
+        """Pass reports on to Optuna and the trackers, and return whether the trial is pruned."""
         batch = list(found)
         for index, measure in enumerate(batch):
             value = self._goal.among(measure.values)
             named = {name or self._goal.label: each for name, each in measure.values.items()}
-            self.trackers.log([measure._replace(values=named)])
+            self._trackers.log([measure._replace(values=named)])
             self.view = replace(self.view, metrics={**self.view.metrics, **named})
             if value is None:
                 continue
@@ -197,18 +240,17 @@ class LiveTrial:
                 "give a pattern that matches what it does print"
             )
         else:
-            kind, has = "no_metric", ", ".join(self.view.metrics)
-            problem = f"it has given no {name}{f', only {has}' if has else ''}. Return a number, or " + (
-                f"a dict with {name!r}, or call tg.report({name}=...)"
-                if self._goal.metric
-                else "name the metric"
-            )
+            has = f", only {', '.join(self.view.metrics)}" if self.view.metrics else ""
+            fix = f"a dict with {name!r}, or call tg.report({name}=...)"
+            kind = "no_metric"
+            problem = f"it has given no {name}{has}. Return a number, or "
+            problem += fix if self._goal.metric else "name the metric"
         raise JobFailed(
             f"{problem}.\n\nLog: {job.record.log(job.status().attempt, 0)}", kind=kind, rank=0, job_id=job.id
         )
 
     def _keep_result(self, job: OwnedJob) -> None:
-        """With the search, so that the job's record can be tidied like any other."""
+        """Move it to the search, so that the job's record can be tidied like any other."""
         source, path = job.record.result(0), self._folder / _RESULT
         if job.record.facts["unsaved"]:
             job.record.in_memory.clear()  # the search could not keep it
@@ -218,26 +260,29 @@ class LiveTrial:
                 self._folder.mkdir(parents=True, exist_ok=True)
                 shutil.move(source, path)
             except OSError:
+                with contextlib.suppress(OSError):
+                    path.unlink()  # the part that had room
                 path = source
             self.view = replace(self.view, _result=os.fspath(path))
 
-    def _tell_optuna(self) -> None:
-        view = self.view
+    def _finish(self, state: str, **failure: Any) -> None:
+        view = replace(self.view, state=state, seconds=self._seconds(), **failure)
+        with contextlib.suppress(OSError):
+            self._folder.rmdir()  # if it is empty
         elsewhere = view._result if view._result != os.fspath(self._folder / _RESULT) else _RESULT
         self._trial.set_user_attr(
             KEY, {**{name: getattr(view, name) for name in _STORED}, "result": elsewhere}
         )
-        state = load_optuna().trial.TrialState[_STATES[view.state]]
+        value = view.value if state == SUCCEEDED else None
         try:
-            self._trial.study.tell(self._trial, view.value if view.state == SUCCEEDED else None, state)
+            self._trial.study.tell(self._trial, value, load_optuna().trial.TrialState[_STATES[state]])
         except RuntimeError as error:
             if "Study.stop" not in str(error):  # how a sampler says so, outside Optuna's own loop
                 raise
-            self._owner.exhausted()
-
-    def _show(self, **changes: Any) -> None:
-        self.view = replace(self.view, seconds=time.monotonic() - self._start, **changes)
-        self._owner.changed(self.view)
+            self.exhausts_sampler = True
+        self._trackers.close(state, view.cause or "")
+        self.view = view
+        self._table.update(view)
 
 
 def _replayed(record: Record, with_lines: bool) -> Iterator[Piece]:
@@ -253,13 +298,9 @@ def _replayed(record: Record, with_lines: bool) -> Iterator[Piece]:
 
 def stored_trial(frozen: Any, params: dict[str, Any], folder: Path) -> Trial:
     state = next((ours for ours, theirs in _STATES.items() if theirs == frozen.state.name), UNFINISHED)
-    facts = frozen.user_attrs.get(KEY, {"value": frozen.value})
+    facts = {"value": frozen.value, **frozen.user_attrs.get(KEY, {})}
+    if "result" not in facts and (folder / _RESULT).exists():  # a damaged journal has lost its name
+        facts["result"] = _RESULT
     result = facts.get("result") and os.fspath(folder / facts["result"])
-    return Trial(
-        frozen.number,
-        state,
-        params,
-        **{name: facts[name] for name in _STORED if name in facts},
-        _result=result,
-        _files=os.fspath(folder / FILES),
-    )
+    known = {name: facts[name] for name in _STORED if name in facts}
+    return Trial(frozen.number, state, params, **known, _result=result)

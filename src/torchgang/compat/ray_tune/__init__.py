@@ -9,6 +9,15 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from torchgang._spec.errors import UsageError as _UsageError
 
 from . import schedulers
+from ._session import (
+    checkpoint_dir,
+    distributed_checkpoint_dir,
+    get_trial_dir,
+    get_trial_id,
+    get_trial_name,
+    is_distributed_trainable,
+    report,
+)
 from ._spaces import (
     choice,
     grid_search,
@@ -23,17 +32,7 @@ from ._spaces import (
     sample_from,
     uniform,
 )
-from ._trainable import (
-    DistributedTrainableCreator,
-    checkpoint_dir,
-    distributed_checkpoint_dir,
-    get_trial_dir,
-    get_trial_id,
-    get_trial_name,
-    is_distributed_trainable,
-    report,
-    with_parameters,
-)
+from ._trainable import DistributedTrainableCreator, with_parameters
 from .schedulers import ASHAScheduler, AsyncHyperBandScheduler, FIFOScheduler, MedianStoppingRule
 
 __all__ = [
@@ -70,6 +69,8 @@ __all__ = [
     "with_parameters",
 ]
 
+_MISSING = ("Tuner", "TuneConfig", "Trainable", "Experiment", "Callback", "Stopper", "suggest", "search")
+
 if _TYPE_CHECKING:
     from ._analysis import ExperimentAnalysis
     from ._experiment import CLIReporter, JupyterNotebookReporter, TuneError, run
@@ -78,15 +79,6 @@ else:
     def __getattr__(name: str) -> object:
         if name in __all__:
             return getattr(_import_module("._experiment", __name__), name)
-        if name in (
-            "Tuner",
-            "TuneConfig",
-            "Trainable",
-            "Experiment",
-            "Callback",
-            "Stopper",
-            "suggest",
-            "search",
-        ):
+        if name in _MISSING:
             raise _UsageError(f"tune.{name} is not in torchgang.compat.ray_tune. See torchgang.Gang.tune.")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

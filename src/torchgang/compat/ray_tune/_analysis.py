@@ -1,7 +1,5 @@
 """What `tune.run` returns."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections.abc import Iterator, Mapping

@@ -1,34 +1,33 @@
 """`tune.run`."""
 
-from __future__ import annotations
-
 import datetime
 import math
 import os
 import sys
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torchgang._client import config as configs
+from torchgang._client.owned_job import OwnedJob
 from torchgang._client.request import JobRequest
 from torchgang._client.targets import resolve
 from torchgang._client.targets.resolve import Target
 from torchgang._os.files import NO_APPENDING, can_append
-from torchgang._protocol.messages import Program
 from torchgang._spec.checks import positive, refuse, whole
-from torchgang._spec.errors import Error, JobFailed, PlacementError, UsageError
+from torchgang._spec.errors import Error, PlacementError, UsageError
 from torchgang._spec.options import JobOptions
 from torchgang._spec.paths import check_path
 from torchgang._tuning import results
-from torchgang._tuning.live_table import TrialTable
-from torchgang._tuning.runner import TrialRunner
-from torchgang._tuning.search import GIVE_UP_AFTER
+from torchgang._tuning.running.live_table import TrialTable
+from torchgang._tuning.running.plan import TrialPlan
+from torchgang._tuning.running.runner import run_trials
 from torchgang.compat.ray_tune import _trainable
 from torchgang.compat.ray_tune._analysis import ExperimentAnalysis, Trial, number_in
-from torchgang.compat.ray_tune._running import Rules, Running
+from torchgang.compat.ray_tune._running import RayTrial, TrialSetup
+from torchgang.compat.ray_tune._session import UNNAMED, Session, read_checkpoint
 from torchgang.compat.ray_tune._spaces import Variants
 from torchgang.compat.ray_tune.schedulers import FIFOScheduler
 from torchgang.engines import Engine
@@ -108,12 +107,12 @@ def run(
         raise UsageError(
             f"{type(scheduler).__name__} is not from torchgang.compat.ray_tune. Import it there."
         )
-    metric, mode = metric or scheduler.metric or (mode and _trainable.UNNAMED), mode or scheduler.mode
+    metric, mode = metric or scheduler.metric or (mode and UNNAMED), mode or scheduler.mode
     if mode not in (None, "min", "max") or (type(scheduler) is not FIFOScheduler and not (metric and mode)):
         refuse("mode", mode, "give 'min' or 'max', and a metric, to the scheduler or to run")
     if isinstance(time_budget_s, datetime.timedelta):
         time_budget_s = time_budget_s.total_seconds()
-    restored = _trainable.read_checkpoint(restore) if restore else None
+    restored = read_checkpoint(restore) if restore else None
     program, variants = resolve.function_program(function), Variants(config or {})
     total = math.inf if num_samples == -1 else whole("num_samples", num_samples) * variants.size
     folder = Path(
@@ -122,33 +121,25 @@ def run(
     check_path("local_dir", os.fspath(local_dir or ""))
     if not can_append(folder.expanduser()):
         refuse("local_dir", local_dir, f"{NO_APPENDING}. Give a folder on a disk, and copy it afterwards")
-    shown = None if total == math.inf else int(total)
-    board = TrialTable("output" if verbose else "nothing", metric or "value", mode == "max", shown)
-    experiment = _Experiment(
-        function, program, group, variants, total, folder.expanduser().absolute(), board, engine.remote
-    )
-    experiment.restore = restored
-    experiment.gives_up = raise_on_failed_trial
-    experiment.fail_fast, experiment.stop = bool(fail_fast), stop or {}
-    experiment.follow(scheduler, metric, mode, keep_checkpoints_num, checkpoint_score_attr)
+    table = TrialTable("output" if verbose else "nothing", metric or "value", mode == "max", total)
+    stopper = _Stopper(stop or {}, scheduler, metric, mode)
+    session, keeping = Session(group, restored, stopper.limits), (keep_checkpoints_num, checkpoint_score_attr)
+    setup = TrialSetup(function, session, table, engine.remote, metric, *keeping, stopper.judge)
+    experiment = _Experiment(setup, program.name, variants, total, folder.expanduser().absolute())
+    experiment.fail_fast, experiment.gives_up = bool(fail_fast), raise_on_failed_trial
     parallel = whole("max_concurrent_trials", max_concurrent_trials) if max_concurrent_trials else None
     timeout = time_budget_s and positive("time_budget_s", time_budget_s)
-    conductor = TrialRunner(
-        JobRequest(engine, options, Target(program)), board, parallel, timeout, str(experiment.folder)
-    )
     try:
-        conductor.run(experiment)
+        run_trials(experiment, JobRequest(engine, options, Target(program)), parallel, timeout)
     except PlacementError as error:
         if group and (options.gpus_per_worker or 0) > 1:
             error.args = (f"{error}\n\n{_trainable.advice_on_gpus(options)}",)
         raise
     except _Enough:
         pass
-    finally:
-        board.close()
     if experiment.failures and raise_on_failed_trial:
-        (first, cause), failed = experiment.failures[0], [trial for trial, _ in experiment.failures]
-        raise TuneError(f"Trials did not complete: {failed}. {first}:\n{cause}") from cause
+        failed, cause = [each.trial for each in experiment.failures], experiment.failures[0].error
+        raise TuneError(f"Trials did not complete: {failed}. {failed[0]}:\n{cause}") from cause
     return ExperimentAnalysis(experiment.trials, metric, mode)
 
 
@@ -171,80 +162,55 @@ class _Enough(Exception):
     """Ends the experiment early."""
 
 
-@dataclass
-class _Experiment:
-    function: Callable[..., Any]
-    program: Program
-    group: tuple[str, float] | None
-    variants: Variants
-    total: float
-    folder: Path
-    board: TrialTable
-    remote: bool
-    restore: _trainable.Files | None = None
-    fail_fast: bool = False
-    gives_up: bool = True  # False where the analysis is returned in spite of failures, and so must be whole
-    stop: Any = None
+class _Experiment(TrialPlan):
+    fail_fast = False
+    gives_up = True  # False where the analysis is returned in spite of failures, and so must be whole
 
-    def follow(
-        self,
-        scheduler: FIFOScheduler,
-        metric: str | None,
-        mode: str | None,
-        keep: int | None,
-        keep_by: str | None,
-    ) -> None:
+    def __init__(self, setup: TrialSetup, name: str, variants: Variants, total: float, folder: Path) -> None:
+        super().__init__(setup.table, total, folder)
         self.trials: list[Trial] = []
-        self.failures: list[tuple[Trial, JobFailed]] = []
-        self._has_worked, self._token = False, os.urandom(3).hex()[:5]
-        self._scheduler, self._memory = scheduler, dict[Any, Any]()
-        self._sign = 1 if (scheduler.mode or mode) == "max" else -1
-        self._rules = Rules(metric, keep, keep_by or "training_iteration", self._judge, self._changed)
-        self._limits = scheduler._limits()
-        for name, limit in self.stop.items() if isinstance(self.stop, Mapping) else ():
-            self._limits[name] = min(float(limit), self._limits.get(name, math.inf))
+        self.failures: list[RayTrial] = []
+        self._setup, self._name, self._variants = setup, name.strip("<>"), variants
+        self._token = os.urandom(3).hex()[:5]
 
-    def remaining(self) -> float:
-        return self.total - len(self.trials)
+    def _begin_trial(self) -> RayTrial:
+        number, self.begun = self.begun, self.begun + 1
+        trial_id = f"{self._token}_{number:05}"
+        folder = self.folder / f"{self._name}_{trial_id}"
+        self.trials.append(Trial(trial_id, self._name, *self._variants.next(), str(folder)))
+        return RayTrial(number, self.trials[-1], self._setup)
 
-    def next(self) -> Running:
-        number, (config, varying) = len(self.trials), self.variants.next()
-        name, trial_id = self.program.name.strip("<>"), f"{self._token}_{number:05}"
-        self.trials.append(Trial(trial_id, name, config, varying, str(self.folder / f"{name}_{trial_id}")))
-        running = Running(number, self.trials[-1], self._rules)
-        self.rebuild(running)
-        return running
-
-    def rebuild(self, entry: Running) -> None:
-        trial = entry.trial
-        folder = os.path.basename(trial.logdir) if self.remote else trial.logdir
-        session = _trainable.Session(
-            trial.trial_id, repr(trial), folder, self.group, self.restore, self._limits
-        )
-        entry.target = resolve.wrapped(_trainable.work, self.function, (trial.config, session))
-
-    def _judge(self, running: Running, result: dict[str, Any]) -> str | None:
-        scheduler, trial = self._scheduler, running.trial.trial_id
-        reached = (self._needed(result, name, "`stop` or `max_t`") >= at for name, at in self._limits.items())
-        if (callable(self.stop) and self.stop(trial, result)) or any(reached) or result["done"]:
-            return results.SUCCEEDED
-        if type(scheduler) is FIFOScheduler:
-            return None
-        step = self._needed(result, scheduler.time_attr, "the scheduler")
-        value = self._needed(result, scheduler.metric or self._rules.metric or "", "the scheduler")
-        return results.PRUNED if scheduler._stops(self._memory, trial, step, self._sign * value) else None
-
-    def _needed(self, result: dict[str, Any], name: str, by: str) -> float:
-        if (value := number_in(result, name)) is None:
-            raise TuneError(f"A report lacks {name!r}, which {by} needs. It has: {', '.join(result)}.")
-        return value
-
-    def _changed(self, running: Running, error: JobFailed | None) -> None:
-        self.board.update(view := running.view)
-        if view.state in (results.SUCCEEDED, results.PRUNED):
-            self._has_worked = True
-        elif error:
-            self.failures.append((running.trial, error))
-            first_failed = sum(trial in self.trials[:GIVE_UP_AFTER] for trial, _ in self.failures)
-            if self.fail_fast or (self.gives_up and not self._has_worked and first_failed == GIVE_UP_AFTER):
+    def ended(self, trial: RayTrial, job: OwnedJob) -> None:
+        if trial.error:
+            self.failures.append(trial)
+            if self.fail_fast or (self.gives_up and self.is_hopeless()):
                 raise _Enough
+
+
+class _Stopper:
+    """Decides by `stop` and the scheduler where a trial ends."""
+
+    def __init__(self, stop: Any, scheduler: FIFOScheduler, metric: str | None, mode: str | None) -> None:
+        self._stop, self._scheduler, self._memory = stop, scheduler, dict[Any, Any]()
+        self._metric = scheduler.metric or metric or ""
+        self._sign = 1 if (scheduler.mode or mode) == "max" else -1
+        self.limits = scheduler._limits()
+        if isinstance(stop, Mapping):
+            for name, limit in stop.items():
+                self.limits[name] = min(float(limit), self.limits.get(name, math.inf))
+
+    def judge(self, trial: str, result: dict[str, Any]) -> str | None:
+        reached = (_needed(result, name, "`stop` or `max_t`") >= at for name, at in self.limits.items())
+        if (callable(self._stop) and self._stop(trial, result)) or any(reached) or result["done"]:
+            return results.SUCCEEDED
+        if type(self._scheduler) is FIFOScheduler:
+            return None
+        step = _needed(result, self._scheduler.time_attr, "the scheduler")
+        score = self._sign * _needed(result, self._metric, "the scheduler")
+        return results.PRUNED if self._scheduler._stops(self._memory, trial, step, score) else None
+
+
+def _needed(result: dict[str, Any], name: str, by: str) -> float:
+    if (value := number_in(result, name)) is None:
+        raise TuneError(f"A report lacks {name!r}, which {by} needs. It has: {', '.join(result)}.")
+    return value

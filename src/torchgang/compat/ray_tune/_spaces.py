@@ -1,7 +1,5 @@
 """Ray Tune's search spaces, and the configs that come of them."""
 
-from __future__ import annotations
-
 import inspect
 import itertools
 import math
@@ -138,7 +136,7 @@ class _Resolver:
         self.drawn: dict[Path, Any] = {}
         self._chosen, self._rng = chosen, rng
         self._drawing: set[Path] = set()
-        self._spec = _View(self, {"config": config}, None)
+        self._spec = _SpecView(self, {"config": config}, None)
 
     def resolve(self, value: Any, path: Path) -> Any:
         if isinstance(value, Domain) or _is_grid(value):
@@ -159,7 +157,7 @@ class _Resolver:
         return value
 
 
-class _View:
+class _SpecView:
     """`spec.config.a` or `spec["config"]["a"]`, which is drawn when it is asked for."""
 
     def __init__(self, resolver: _Resolver, values: dict[str, Any], path: Path | None) -> None:
@@ -168,7 +166,7 @@ class _View:
     def __getitem__(self, name: str) -> Any:
         value, path = self._values[name], () if self._path is None else (*self._path, name)
         if type(value) is dict and not _is_grid(value):
-            return _View(self._resolver, value, path)
+            return _SpecView(self._resolver, value, path)
         return self._resolver.resolve(value, path)
 
     def __getattr__(self, name: str) -> Any:

@@ -1,12 +1,10 @@
 """A trainable that its owner steps by hand, outside `tune.run`."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,31 +15,41 @@ from torchgang._client.request import JobRequest
 from torchgang._client.targets import resolve
 from torchgang._records import results
 from torchgang._spec.errors import Error
-from torchgang.compat.ray_tune import _trainable
+from torchgang._spec.options import JobOptions
+from torchgang._tuning.running.live_table import TrialTable
 from torchgang.compat.ray_tune._analysis import Trial
-from torchgang.compat.ray_tune._running import Rules, Running
+from torchgang.compat.ray_tune._running import RayTrial, TrialSetup
+from torchgang.compat.ray_tune._session import Files, Session, read_checkpoint, unpack
 from torchgang.engines import Local
 
 
-class Finished(Error, RuntimeError):
+class TrainingFinished(Error, RuntimeError):
     """A step was asked of a function that has returned."""
 
 
 class Stepper:
     """Runs on this machine, where each worker can wait at its report for a byte from a named pipe."""
 
-    def __init__(self, trainable: type[_trainable.Trainable], config: Mapping[str, Any]) -> None:
-        name, trial_id = resolve.function_program(trainable._function).name.strip("<>"), os.urandom(4).hex()
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        options: JobOptions,
+        group: tuple[str, float],
+        config: Mapping[str, Any],
+    ) -> None:
+        name, trial_id = resolve.function_program(function).name.strip("<>"), os.urandom(4).hex()
         folder = Path("~/ray_results", f"{name}_{trial_id}").expanduser().absolute()
         self.trial = Trial(trial_id, name, dict(config), {}, str(folder))
-        self._trainable = trainable
-        self._restore: _trainable.Files | None = None
+        self._function, self._options, self._group = function, options, group
+        self._restore: Files | None = None
         self._job: OwnedJob | None = None
         self._finished = False
 
     def step(self) -> dict[str, Any]:
         if self._finished:
-            raise Finished("Training has already finished. Make a new trainable, or restore a checkpoint.")
+            raise TrainingFinished(
+                "Training has already finished. Make a new trainable, or restore a checkpoint."
+            )
         if self._job is None:
             self._job = self._start()
         else:
@@ -53,7 +61,7 @@ class Stepper:
                 job.wait_for_output(None)
                 pieces, last = job.take_output()
                 job.display.show(pieces)
-                self._running.hear(pieces)
+                self._running.read(pieces)
                 if last:
                     self.stop()
                     results.raise_unless_succeeded(job.record)
@@ -67,13 +75,13 @@ class Stepper:
         """Before the function has saved anything, the checkpoint is empty."""
         latest = Path(self.trial.checkpoint.value or Path(self.trial.logdir, "checkpoint_none"))
         if not self.trial.has_checkpoint():
-            _trainable.unpack(self._restore or {}, latest)
+            unpack(self._restore or {}, latest)
         if folder is None:
             return str(latest)
         return str(shutil.copytree(latest, Path(folder, latest.name), dirs_exist_ok=True))
 
     def restore(self, path: str) -> None:
-        files = _trainable.read_checkpoint(path)
+        files = read_checkpoint(path)
         self.stop()
         self._restore, self._finished = files, False
         self.trial.checkpoints.clear()
@@ -86,21 +94,19 @@ class Stepper:
             shutil.rmtree(self._running.checkpoint_dir or "", ignore_errors=True)
 
     def _start(self) -> OwnedJob:
-        trainable, trial = self._trainable, self.trial
-        rules = Rules(None, None, "training_iteration", lambda *_: None, lambda *_: None)
-        self._running = Running(0, trial, rules)
         folder, self._gates = tempfile.mkdtemp(prefix="torchgang-"), list[int]()
         jobs: list[OwnedJob] = []
         self._release = weakref.finalize(self, _release, jobs, self._gates, folder)
-        for rank in range(trainable._options.workers):
+        for rank in range(self._options.workers):
             os.mkfifo(path := os.path.join(folder, str(rank)))
             self._gates.append(os.open(path, os.O_RDWR))
-        session = _trainable.Session(
-            trial.trial_id, repr(trial), trial.logdir, trainable._group, self._restore, gates=folder
+        session, table = (
+            Session(self._group, self._restore, gates=folder),
+            TrialTable("nothing", "", False, 1),
         )
-        target = resolve.wrapped(_trainable.work, trainable._function, (trial.config, session))
-        options = replace(trainable._options, checkpoint_dir=self._running.checkpoint_dir, max_disruptions=0)
-        jobs.append(launcher.start(JobRequest(Local(), options, target, facts={"trial": 0})))
+        self._running = RayTrial(0, self.trial, TrialSetup(self._function, session, table))
+        options = replace(self._options, checkpoint_dir=self._running.checkpoint_dir, max_disruptions=0)
+        jobs.append(launcher.start(JobRequest(Local(), options, self._running.target(), facts={"trial": 0})))
         self._running.started(jobs[0])
         return jobs[0]
 

@@ -1,7 +1,5 @@
 """Ray Tune's schedulers, which stop the trials that Ray's would."""
 
-from __future__ import annotations
-
 import dataclasses as _dataclasses
 import math as _math
 import statistics as _statistics

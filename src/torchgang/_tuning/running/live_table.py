@@ -1,7 +1,6 @@
 """What the user sees of a search: a table that redraws itself, or in a pipe a line for each trial."""
 
-from __future__ import annotations
-
+import math
 import os
 import sys
 import time
@@ -11,17 +10,25 @@ from torchgang._client.display import console, status_line
 from torchgang._protocol.messages import STDERR
 from torchgang._records.feed import NOTICE, Piece
 from torchgang._tuning import table
-from torchgang._tuning.results import RUNNING, Trial, best_of
+from torchgang._tuning.results import PRUNED, RUNNING, SUCCEEDED, Trial, best_of
 
 _REDRAW = 0.25
 _MOST_ROWS = 20
 _IDLE = 60.0
 
 
+def notices(pieces: list[Piece]) -> list[str]:
+    found = (piece.data.decode(errors="replace") for piece in pieces if piece.stream == NOTICE)
+    return [text.removeprefix("torchgang: ").rstrip() for text in found]
+
+
 class TrialTable:
-    def __init__(self, show: str, metric: str, maximize: bool, total: int | None) -> None:
-        self.trials: dict[int, Trial] = {}
-        self._show, self._metric, self._maximize, self._total = show, metric, maximize, total
+    """The latest state of each trial."""
+
+    def __init__(self, show: str, metric: str, maximize: bool, total: float) -> None:
+        self._trials: dict[int, Trial] = {}
+        self._show, self._metric, self._maximize = show, metric, maximize
+        self._total = None if total == math.inf else int(total)
         self._notebook = status_line.notebook_display() if show == "table" else None
         self._terminal = (
             show == "table" and STDERR in console.terminal().ttys and os.environ.get("TERM") != "dumb"
@@ -32,8 +39,20 @@ class TrialTable:
         self._told: set[str] = set()
         self._consoles: dict[int, console.Console] = {}
 
+    @property
+    def trials(self) -> list[Trial]:
+        return [trial for _, trial in sorted(self._trials.items())]
+
+    @property
+    def best(self) -> Trial | None:
+        return best_of(self.trials, self._maximize)
+
+    @property
+    def has_worked(self) -> bool:
+        return any(trial.state in (SUCCEEDED, PRUNED) for trial in self._trials.values())
+
     def update(self, trial: Trial, quietly: bool = False) -> None:
-        self.trials[trial.number], self._changed = trial, True
+        self._trials[trial.number], self._changed = trial, True
         if trial.state != RUNNING and not (quietly or self._notebook or self._terminal):
             value = "" if trial.value is None else f"{table.show(self._metric)}={table.show(trial.value)} "
             cause = f": {table.brief_cause(trial)}" if trial.cause else ""
@@ -44,33 +63,32 @@ class TrialTable:
             print(f"{self._erased()}torchgang: {text}", file=sys.stderr, flush=True)
             self._changed = True
 
-    def relay(self, number: int, pieces: list[Piece] | None) -> None:
-        """A trial's output, and None at its end."""
-        for piece in pieces or ():
-            if piece.stream == NOTICE:
-                text = piece.data.decode(errors="replace").removeprefix("torchgang: ").rstrip()
-                if text not in self._told and not text.startswith("waiting for GPUs"):
-                    self._told = {text, *self._told} if len(self._told) < 100 else {text}
-                    self.tell(f"trial {number}: {text}")
+    def relay(self, number: int, pieces: list[Piece]) -> None:
+        """Show a trial's notices, and its output if the user has asked for that."""
+        for text in notices(pieces):
+            if text not in self._told and not text.startswith("waiting for GPUs"):
+                self._told = {text, *self._told} if len(self._told) < 100 else {text}
+                self.tell(f"trial {number}: {text}")
         if self._show != "output":
             return
         if number not in self._consoles:
             self._consoles[number] = console.Console(
                 1, lambda rank, _: b"[trial %d, rank %d] " % (number, rank)
             )
-        if pieces is None:
+        self._consoles[number].show([piece for piece in pieces if piece.stream != NOTICE])
+
+    def end_output(self, number: int) -> None:
+        if number in self._consoles:
             self._consoles.pop(number).close()
-        else:
-            self._consoles[number].show([piece for piece in pieces if piece.stream != NOTICE])
 
     def draw(self, last: bool = False) -> float:
-        """Returns the seconds after which it wants to be called again."""
-        if not self._changed or not self.trials or not (self._notebook or self._terminal):
+        """Return the seconds after which it wants to be called again."""
+        if not self._changed or not self._trials or not (self._notebook or self._terminal):
             return _IDLE
         if not last and (left := self._due - time.monotonic()) > 0:
             return left
         self._due, self._changed = time.monotonic() + _REDRAW, False
-        best, size = best_of(self.trials.values(), self._maximize), console.terminal()
+        best, size = self.best, console.terminal()
         rows = table.cells(self._chosen(best, _MOST_ROWS if self._notebook else size.rows - 4), self._metric)
         if self._notebook:
             page = {"text/html": table.as_html(rows, self._summary(), best), "text/plain": self._summary()}
@@ -89,17 +107,14 @@ class TrialTable:
     def close(self) -> None:
         self._changed = True
         self.draw(last=True)
-        if not self._notebook and self.trials:
+        if not self._notebook and self._trials:
             self.tell(self._summary())
 
     def _summary(self) -> str:
-        trials = list(self.trials.values())
-        return table.summary(trials, best_of(trials, self._maximize), self._metric, self._total)
+        return table.summary(self.trials, self.best, self._metric, self._total)
 
     def _chosen(self, best: Trial | None, room: int) -> list[Trial]:
-        ranked = sorted(
-            self.trials.values(), key=lambda each: (each is best, each.state == RUNNING, each.number)
-        )
+        ranked = sorted(self.trials, key=lambda each: (each is best, each.state == RUNNING, each.number))
         return sorted(ranked[-max(1, min(room, _MOST_ROWS)) :], key=lambda trial: trial.number)
 
     def _erased(self) -> str:
