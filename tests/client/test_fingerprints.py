@@ -76,12 +76,13 @@ def test_one_of_many_flags_is_seen_and_a_released_fingerprint_still_matches():
 
 SCRIPT = """
     import json, logging, os, sys, time
-    import config
+    import config, pyarrow, torchgang as tg
     from torchgang._client.targets import resolve
 
     STARTED, log = time.time(), logging.getLogger("run")
     DECAY, NAMES, UNUSED = 0.1, {"a", "b", "c"}, 1
 
+    ROWS = tg.shard(pyarrow.table({"x": [1, 2]}))
     args = {"lr": 0.1, "folder": f"{os.getcwd()}/{STARTED}"}
 
     class Settings:
@@ -93,7 +94,7 @@ SCRIPT = """
         return [DECAY * config.LR for _ in NAMES], config.depth()
 
     def train():
-        return schedule(), Settings.width, Settings.folder, args
+        return schedule(), Settings.width, Settings.folder, args, ROWS
 
     def now():
         return resolve.function(train, (), {}, resumes=True).fingerprint
@@ -115,6 +116,7 @@ def test_settings_are_compared_wherever_the_function_reads_them(write, python):
         "Settings.width = 9": "the global `Settings.width`",
         "schedule.__defaults__ = (6,)": "the global `schedule's default 1`",
         "args['lr'] = 0.5": "the global `args`",
+        "ROWS = tg.shard(pyarrow.table({'x': [1, 3]}))": "the global `ROWS`",
         "UNUSED = 2": "",
     }
     found = json.loads(python(write("main.py", SCRIPT), *changes).stdout)

@@ -85,6 +85,6 @@ def test_gpu_arithmetic_and_what_cannot_serve():
 
 
 def test_a_node_with_no_address_is_named():
-    endpoints = [routes.Endpoint(name, Beacon(7, name, {})) for name in "ab"]
+    endpoints = [routes.Peer(name, Beacon(7, name, {})) for name in "ab"]
     with pytest.raises(routes.Unreachable, match="a cannot reach b, which has no network address"):
         routes.choose(endpoints, [{"b": {}}, {"a": {}}])

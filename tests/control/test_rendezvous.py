@@ -99,8 +99,7 @@ def test_an_unreachable_pair_is_named_with_the_addresses():
 def test_gloo_gets_addresses_of_one_family():
     def choose(*addresses):
         sites = [
-            routes.Endpoint("h", Beacon(1, str(n), dict.fromkeys(own, "e")))
-            for n, own in enumerate(addresses)
+            routes.Peer("h", Beacon(1, str(n), dict.fromkeys(own, "e"))) for n, own in enumerate(addresses)
         ]
         fine = {site.beacon.token: dict.fromkeys(site.beacon.addresses, "") for site in sites}
         return routes.choose(sites, [fine] * len(sites))

@@ -38,24 +38,24 @@ class CheckpointService:
         self.longest_silence = LONGEST_SILENCE
         self._checkpoints, self._reactor, self._tell = checkpoints, reactor, tell
         self._executor = reactor.executor("checkpoints", on_error)
-        self._server = _Server(checkpoints, reactor.post, tell)
+        self._blocking = _Blocking(checkpoints, reactor.post, tell)
         self._used = False
         self._tasks = self._silence = self._moved = self._closing_for = 0
         self._timer: Timer | None = None
         self._on_closed: Callback | None = None
 
     def receive(self, chunk: Chunk, body: bytes, then: Callback | None = None) -> None:
-        self._run(functools.partial(self._server.receive, chunk.rank, body), then)
+        self._run(functools.partial(self._blocking.receive, chunk.rank, body), then)
 
     def answer(self, request: Save | Load, sender: Sender) -> None:
         if isinstance(request, Save):
-            self._run(functools.partial(self._server.save, request, sender, self.workers))
+            self._run(functools.partial(self._blocking.save, request, sender, self.workers))
         else:
-            self._run(functools.partial(self._server.load, request, sender, self.workers))
+            self._run(functools.partial(self._blocking.load, request, sender, self.workers))
 
     def end_attempt(self) -> None:
         if self._used:
-            self._run(self._server.end_attempt)
+            self._run(self._blocking.end_attempt)
 
     def close(self, then: Callback) -> None:
         """`then` is called once all has been stored, or no byte has moved for `longest_silence`."""
@@ -102,7 +102,7 @@ class CheckpointService:
             then()
 
 
-class _Server:
+class _Blocking:
     """The part that may block."""
 
     def __init__(

@@ -159,9 +159,9 @@ class Rendezvous:
             effects.append(Send(prober, Probe(self._plan.id, self._round, peers)))
         return effects
 
-    def _endpoints(self) -> list[routes.Endpoint]:
+    def _endpoints(self) -> list[routes.Peer]:
         found = (self._usable[prober] for prober in self._probers.values())
-        return [routes.Endpoint(host, machine.beacon) for host, machine in found]
+        return [routes.Peer(host, machine.beacon) for host, machine in found]
 
     def _has_capacity(self) -> bool:
         by_machine: dict[str, list[NodePlan]] = {}

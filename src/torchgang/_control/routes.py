@@ -18,7 +18,7 @@ class Unreachable(Exception):
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class Peer:
     host: str
     beacon: Beacon
 
@@ -28,7 +28,7 @@ def peers(index: int, count: int) -> list[int]:
     return sorted({0, *((index + step) % count for step in range(1, min(count, _MESH)))} - {index})
 
 
-def choose(endpoints: Sequence[Endpoint], findings: Sequence[Mapping[str, Mapping[str, str]]]) -> list[str]:
+def choose(endpoints: Sequence[Peer], findings: Sequence[Mapping[str, Mapping[str, str]]]) -> list[str]:
     """`findings` holds, for each endpoint, the problems that it had with each address of its peers."""
     usable = [list(endpoint.beacon.addresses) for endpoint in endpoints]
     for index, found in enumerate(findings):
@@ -49,7 +49,7 @@ def choose(endpoints: Sequence[Endpoint], findings: Sequence[Mapping[str, Mappin
     raise Unreachable(f"some nodes have only IPv4 and others only IPv6 ({mixed}). Use one kind", (0, odd))
 
 
-def _explain(source: Endpoint, target: Endpoint, problems: Mapping[str, str]) -> str:
+def _explain(source: Peer, target: Peer, problems: Mapping[str, str]) -> str:
     pair = f"{source.host} cannot reach {target.host}"
     if not problems:
         return f"{pair}, which has no network address but loopback"

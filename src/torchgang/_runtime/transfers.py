@@ -28,7 +28,7 @@ from torchgang._spec.status import State
 
 
 @dataclass
-class _Peer:
+class _Flow:
     """A node, during one attempt."""
 
     sender: Sender
@@ -49,7 +49,7 @@ class Transfers:
         self.plan = plan
         self._inputs, self._owner, self._post, self._abort = inputs, owner, reactor.post, abort
         self._disk = reactor.executor("job", self._fail)
-        self._peers: dict[Link, _Peer] = {}
+        self._peers: dict[Link, _Flow] = {}
         self._timeline = Timeline(self._publish_timeline)
         self._checkpoints = CheckpointService(inputs.checkpoints, reactor, self._tell, abort)
         self._renewal = inputs.renew_login and Renewal(
@@ -125,9 +125,9 @@ class Transfers:
         self._timeline.end()
         self._checkpoints.end_attempt()
 
-    def _peer(self, link: Link) -> _Peer:
+    def _peer(self, link: Link) -> _Flow:
         if link not in self._peers:
-            self._peers[link] = _Peer(Sender(link, self._disk), Receipts(self.plan.window))
+            self._peers[link] = _Flow(Sender(link, self._disk), Receipts(self.plan.window))
         return self._peers[link]
 
     def _send(self, message: m.AttemptMessage, link: Link) -> None:

@@ -135,13 +135,17 @@ def _variables_of(definition: Any, code: UserCode) -> Iterator[tuple[str, str, A
 
 def _is_setting(value: object, code: UserCode) -> bool:
     """Data, and no logger, writer or client, whose insides change as it works."""
-    if isinstance(value, _DATA):
+    if isinstance(value, _DATA) or _is_shard(value):
         return value is not os.environ
     if isinstance(value, argparse.Namespace | types.SimpleNamespace) or dataclasses.is_dataclass(value):
         return not home_of(value).startswith("torchgang") and not isinstance(value, type)
     home = home_of(value)
     is_torchs = home == "torch" or home.startswith(("torch.nn", "torch.utils.data", "torchgang._data"))
     return code.is_own(value) or is_torchs or library_of(value) in _DATA_LIBRARIES
+
+
+def _is_shard(value: object) -> bool:
+    return hasattr(value.__class__, "batches") and home_of(value).startswith("torchgang")
 
 
 class _Digests:
@@ -153,8 +157,8 @@ class _Digests:
     def of(self, value: Any) -> str:
         if type(value) in _SIMPLE:
             return _hash(marshal.dumps(value, 2))
-        if hasattr(value.__class__, "batches") and home_of(value).startswith("torchgang") and value._source:
-            return _hash(value._source.identity().encode())  # a shard
+        if _is_shard(value) and value._source:
+            return _hash(value._source.identity().encode())
         if id(value) not in self._known:
             self._known[id(value)] = value, "itself"
             found = hashlib.sha256(type(value).__name__.encode())
