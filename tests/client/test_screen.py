@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchgang._client.display.screen import Screen
+from torchgang._os.files import write_at
 from torchgang._records.feed import Feed, Piece
 from torchgang._records.rank_log import RankLog
 
@@ -85,7 +86,7 @@ def test_bars_of_two_ranks_share_a_line_and_both_end_up_shown():
 
 
 def test_the_log_keeps_streams_apart_and_bars_short(tmp_path):
-    log = RankLog(tmp_path / "log")
+    log = RankLog(tmp_path / "log", lambda *where: write_at(*where, truncate=True) or True)
     log.write("out", b"first ")
     for done in range(100):
         log.write("err", b"\r%d%%" % done)

@@ -45,7 +45,7 @@ def main(verb: str, words: Sequence[str]) -> int:
 
 def _list(flags: argparse.Namespace) -> int:
     """List the jobs, newest first."""
-    records, problems = lookup.newest_first()
+    records, problems = lookup.newest_first(flags.limit)
     ended = [record for record in records if record.ended]
     hidden = {record.id for record in ended[flags.limit :]} if flags.limit > 0 else set()
     jobs = []

@@ -1,27 +1,24 @@
 """A job that another process runs, or has run, as its record shows it."""
 
-from __future__ import annotations
-
 import contextlib
 import shutil
 import threading
 import time
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
+from torchgang._client.detached.mirror import Mirror
 from torchgang._client.display.console import Display
 from torchgang._client.handle import JobHandle
-from torchgang._records import requests
+from torchgang._records import requests, results
 from torchgang._records.facts import failure_of_the_job
-from torchgang._records.feed import NOTICE, Piece
+from torchgang._records.feed import NOTICE, Piece, notice_line
 from torchgang._records.record import HEARTBEAT, Record
 from torchgang._records.tails import Tails
 from torchgang._spec.errors import Error
 from torchgang._spec.status import State, Status
 from torchgang.engines._registry import engine_type
 from torchgang.engines._shared.detached import SchedulerEngine, SchedulerJob, SchedulerStatus
-
-if TYPE_CHECKING:
-    from torchgang._client.detached.mirror import Mirror
 
 _QUICKEST, _SLOWEST = 0.05, 0.5  # between two looks at the record
 _FIRST_INQUIRY, _RAREST_INQUIRY = 5.0, 60.0  # between two questions to a scheduler
@@ -33,7 +30,7 @@ class AttachedJob(JobHandle):
         super().__init__(record, display)
         self.tails = Tails()
         self._lock = threading.RLock()
-        self._outpost: SchedulerJob | None = None
+        self._scheduler_job: SchedulerJob | None = None
         self._mirror: Mirror | None = None
         self._reason: str | None = None  # the scheduler's, for a wait
         self._pause = _QUICKEST
@@ -48,18 +45,17 @@ class AttachedJob(JobHandle):
     def status(self) -> Status:
         self.refresh()
         status = self.record.status
-        return (
-            Status(status.state, status.attempt, self._reason or status.reason) if self._waits() else status
-        )
+        return replace(status, reason=self._reason) if self._reason and self._waits() else status
 
     def refresh(self) -> None:
         with self._lock:
             if self._reread():
                 return
             if self.record.place is None:
-                if not self.record.in_use() and not self._reread():
-                    standing = SchedulerStatus("the process that ran it has died", State.FAILED)
-                    self._write_end(standing, self.record.last_sign_of_life())
+                # A caller that hands its job to a scheduler writes the place before it lets go of the lock.
+                if not self.record.in_use() and self.record.place is None and not self._reread():
+                    status = SchedulerStatus("the process that ran it has died", State.FAILED)
+                    self._write_end(status, self.record.last_sign_of_life())
                 return
             try:
                 self._refresh_from_cluster()
@@ -105,28 +101,29 @@ class AttachedJob(JobHandle):
             earlier = self._reason
             self.refresh()
             pieces, last = self.tails.read(self.record)
-            self._pause = 0.001 + _QUICKEST * (not self.record.ended) if pieces else self._pause
+            if pieces:
+                self._pause = 0.001 if self.record.ended else _QUICKEST
             if self._reason and self._reason != earlier:
-                pieces.append(Piece(0, 0, NOTICE, f"torchgang: {self._reason}\n".encode()))
+                pieces.append(Piece(0, 0, NOTICE, notice_line(self._reason)))
             return pieces, last
 
     def _waits(self) -> bool:
         return self.record.status.state is State.PENDING
 
     def _reread(self) -> bool:
-        """Returns whether the job has ended."""
+        """Read job.json again, and return whether the job has ended."""
         if not self.record.ended:
             self.record.facts = Record.open(self.record.folder).facts
         return self.record.ended
 
     def _cluster(self) -> SchedulerJob:
-        if self._outpost is None:
+        if self._scheduler_job is None:
             place = self.record.place
             assert place is not None
             kind = engine_type(place["engine"])
             assert issubclass(kind, SchedulerEngine)
-            self._outpost = kind.scheduler_job(place)
-        return self._outpost
+            self._scheduler_job = kind.scheduler_job(place)
+        return self._scheduler_job
 
     def _refresh_from_cluster(self) -> None:
         copied = self._copy()
@@ -142,23 +139,23 @@ class AttachedJob(JobHandle):
             self._inquire()
 
     def _inquire(self) -> None:
-        standing = self._cluster().status()
+        status = self._cluster().status()
         self._inquiry_due = time.monotonic() + self._inquiry_pause
         self._inquiry_pause = min(_RAREST_INQUIRY, self._inquiry_pause * 1.5)
-        if standing.head_runs and not self._copy():
+        if status.head_runs and not self._copy():
             raise Error(f"The pod with the record of job {self.record.id} cannot be reached. Try again.")
-        self._reason = standing.reason or None
+        self._reason = status.reason or None
         if self._reread():
-            if standing.head_runs:
+            if status.head_runs:
                 self._leave_cluster()
         # A head that has run workers may hold checkpoints, so it ends the job itself.
-        elif standing.ending and not (standing.head_runs and self.record.facts.get("sizes")):
-            self._write_end(standing)
+        elif status.ending and not (status.head_runs and self.record.facts["sizes"]):
+            self._write_end(status)
             with contextlib.suppress(Error):
                 self._cluster().remove()
 
     def _leave_cluster(self) -> None:
-        """A head cannot see why its pods did not start, so that is added first."""
+        """Free what the job holds. A head cannot see why its pods did not start, so that is added first."""
         failure = self.record.facts["failure"]
         with contextlib.suppress(Error):
             if failure and failure["kind"] == "placement" and (why := self._cluster().status().reason):
@@ -166,11 +163,9 @@ class AttachedJob(JobHandle):
             self._cluster().remove()
 
     def _copy(self) -> bool | None:
-        """Whether the head's record could be copied. None where it is this one."""
+        """Copy the head's record, and return whether that worked. None: it is this one."""
         if not (place := self.record.place) or not place.get("own_record"):
             return None
-        from torchgang._client.detached.mirror import Mirror
-
         try:
             if self._mirror is None and (connection := self._cluster().connect()):
                 self._mirror = Mirror(connection, self.record.folder)
@@ -195,15 +190,16 @@ class AttachedJob(JobHandle):
         return answer
 
     def _unanswered(self) -> Error:
-        host = self.record.facts.get("host") or "this machine"
+        host = self.record.facts["host"] or "this machine"
         return Error(
             f"The process on {host} that runs job {self.record.id} does not answer. Is it suspended?"
         )
 
-    def _write_end(self, standing: SchedulerStatus, when: float | None = None) -> None:
-        """For a job whose own process could not."""
-        assert standing.ending is not None
-        lead = "the job could not start" if standing.kind == "placement" else "the job has not finished"
-        failure = failure_of_the_job(standing.kind, f"{lead}: {standing.reason}")
-        self.record.end(standing.ending, failure if standing.ending is State.FAILED else None, when)
+    def _write_end(self, status: SchedulerStatus, when: float | None = None) -> None:
+        """End the record of a job whose own process could not."""
+        assert status.ending is not None
+        lead = "the job could not start" if status.kind == "placement" else "the job has not finished"
+        failure = failure_of_the_job(status.kind, f"{lead}: {status.reason}")
+        self.record.end(status.ending, failure if status.ending is State.FAILED else None, when)
+        results.discard_unfinished(self.record)
         shutil.rmtree(self.record.spool, ignore_errors=True)

@@ -1,7 +1,5 @@
 """What a job that this process runs has in common with one that it only follows."""
 
-from __future__ import annotations
-
 import abc
 import contextlib
 import threading
@@ -88,7 +86,7 @@ class JobHandle(abc.ABC):
             self.wait_for_output(min((delay for delay in delays if delay is not None), default=None))
 
     def interrupt(self, error: BaseException) -> None:  # noqa: B027
-        """The thread that waited has got this error."""
+        """Act on an error that the waiting thread has got."""
 
     def value(self, rank: int, device: str | None = None) -> Any:
         results.raise_unless_succeeded(self.record)
@@ -115,9 +113,7 @@ class JobHandle(abc.ABC):
         for name, value, count in (("rank", rank, len(ranks)), ("attempt", attempt, latest + 1)):
             if value is not None and value not in range(count):
                 raise UsageError(f"{name}={value!r}: give a number from 0 to {count - 1}.")
-        record = self.record
-        removed = not record.logs.exists() or (record.logs / retention.REMOVED).exists()
-        if record.ended and record.facts.get("sizes") and removed:
+        if self.record.ended and self.record.facts["sizes"] and retention.logs_are_removed(self.record):
             raise Error(f"The logs of job {self.id} have been removed. See TORCHGANG_KEEP_LOGS.")
         return latest if attempt is None else attempt, ranks if rank is None else [ranks[rank]]
 
@@ -125,4 +121,4 @@ class JobHandle(abc.ABC):
         return f"[{name}] ".encode() if (name := self.record.name_of(rank)) else None
 
     def _wait_for_cleanup(self) -> None:  # noqa: B027
-        """So that the caller's next line finds the machines free, and the job's runs whole."""
+        """Wait, so that the caller's next line finds the machines free, and the job's runs whole."""

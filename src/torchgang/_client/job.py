@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from torchgang._client.display import status_line
 from torchgang._client.handle import JobHandle
-from torchgang._protocol import measures
+from torchgang._os.files import retried
 from torchgang._spec.checks import Device, device_name
 from torchgang._spec.status import Status
 
@@ -58,7 +58,7 @@ class Job(Generic[R_co]):
         """
         device = device_name("map_location", map_location)
         self.wait(timeout)
-        roles = (role["name"] for role in self._record.facts.get("roles", ()) if not role["daemon"])
+        roles = (role["name"] for role in self._record.facts["roles"] if not role["daemon"])
         return self._value(self._handle.ranks(next(roles, None))[0], device)
 
     def results(
@@ -73,13 +73,12 @@ class Job(Generic[R_co]):
     def outputs(self, timeout: float | None = None) -> list[Path]:
         """Wait, and return the files that have come back from other machines, also after a failure."""
         self.wait(timeout)
-        return [self._record.folder / path for path in self._record.facts.get("outputs", ())]
+        return [self._record.folder / path for path in self._record.facts["outputs"]]
 
     def metrics(self) -> list[dict[str, float]]:
         """What `tg.report` has been given so far, in order, each with its `step`."""
         self.status()  # brings a copy of the record up to date
-        found = measures.read(self._record.metrics)
-        return [{"step": each.step, **each.values} for each in found if not each.returned]
+        return [{"step": each.step, **each.values} for each in self._record.reports() if not each.returned]
 
     def stacks(self) -> str:
         """Where every rank is now. Ranks with the same stack are shown once."""
@@ -93,14 +92,14 @@ class Job(Generic[R_co]):
         attempt, ranks = self._handle.select(rank, attempt, role)
         if len(ranks) == 1:
             return self._log(attempt, ranks[0])
-        logs = ((self._record.name_of(rank) or f"rank {rank}", self._log(attempt, rank)) for rank in ranks)
+        logs = ((self._record.label(rank), self._log(attempt, rank)) for rank in ranks)
         return "".join(
             f"[{name}] {line}\n" for name, log in logs if log for line in log.removesuffix("\n").split("\n")
         )
 
     def _log(self, attempt: int, rank: int) -> str:
         with contextlib.suppress(FileNotFoundError):
-            return self._record.log(attempt, rank).read_bytes().decode(errors="replace")
+            return retried(self._record.log(attempt, rank).read_bytes).decode(errors="replace")
         return ""
 
     def _value(self, rank: int, device: str | None) -> R_co:

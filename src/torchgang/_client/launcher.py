@@ -55,7 +55,7 @@ def submit(request: JobRequest) -> JobHandle:
 
     with contextlib.ExitStack() as undo:
         prepared = _prepare(request, undo)
-        handover.send_off(request.engine, prepared)
+        handover.detach(request.engine, prepared)
         undo.pop_all()
     return AttachedJob(prepared.record, request.display)
 

@@ -1,19 +1,25 @@
-"""Writing files so that readers never find half of one, and waiting out a file system's passing errors."""
+"""Files that are never found half written, on file systems that may fail for a moment."""
 
 import contextlib
 import errno
+import functools
+import json
 import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from torchgang._spec.errors import say
 
 T = TypeVar("T")
 
 NO_APPENDING = "files there cannot be appended to, as on a Databricks Volume"
 _PASSING = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT)
 _PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0)
+_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 _appendable: set[Path] = set()
+_say_once = functools.cache(say)
 
 
 def can_append(folder: Path) -> bool:
@@ -57,6 +63,21 @@ def size_so_far(path: Path) -> int:
         return retried(path.stat).st_size
     except OSError:
         return 0
+
+
+def read_json_lines(path: Path, convert: Callable[[Any], T]) -> Iterator[T]:
+    """Read a file that may still grow, or not exist yet. Damaged lines are left out, and the user is told."""
+    damaged = 0
+    with contextlib.suppress(FileNotFoundError), retried(lambda: path.open("rb")) as file:
+        for line in file:
+            try:
+                found = convert(json.loads(line))
+            except _DAMAGE:
+                damaged += line.endswith(b"\n")
+            else:
+                yield found
+    if damaged:
+        _say_once(f"{path} is damaged in {damaged:,} of its lines. The others are used")
 
 
 @contextlib.contextmanager

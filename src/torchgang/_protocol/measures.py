@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -24,17 +23,14 @@ class Measure(NamedTuple):
         return json.dumps(self._asdict(), separators=(",", ":")).encode() + b"\n"
 
 
+def from_json(line: dict[str, Any]) -> Measure:
+    found = Measure(**{key: value for key, value in line.items() if key in Measure._fields})
+    step, attempt, rank = int(found.step), int(found.attempt), int(found.rank)
+    return Measure(step, dict(found.values), float(found.time), attempt, rank, found.returned)
+
+
 def parse(data: bytes) -> Iterator[Measure]:
     """A line that is cut short, or damaged, is left out."""
     for line in data.splitlines():
-        with contextlib.suppress(ValueError, TypeError, AttributeError, OverflowError):
-            found = Measure(
-                **{key: value for key, value in json.loads(line).items() if key in Measure._fields}
-            )
-            yield found._replace(step=int(found.step), values=dict(found.values), attempt=int(found.attempt))
-
-
-def read(path: os.PathLike[str]) -> Iterator[Measure]:
-    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-        while lines := file.readlines(1 << 16):
-            yield from parse(b"".join(lines))
+        with contextlib.suppress(ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+            yield from_json(json.loads(line))

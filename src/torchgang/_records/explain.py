@@ -1,13 +1,11 @@
 """The text of a failure: the root cause, on one screen."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import linecache
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from torchgang._control.restarts import RESIZE
@@ -33,9 +31,10 @@ def explain(
     name: str = "",
     unwritten: bytes = b"",
 ) -> str:
-    """`log`, what is `unwritten` at its end, and `name` are those of the first report's rank.
+    """Describe a failed attempt.
 
-    `localize` turns a node's paths into ours.
+    `log`, what is `unwritten` at its end, and `name` are those of the first report's rank. `localize`
+    turns a node's paths into ours.
     """
     root = reports[0].failure
     where = f" on {reports[0].host}" if reports[0].host else ""
@@ -63,22 +62,27 @@ def explain(
     return "\n\n".join(filter(None, [headline, "\n".join(details), root.note, _others(reports)]))
 
 
+def as_on_the_caller(text: str, roots: Iterable[str]) -> str:
+    """Turn paths below the job's folders on the nodes into those that they are copies of."""
+    for root in roots:
+        text = text.replace(root + "/", "/")
+    return text
+
+
 def recount(history: Sequence[tuple[int, str]]) -> str:
-    """The earlier attempts, a line for each run of them that ended alike."""
+    """List the earlier attempts, with a line for each run of them that ended alike."""
     lines = []
     for text, run in itertools.groupby(history, lambda entry: entry[1]):
         first, *rest = (attempt for attempt, _ in run)
-        lines.append(
-            f"  {f'attempts {first} to {rest[-1]}' if rest else f'attempt {first}'}: {text[:_WIDTH]}"
-        )
+        which = f"attempts {first} to {rest[-1]}" if rest else f"attempt {first}"
+        lines.append(f"  {which}: {text[:_WIDTH]}")
     if len(lines) > _MOST_ATTEMPTS:
         half = _MOST_ATTEMPTS // 2
         lines[half:-half] = [
             f"  ... {len(lines) - 2 * half} more, under `history` in the record's job.json ..."
         ]
-    return (
-        "\n".join([f"This was the last of {len(history) + 1} attempts. Before it:", *lines]) if lines else ""
-    )
+    lead = f"This was the last of {len(history) + 1} attempts. Before it:"
+    return "\n".join([lead, *lines]) if lines else ""
 
 
 def _others(reports: Sequence[Report]) -> str:
@@ -100,7 +104,8 @@ def _others(reports: Sequence[Report]) -> str:
 
 def _ranks(ranks: Sequence[int | None]) -> str:
     shown = ", ".join(map(str, sorted(rank or 0 for rank in ranks)[:8]))
-    return f"Rank{'s' * (len(ranks) > 1)} {shown}" + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
+    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+    return f"{'Ranks' if len(ranks) > 1 else 'Rank'} {shown}{more}"
 
 
 def shorten(traceback: str, most: int = _MOST_LINES) -> list[str]:
@@ -147,7 +152,7 @@ def _tail(log: Path) -> str:
 
 
 def _crash_stack(output: str) -> str:
-    """faulthandler's dump as a traceback, with source. That of a notebook's cell is known only here."""
+    """Turn faulthandler's dump into a traceback, with source: a notebook's cells are known only here."""
     _, found, dump = output.rpartition("Fatal Python error: ")
     threads = re.split(r"(?m)^(?=(?:Current thread|Thread) 0x)", dump)[1:]
     if not found or not threads:

@@ -1,6 +1,4 @@
-"""Output on its way from the controller's thread to the thread that shows it."""
-
-from __future__ import annotations
+"""Output on its way from the job's thread to the thread that shows it."""
 
 import contextlib
 import marshal
@@ -17,6 +15,7 @@ from torchgang._protocol.messages import STDERR, STDOUT
 # Streams of torchgang's own: a word to the user, and the full traceback of a rank.
 NOTICE, TRACEBACK = "notice", "traceback"
 _IN_MEMORY = 8 << 20
+_OVERHEAD = 200  # of a piece in memory
 _BATCH = 1 << 20
 _SIZE = struct.Struct("!I")
 
@@ -67,7 +66,7 @@ class Feed:
         if self._in_memory >= _IN_MEMORY and self._end <= self._most_on_disk and self._spill(piece):
             return
         if self._in_memory < (_IN_MEMORY if piece.stream in (STDOUT, STDERR) else 2 * _IN_MEMORY):
-            self._in_memory += len(piece.data) + 200
+            self._in_memory += len(piece.data) + _OVERHEAD
             self._pieces.append(piece)
         else:
             if self._gap is None:
@@ -95,10 +94,10 @@ class Feed:
         while self._pieces and size < _BATCH:
             piece = self._pieces.popleft()
             if isinstance(piece, Piece):
-                self._in_memory -= len(piece.data) + 200
+                self._in_memory -= len(piece.data) + _OVERHEAD
             elif isinstance(piece, _Gap):
-                text = f"torchgang: {piece.size:,} bytes of output had no room to wait, and are not shown\n"
-                self._gap, piece = None, Piece(piece.attempt, 0, NOTICE, text.encode())
+                text = f"{piece.size:,} bytes of output had no room to wait, and are not shown"
+                self._gap, piece = None, Piece(piece.attempt, 0, NOTICE, notice_line(text))
             else:
                 assert self._fd is not None
                 (length,) = _SIZE.unpack(os.pread(self._fd, _SIZE.size, piece.start))
@@ -108,7 +107,7 @@ class Feed:
                     self._pieces.appendleft(piece)
                 piece = Piece(*marshal.loads(data))
             batch.append(piece)
-            size += len(piece.data)
+            size += len(piece.data) + _OVERHEAD
         if not self._pieces and self._fd is not None and self._end:
             os.ftruncate(self._fd, 0)
             self._end = 0

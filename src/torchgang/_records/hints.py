@@ -1,14 +1,13 @@
 """When a remote worker misses a file or a module that the caller has, say why, and what to do."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from torchgang._control.plans import JobPlan
 from torchgang._protocol.events import Report
+from torchgang._records.explain import as_on_the_caller
 
 _MISSING_MODULE = re.compile(r"No module named '?([\w.]+)")
 _MISSING_FILE = re.compile(
@@ -16,15 +15,8 @@ _MISSING_FILE = re.compile(
 )
 
 
-def as_on_the_caller(text: str, roots: Iterable[str]) -> str:
-    """Paths below the job's folders on the nodes become those that they are copies of."""
-    for root in roots:
-        text = text.replace(root + "/", "/")
-    return text
-
-
 def hint(explanation: str, plan: JobPlan, report: Report, left_out: dict[str, str], roots: list[str]) -> str:
-    """`explanation` has the node's own paths. Only errors count, not source or earlier output."""
+    """Return advice, or "". `explanation` has the node's own paths. Of all its text, only errors count."""
     lines = [line for line in report.failure.traceback.splitlines() if not line.startswith(" ")][-8:]
     if report.failure.kind != "exception":
         wordless = not lines or re.fullmatch(r"SystemExit(: \d+)?", lines[-1])
@@ -32,7 +24,9 @@ def hint(explanation: str, plan: JobPlan, report: Report, left_out: dict[str, st
     for line in reversed(lines):
         if module := _MISSING_MODULE.search(line):
             return _about_module(module[1].rstrip("."), plan, report, left_out)
-        for word in _words(line[:2000]) if _MISSING_FILE.search(line) and plan.code else ():
+        if not plan.code or not _MISSING_FILE.search(line):
+            continue
+        for word in _words(line[:2000]):
             named = as_on_the_caller(word, roots)
             if found := _about_file(named, plan, left_out) or (named == word and _about_path(word, plan)):
                 return found
@@ -61,20 +55,9 @@ def _about_path(path: str, plan: JobPlan) -> str:
 
 
 def _about_module(name: str, plan: JobPlan, report: Report, left_out: dict[str, str]) -> str:
-    for folder in (plan.cwd, *plan.roles[0].program.sys_path) if plan.code else ():
-        base = os.path.join(folder, *name.split("."))
-        for path in (f"{base}.py", base):
-            if found := _about_file(path, plan, left_out, is_module=True):
-                return found
+    if plan.code and (found := _about_own_module(name, plan, left_out)):
+        return found
     top = name.partition(".")[0]
-    ends = (f"/{top}/__init__.py", f"/{top}.py")
-    for path in plan.code.files if plan.code and top == name else ():
-        if end := next(filter(path.endswith, ends), None):
-            near = os.path.relpath(path.removesuffix(end), plan.cwd)
-            return (
-                f"{name} has travelled, but its folder {near} is not on Python's path. Start the caller with "
-                f"PYTHONPATH={near}, or run `pip install -e .` where it runs."
-            )
     if any(node.resources.image for node in plan.nodes):
         return f"The image has no module {name}, and installed packages do not travel. Use one that has it."
     # Only a name that the caller has installed from an index is known to be that package's.
@@ -85,6 +68,26 @@ def _about_module(name: str, plan: JobPlan, report: Report, left_out: dict[str, 
         f"{report.python} on {report.host} has no module {name}, and installed packages do not travel. "
         f"{cure} on the nodes, or name another interpreter with the engine's `python` option."
     )
+
+
+def _about_own_module(name: str, plan: JobPlan, left_out: dict[str, str]) -> str:
+    assert plan.code is not None
+    for folder in (plan.cwd, *plan.roles[0].program.sys_path):
+        base = os.path.join(folder, *name.split("."))
+        for path in (f"{base}.py", base):
+            if found := _about_file(path, plan, left_out, is_module=True):
+                return found
+    if "." in name:
+        return ""
+    ends = (f"/{name}/__init__.py", f"/{name}.py")
+    for path in plan.code.files:
+        if end := next(filter(path.endswith, ends), None):
+            near = os.path.relpath(path.removesuffix(end), plan.cwd)
+            return (
+                f"{name} has travelled, but its folder {near} is not on Python's path. Start the caller with "
+                f"PYTHONPATH={near}, or run `pip install -e .` where it runs."
+            )
+    return ""
 
 
 def _about_file(named: str, plan: JobPlan, left_out: dict[str, str], is_module: bool = False) -> str:

@@ -1,70 +1,143 @@
-"""Finding jobs by their records."""
-
-from __future__ import annotations
+"""Finding jobs by their records, without opening thousands that have long ended."""
 
 import contextlib
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
 
+from torchgang._os.files import retried, write_whole
 from torchgang._records import spare_home
 from torchgang._records.record import Record
-from torchgang._spec.errors import Error, UsageError
+from torchgang._spec.errors import Error, UsageError, say
 from torchgang._spec.settings import home
 
 _SHORTEST = 4
+_WORTH_SAVING = 20  # changes to the index. Fewer are quickly found out again
+UNMEASURED, TIDIED = -1, -2
 
 
-def newest_first() -> tuple[list[Record], list[Error]]:
-    """The records, and what is wrong with those that cannot be read."""
-    records, problems = [], []
-    for name in _names():
-        try:
-            records.append(Record.open(home() / "jobs" / name))
-        except Error as error:
-            problems.append(error)
-    return sorted(records, key=lambda record: -record.facts["created"]), problems
+class IndexEntry(NamedTuple):
+    created: float
+    ended: float
+    search: str  # empty unless the job is a trial
+    log_bytes: int = UNMEASURED  # TIDIED once nothing is left that would ever be removed
+
+    @classmethod
+    def of(cls, record: Record) -> "IndexEntry":
+        facts = record.facts
+        search = facts.get("search", record.id) if "trial" in facts else ""
+        return cls(facts["created"], facts["ended"] or facts["created"], search)
+
+
+class Index:
+    """What is known of the records that have ended. It is a cache, so it may be stale, damaged or lost."""
+
+    def __init__(self, jobs: Path) -> None:
+        self.jobs, self._path = jobs, jobs.with_name("index.json")
+        self.entries: dict[str, IndexEntry] = {}
+        self._changes = 0
+        names = set(_names(jobs))
+        with contextlib.suppress(OSError, ValueError, TypeError, OverflowError, RecursionError):
+            self.entries = {
+                name: IndexEntry(float(created), float(ended), str(search), int(size))
+                for name, created, ended, search, size in json.loads(self._path.read_bytes())
+                if name in names
+            }
+        self.others = sorted(names - self.entries.keys(), reverse=True)  # ids begin with the time
+
+    def open(self, name: str) -> Record:
+        record = Record.open(self.jobs / name)
+        if record.ended and name not in self.entries:
+            self.set(name, IndexEntry.of(record))
+        return record
+
+    def set(self, name: str, entry: IndexEntry) -> None:
+        self.entries[name] = entry
+        self._changes += 1
+
+    def save(self) -> None:
+        if self._changes >= _WORTH_SAVING:
+            rows = [(name, *entry) for name, entry in self.entries.items()]
+            with contextlib.suppress(OSError):
+                write_whole(self._path, json.dumps(rows).encode())
+
+
+def newest_first(ended: int = 0) -> tuple[list[Record], list[Error]]:
+    """Return the records, and what is wrong with those that cannot be read.
+
+    With `ended`, those that have ended may be left out but for that many.
+    """
+    records, problems = _open_newest(ended)
+    return records, [error for folder, error in problems.items() if os.path.exists(folder / "job.json")]
 
 
 def find(wanted: object) -> Record:
     if not isinstance(wanted, str) or not wanted.strip():
         raise UsageError(f"{wanted!r} is no job id. Give `job.id`, an id from `torchgang list`, or 'last'.")
     # TorchX's handles are SCHEDULER://SESSION/ID.
-    text, names = wanted.strip().split("/")[3 if wanted.count("/") > 2 and "://" in wanted else 0], _names()
-    if text == "last" and (records := newest_first()[0]):
-        return _unless_overtaken(records[0], records)
-    if (spare := spare_home.taken()) and (spare / "jobs" / text / "job.json").is_file():
-        return Record.open(spare / "jobs" / text)
-    partial = [
-        name for name in names if len(text) >= _SHORTEST and (name.startswith(text) or name.endswith(text))
-    ]
-    found = [text] if text in names else sorted(partial)
+    text = wanted.strip().split("/")[3 if wanted.count("/") > 2 and "://" in wanted else 0]
+    record = (text == "last" and _last()) or Record.open(_folder_of(text))
+    for key in record.damaged:
+        say(f"`{key}` in {record.folder / 'job.json'} is damaged. The rest of the record is used")
+    return record
+
+
+def _folder_of(text: str) -> Path:
+    jobs, spare = home() / "jobs", spare_home.taken()
+    for folder in (spare and spare / "jobs" / text, jobs / text):
+        if folder and os.path.isfile(folder / "job.json"):
+            return folder
+    names = _names(jobs) if len(text) >= _SHORTEST else []
+    found = sorted(name for name in names if name.startswith(text) or name.endswith(text))
     if len(found) > 1:
         raise UsageError(
             f"{len(found)} jobs match {text!r}, such as {' and '.join(found[-2:])}. Give more of the id."
         )
     if not found:
         raise UsageError(
-            f"There is no job {text!r} in {home() / 'jobs'}. `torchgang list` shows those that are, "
+            f"There is no job {text!r} in {jobs}. `torchgang list` shows those that are, "
             "and TORCHGANG_HOME names another place."
         )
-    return Record.open(home() / "jobs" / found[0])
+    return jobs / found[0]
 
 
-def _unless_overtaken(newest: Record, readable: list[Record]) -> Record:
-    """`cancel last` must not stop an older job because the last one's record is damaged."""
-    for folder in {*home().glob("jobs/*")} - {record.folder for record in readable}:
+def _last() -> Record | None:
+    """Return the newest record. `cancel last` must not stop an older job because that one is damaged."""
+    records, problems = _open_newest(1)
+    if not records:
+        return None
+    for folder in problems:
         try:
-            if folder.is_dir() and folder.stat().st_mtime > newest.facts["created"]:
+            if folder.is_dir() and folder.stat().st_mtime > records[0].facts["created"]:
                 Record.open(folder)  # it may have been made just now
         except OSError:
             continue
         except Error:
             raise UsageError(
                 f"The record in {folder} cannot be read, and may be the last. Give a job's id, such as "
-                f"{newest.id}, or delete that folder."
+                f"{records[0].id}, or delete that folder."
             ) from None
-    return newest
+    return records[0]
 
 
-def _names() -> list[str]:
-    with contextlib.suppress(OSError):
-        return [path.parent.name for path in home().glob("jobs/*/job.json")]
-    return []
+def _open_newest(ended: int) -> tuple[list[Record], dict[Path, Error]]:
+    index, records, problems = Index(home() / "jobs"), list[Record](), {}
+    known = sorted(index.entries, key=lambda name: -index.entries[name].created)
+    for names, most in ((known, ended), (index.others, 0)):
+        for name in names:
+            if 0 < most <= len(records):
+                break
+            try:
+                records.append(index.open(name))
+            except Error as error:
+                problems[index.jobs / name] = error
+    index.save()
+    return sorted(records, key=lambda record: -record.facts["created"]), problems
+
+
+def _names(jobs: Path) -> list[str]:
+    try:
+        return retried(lambda: os.listdir(jobs))
+    except OSError:
+        return []

@@ -1,15 +1,14 @@
 """Storing the files that a job wrote on other machines."""
 
-from __future__ import annotations
-
 import contextlib
 import filecmp
 import os
 import shutil
+import stat
 from pathlib import Path
 
 from torchgang._control.plans import JobPlan
-from torchgang._os.files import write_at
+from torchgang._os.files import replacing, retried, write_at
 from torchgang._protocol.messages import KEPT_DAYS, Collected, MissingFiles, Output
 from torchgang._records.record import Record
 from torchgang._spec.patterns import is_asked_for
@@ -41,11 +40,11 @@ class Outputs:
             return
         try:
             offset = self._sizes.pop(key, 0)
-            write_at(draft, offset, data, truncate=offset == 0)
+            retried(lambda: write_at(draft, offset, data, truncate=True))
             if piece.last:
-                draft.chmod(piece.mode & 0o777 | 0o600)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                self._whole[key] = draft.replace(path)
+                retried(lambda: draft.chmod(piece.mode & 0o777 | 0o600))
+                retried(lambda: path.parent.mkdir(parents=True, exist_ok=True))
+                self._whole[key] = retried(lambda: draft.replace(path))
             else:
                 self._sizes[key] = offset + len(data)
         except OSError as error:
@@ -59,14 +58,15 @@ class Outputs:
 
     def conclude(self, succeeded: bool) -> list[str]:
         """Put named outputs where a local run would have, and return what the user should be told."""
-        for draft in self._record.folder.glob("arriving-*"):
-            draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            for draft in self._record.folder.glob("arriving-*"):
+                draft.unlink()
         patterns = self._plan.options.outputs or ()
-        notices = [
-            f"no new file matches outputs={pattern!r}"
-            for pattern in (patterns if succeeded and not self._errors else ())
-            if not any(is_asked_for(name, [pattern]) for _, name in self._whole)
-        ]
+        notices = []
+        if succeeded and not self._errors:
+            for pattern in patterns:
+                if not any(is_asked_for(name, [pattern]) for _, name in self._whole):
+                    notices.append(f"no new file matches outputs={pattern!r}")
         replaced: list[str] = []
         moved: dict[str, Path] = {}
         kept: dict[int, list[str]] = {}
@@ -75,7 +75,8 @@ class Outputs:
             if succeeded and self.delivers and not os.path.isabs(name) and is_asked_for(name, patterns):
                 with contextlib.suppress(OSError):
                     if name not in moved:
-                        replaced += [name] if self._keep_if_unseen(target, name) else []
+                        if self._keep_if_unseen(target, name):
+                            replaced.append(name)
                         _move(path, target)
                         moved[name] = target
                         continue
@@ -88,10 +89,8 @@ class Outputs:
         for node, names in kept.items():
             notices.append(f"{_some(names, len(names))} came back to {self._shown(node)}")
         if replaced:
-            earlier = self._record.logs / "replaced"
-            notices.append(
-                f"the job never saw the earlier {_some(replaced, len(replaced))}, now in {earlier}"
-            )
+            some = _some(replaced, len(replaced))
+            notices.append(f"the job never saw the earlier {some}, now in {self._record.replaced}")
         return notices + self._left_behind()
 
     def _shown(self, node: int) -> str:
@@ -99,13 +98,17 @@ class Outputs:
         return str(folder) if self.delivers else f"{folder.name}/ in the job's record"
 
     def _keep_if_unseen(self, target: Path, name: str) -> bool:
-        """A local run might have appended to it, or chosen another name."""
-        if not target.is_file():
+        """Keep the file at `target` if the job has not seen it: a local run might have appended to it."""
+        try:
+            found = retried(target.stat)
+        except FileNotFoundError:
             return False
-        sent, found = self._plan.code and self._plan.code.files.get(str(target)), target.stat()
+        if not stat.S_ISREG(found.st_mode):
+            return False
+        sent = self._plan.code and self._plan.code.files.get(str(target))
         if sent and (sent.size, sent.mtime_ns) == (found.st_size, found.st_mtime_ns):
             return False
-        kept = self._record.logs / "replaced" / _inside(name)
+        kept = self._record.replaced / _inside(name)
         kept.parent.mkdir(parents=True, exist_ok=True)
         try:
             os.link(target.resolve(), kept)
@@ -130,7 +133,7 @@ class Outputs:
 
 
 def _inside(name: str) -> Path:
-    """Whatever a node says, the file stays inside the record."""
+    """Return a path that stays inside the record, whatever a node says."""
     return Path(*("__up__" if part == ".." else part for part in name.split("/") if part))
 
 
@@ -139,18 +142,14 @@ def _some(names: list[str], count: int) -> str:
 
 
 def _move(source: Path, target: Path) -> None:
-    """The target is either the old file or the whole new one."""
+    """Move a file so that the target is either the old one or all of the new."""
     target = Path(os.path.realpath(target))
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         source.replace(target)
     except OSError:
-        draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
-        try:
+        with replacing(target) as draft:
             shutil.copyfile(source, draft)
             with contextlib.suppress(OSError):  # a mount of an object store has no modes
                 shutil.copymode(source, draft)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
         source.unlink()

@@ -1,13 +1,10 @@
 """A rank's saved log: both streams, line by line, with each progress bar in its last state."""
 
-from __future__ import annotations
-
-import contextlib
 import re
 from collections.abc import Callable
 from pathlib import Path
 
-from torchgang._os.files import write_at
+from torchgang._os.files import size_so_far
 
 _OVERWRITTEN = re.compile(rb"(?m)^[^\n]*\r(?=[^\r\n])")
 _UP_AND_DOWN = b"\x1b[A\n"  # how a nested bar returns to its own line
@@ -16,17 +13,16 @@ _KEPT_END = 16 << 10
 
 
 def as_last_shown(text: bytes) -> bytes:
-    """`text` without what a carriage return has overwritten."""
+    """Return `text` without what a carriage return has overwritten."""
     return _OVERWRITTEN.sub(b"", text.replace(_UP_AND_DOWN, b"\r")) if b"\r" in text else text
 
 
 class RankLog:
-    def __init__(self, path: Path, on_error: Callable[[OSError], object] = lambda error: None) -> None:
-        self._path, self._on_error = path, on_error
+    def __init__(self, path: Path, write: Callable[[Path, int, bytes], bool]) -> None:
+        """`write` replaces the file from an offset on, and returns whether it could."""
+        self._path, self._write = path, write
         self._missed, self.unwritten_end = 0, b""  # the size of what is not in the file, and its end
-        self._settled = 0  # the file up to here will not change
-        with contextlib.suppress(OSError):
-            self._settled = path.stat().st_size
+        self._settled = size_so_far(path)  # the file up to here will not change
         self._open_lines: dict[str, bytes] = {}
 
     def write(self, stream: str, data: bytes) -> None:
@@ -37,11 +33,11 @@ class RankLog:
         if cut < len(text):
             self._open_lines[stream] = text[cut:]
         # Unfinished lines are written too, for whoever reads the log now, and rewritten later. They have
-        # no newline between them, so that a follower can trust all up to the last one.
+        # no newline between them, so that a reader can trust all up to the last one.
         self._store(text[:cut], b" ".join(self._open_lines.values()))
 
     def skip(self, data: bytes) -> None:
-        """Of this, only the end reaches the file, when the rank is done."""
+        """Leave this out. Only the end of what is left out reaches the file, when the rank is done."""
         self._missed += len(data)
         self.unwritten_end = (self.unwritten_end + data[-_KEPT_END:])[-_KEPT_END:]
 
@@ -53,11 +49,8 @@ class RankLog:
 
     def _store(self, settled: bytes, unfinished: bytes) -> None:
         lead = _left_out(self._missed) if settled else b""
-        try:
-            write_at(self._path, self._settled, lead + settled + unfinished, truncate=True)
-        except OSError as error:
+        if not self._write(self._path, self._settled, lead + settled + unfinished):
             self.skip(settled)
-            self._on_error(error)
             return
         self._settled += len(lead) + len(settled)
         if lead:
@@ -68,7 +61,10 @@ class RankLog:
         missed, end, self._missed, self.unwritten_end = self._missed, self.unwritten_end, 0, b""
         for stream in list(self._open_lines):
             self.write(stream, b"\n")
-        self.write("", _left_out(missed - len(end)) + end + b"\n" * (end[-1:] not in b"\n") + text)
+        lead = _left_out(missed - len(end))
+        if end and not end.endswith(b"\n"):
+            end += b"\n"
+        self.write("", lead + end + text)
 
 
 def _left_out(size: int) -> bytes:

@@ -14,11 +14,13 @@ import socket
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, cast
 
 from torchgang._os import locks
-from torchgang._os.files import retried, write_at, write_whole
+from torchgang._os.files import read_json_lines, retried, write_at, write_whole
+from torchgang._protocol import measures
 from torchgang._protocol.frames import pieces
 from torchgang._protocol.messages import Program
 from torchgang._records import spare_home
@@ -192,12 +194,9 @@ class Record:
     def outputs(self, node: int) -> Path:
         return self.folder / (f"outputs-node-{node}" if node else "outputs")
 
-    def has_users_data(self) -> bool:
-        return (
-            any(self.results.glob("*"))
-            or self.checkpoints.exists()
-            or any(path.is_file() for path in self.folder.glob("outputs*/**/*"))
-        )
+    def reports(self) -> Iterator[measures.Measure]:
+        """Read what `tg.report` has been given so far."""
+        return read_json_lines(self.metrics, measures.from_json)
 
     def update(self, **changes: Unpack[Facts]) -> None:
         """Change job.json. If the disk refuses, `keep_alive` tries again."""

@@ -1,7 +1,5 @@
 """Writing a job's events into its record."""
 
-from __future__ import annotations
-
 import functools
 import os
 import shutil
@@ -9,10 +7,11 @@ from pathlib import Path
 
 from torchgang._control.plans import JobPlan
 from torchgang._control.restarts import RESIZE
-from torchgang._os.files import write_at
+from torchgang._os.files import retried, size_so_far, write_at
 from torchgang._protocol import messages as m
 from torchgang._protocol.events import Began, Done, Notice, Outcome, Report, Retrying, Subscriber, Waiting
-from torchgang._records.explain import explain
+from torchgang._records import results
+from torchgang._records.explain import as_on_the_caller, explain
 from torchgang._records.facts import Facts, FailureFacts, failure_of_the_job
 from torchgang._records.feed import TRACEBACK, notice_line
 from torchgang._records.outputs import Outputs
@@ -32,12 +31,12 @@ class Recorder:
         self.publish: Subscriber = self
         self.outputs = Outputs(plan, record, delivers)
         self._left_out = left_out
-        self._notices = RankLog(record.notices)
+        self._notices = RankLog(record.notices, self._write_log)
         self._logs: dict[int, RankLog] = {}
         self._logs_are_whole = True
-        self._ends = {path: _size(path) for path in (record.metrics, record.timeline)}
+        self._ends = {path: size_so_far(path) for path in (record.metrics, record.timeline)}
         self._room = {"output": plan.most_log_bytes, m.METRICS: plan.most_log_bytes}
-        self._sizes: dict[Path, int] = {}
+        self._sizes: dict[Path, int] = {}  # of results and exceptions
         self._unwritten: dict[Path, OSError] = {}
 
     def __call__(self, event: m.Message, body: bytes) -> None:
@@ -47,12 +46,13 @@ class Recorder:
             case Notice():
                 self._notices.write("", notice_line(event.text))
             case Waiting():
-                self._set(Status(State.PENDING, self.record.facts["attempt"], event.reason))
+                self.record.update(state=State.PENDING, reason=event.reason)
                 self._tell(event.reason)
             case Began():
                 self.record.update(sizes={**self.record.facts["sizes"], str(event.attempt): event.workers})
             case m.Started():
-                self._set(Status(State.RUNNING, event.attempt))
+                if self.record.status != Status(State.RUNNING, event.attempt):
+                    self.record.update(state=State.RUNNING, attempt=event.attempt, reason=None)
                 for rank in event.ranks:
                     self._log(rank).write("", b"")
             case m.MissingFiles():
@@ -92,7 +92,7 @@ class Recorder:
         shutil.rmtree(self.record.results, ignore_errors=True)
         self._close_logs()
         self._sizes, self._unwritten, self.record.in_memory = {}, {}, {}
-        self._set(Status(State.RUNNING, failed.attempt + 1))
+        self.record.update(state=State.RUNNING, attempt=failed.attempt + 1, reason=None)
 
     def _end(self, outcome: Outcome) -> None:
         try:
@@ -123,16 +123,19 @@ class Recorder:
             )
         if outcome.state is not State.SUCCEEDED:
             shutil.rmtree(self.record.results, ignore_errors=True)
+        elif self.plan.is_app:  # a daemon may have been stopped as it returned
+            for path in results.discard_unfinished(self.record):
+                self._sizes.pop(path, None)
         self._close_logs()
-        results = {rank: self.record.result(rank) for rank in range(self.plan.launch.returning)}
+        paths = {rank: self.record.result(rank) for rank in range(self.plan.launch.returning)}
         folder = self.record.folder
         self.record.facts |= Facts(
             attempt=outcome.attempt,
             returning=self.plan.launch.returning,
-            returned=[rank for rank, path in results.items() if path in self._sizes],
+            returned=[rank for rank, path in paths.items() if path in self._sizes],
             unsaved={
                 str(rank): str(self._unwritten[path])
-                for rank, path in results.items()
+                for rank, path in paths.items()
                 if path in self._unwritten
             },
             outputs=[
@@ -141,10 +144,6 @@ class Recorder:
             ],
         )
         self.record.end(outcome.state, failure)
-
-    def _set(self, status: Status) -> None:
-        if status != self.record.status:
-            self.record.update(state=status.state, attempt=status.attempt, reason=status.reason)
 
     def _role_of(self, rank: int | None) -> str | None:
         if not self.plan.is_app:
@@ -170,18 +169,13 @@ class Recorder:
         plan, workers = self.plan, self.record.workers()
         rank = reports[0].failure.rank
         name, end = self.record.name_of(rank), b"" if rank is None else self._log(rank).unwritten_end
-        if not plan.remote:
-            return explain(reports, workers, log, name=name, unwritten=end)
-        from torchgang._records import hints
-
         roots = self.outputs.roots
-        localize = functools.partial(hints.as_on_the_caller, roots=roots)
-        text = explain(reports, workers, log, localize, name, end)
-        hint = (
-            hints.hint(text, plan, reports[0], self._left_out, roots)
-            if log and reports[0].failure.kind != "hang"
-            else ""
-        )
+        localize = functools.partial(as_on_the_caller, roots=roots)
+        text, hint = explain(reports, workers, log, localize, name, end), ""
+        if plan.remote and log and reports[0].failure.kind != "hang":
+            from torchgang._records import hints  # slow to import
+
+            hint = hints.hint(text, plan, reports[0], self._left_out, roots)
         return "\n\n".join(filter(None, [localize(text), hint]))
 
     def _tell(self, text: str) -> None:
@@ -189,15 +183,23 @@ class Recorder:
 
     def _log(self, rank: int) -> RankLog:
         if rank not in self._logs:
-            self._logs[rank] = RankLog(
-                self.record.log(self.record.facts["attempt"], rank), self._cannot_write
-            )
+            self._logs[rank] = RankLog(self.record.log(self.record.facts["attempt"], rank), self._write_log)
         return self._logs[rank]
 
-    def _cannot_write(self, error: OSError) -> None:
-        if self._logs_are_whole:
-            self._logs_are_whole = False
-            self._tell(f"the job goes on, but its logs in {self.record.logs} have gaps: {error.strerror}")
+    def _write_log(self, path: Path, offset: int, data: bytes) -> bool:
+        """Once the logs have a gap, they no longer hold the job up to wait for the disk."""
+        write = functools.partial(write_at, path, offset, data, truncate=True)
+        try:
+            if self._logs_are_whole:
+                retried(write)
+            else:
+                write()
+        except OSError as error:
+            if self._logs_are_whole:
+                self._logs_are_whole = False
+                self._tell(f"the job goes on, but its logs in {self.record.logs} have gaps: {error.strerror}")
+            return False
+        return True
 
     def _has_room(self, kind: str, data: bytes) -> bool:
         had_room, self._room[kind] = self._room[kind] >= 0, self._room[kind] - len(data)
@@ -209,19 +211,16 @@ class Recorder:
         return self._room[kind] >= 0
 
     def _add_lines(self, path: Path, data: bytes) -> None:
-        try:
-            write_at(path, self._ends[path], data)
+        if self._write_log(path, self._ends[path], data):
             self._ends[path] += len(data)
-        except OSError as error:
-            self._cannot_write(error)
 
     def _append(self, path: Path, data: bytes) -> None:
-        """What the disk has no room for is kept in memory, where this process can still load it."""
+        """Add to a value. What the disk refuses is kept in memory, where this process can still load it."""
         offset = self._sizes.get(path, 0)
         self._sizes[path] = offset + len(data)
         try:
             if path not in self._unwritten:
-                write_at(path, offset, data)
+                retried(lambda: write_at(path, offset, data, truncate=True))
         except OSError as error:
             self._unwritten[path] = error
             self.record.move_to_memory(path, offset)
@@ -231,11 +230,3 @@ class Recorder:
                 file.flush()
             except OSError:
                 del self.record.in_memory[path]
-
-
-def _size(path: Path) -> int:
-    """An earlier head may have begun the file."""
-    try:
-        return path.stat().st_size
-    except OSError:
-        return 0

@@ -3,8 +3,6 @@
 Files do what a socket cannot, as the record may be on a file system that several machines share.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os
@@ -12,32 +10,41 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torchgang._os.files import write_whole
-from torchgang._records.record import HEARTBEAT
-
-if TYPE_CHECKING:
-    from torchgang._client.owned_job import OwnedJob
+from torchgang._records.record import HEARTBEAT, Record
 
 _EVERY = 0.25
 _PICKUP_TIME, _ANSWER_TIME = 10.0, 45.0
 
+
+class RunningJob(Protocol):
+    record: Record
+
+    @property
+    def ended(self) -> bool: ...
+
+    def stop(self, signal: str) -> None: ...
+
+    def stacks(self) -> str | None: ...
+
+
 _lock = threading.Lock()
-_jobs: list[OwnedJob] = []
+_jobs: list[RunningJob] = []
 
 
-def serve(progress: OwnedJob) -> None:
-    """Until the job ends. One thread serves all of this process's."""
+def serve(job: RunningJob) -> None:
+    """Answer a job's requests until it ends. One thread serves all of this process's."""
     with _lock:
-        _jobs.append(progress)
+        _jobs.append(job)
         if len(_jobs) == 1:
             with contextlib.suppress(RuntimeError):  # Python is exiting
-                threading.Thread(target=_run, name="torchgang-desk", daemon=True).start()
+                threading.Thread(target=_run, name="torchgang-requests", daemon=True).start()
 
 
 def ask(folder: Path, request: dict[str, Any], over: Callable[[], bool]) -> dict[str, Any] | None:
-    """None if no one answers, or once `over` says that no one will."""
+    """Return the answer. It is None if no one answers, or once `over` says that no one will."""
     path = folder / "requests" / f"{os.urandom(6).hex()}.request"
     answer, start = path.with_suffix(".answer"), time.monotonic()
     write_whole(path, json.dumps(request).encode())
@@ -60,8 +67,8 @@ def _run() -> None:
             _jobs[:] = jobs = [job for job in _jobs if not job.ended]
         if not jobs:
             return
-        renew = time.monotonic() - renewed > HEARTBEAT
-        renewed = time.monotonic() if renew else renewed
+        if renew := time.monotonic() - renewed > HEARTBEAT:
+            renewed = time.monotonic()
         for job in jobs:
             with contextlib.suppress(OSError, RuntimeError):
                 job.record.keep_alive()
@@ -70,7 +77,7 @@ def _run() -> None:
                 _take_requests(job)
 
 
-def _take_requests(job: OwnedJob) -> None:
+def _take_requests(job: RunningJob) -> None:
     for path in (job.record.folder / "requests").iterdir():
         if path.suffix == ".request":
             text = path.read_bytes()
@@ -78,7 +85,7 @@ def _take_requests(job: OwnedJob) -> None:
             threading.Thread(target=_answer, args=(job, text, path), daemon=True).start()
 
 
-def _answer(job: OwnedJob, text: bytes, path: Path) -> None:
+def _answer(job: RunningJob, text: bytes, path: Path) -> None:
     answer: dict[str, Any] = {}
     try:
         request = json.loads(text)

@@ -1,7 +1,5 @@
 """Where records and searches go when `TORCHGANG_HOME` cannot take them."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import tempfile
@@ -16,14 +14,14 @@ _folder: Path | None = None
 
 
 def checked_home() -> Path:
-    """Raises OSError if logs and journals could not grow there."""
+    """Return the home, or raise OSError if logs and journals could not grow there."""
     if not can_append(folder := home()):
         raise OSError(errno.EOPNOTSUPP, NO_APPENDING)
     return folder
 
 
 def taken() -> Path | None:
-    """This process's temporary home, if it has needed one."""
+    """Return this process's temporary home, if it has needed one."""
     return _folder if _folder and _folder.is_dir() else None
 
 

@@ -1,12 +1,11 @@
 """Reading a record's logs from their start, as they grow."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Collection
 from pathlib import Path
 
+from torchgang._os.files import retried
 from torchgang._protocol.messages import STDOUT
 from torchgang._records.feed import NOTICE, Piece
 from torchgang._records.record import Record
@@ -15,7 +14,7 @@ _BATCH = 1 << 20
 
 
 class Tails:
-    """It hands out whole lines, because a log's unfinished one may be rewritten."""
+    """Hands out whole lines, because a log's unfinished one may be rewritten."""
 
     def __init__(self, ranks: Collection[int] | None = None, attempt: int | None = None) -> None:
         """By default, of all ranks and attempts."""
@@ -25,7 +24,7 @@ class Tails:
         self._closed: set[Path] = set()
 
     def read(self, record: Record, to_the_end: bool = False) -> tuple[list[Piece], bool]:
-        """The next lines, and whether they are the last. `to_the_end` is for a reader who will not return."""
+        """Return the next lines, and whether they are the last. `to_the_end`: the reader will not return."""
         latest = record.facts["attempt"] if self._only is None else self._only
         while True:
             settled = to_the_end or record.ended or self._attempt < record.facts["attempt"]
@@ -43,12 +42,12 @@ class Tails:
         if path in self._closed:
             return b""
         offset, data = self._offsets.get(path, 0), b""
-        with contextlib.suppress(OSError), path.open("rb") as file:
-            data = os.pread(file.fileno(), _BATCH, offset)
+        with contextlib.suppress(OSError), retried(lambda: path.open("rb")) as file:
+            data = retried(lambda: os.pread(file.fileno(), _BATCH, offset))
         end = data.rfind(b"\n") + 1
         if settled and len(data) < _BATCH:
             self._closed.add(path)
-            return data + b"\n" * (end < len(data))
+            return data + b"\n" if end < len(data) else data
         end = end or (len(data) if len(data) == _BATCH else 0)
         self._offsets[path] = offset + end
         return data[:end]

@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 
 from torchgang._client.display import status_line
-from torchgang._protocol import measures
 from torchgang._records.explain import recount
 from torchgang._records.record import Record
 from torchgang._report import charts, history
@@ -90,7 +89,7 @@ class JobReport:
     def _metrics(self) -> Markup:
         curves: dict[str, dict[tuple[int, int], Curve]] = {}
         names, ranks = set[str](), set[int]()
-        for each in measures.read(self._record.metrics):
+        for each in self._record.reports():
             if len(ranks) < _MOST_RANKS:
                 ranks.add(each.rank)
             if each.returned or each.rank not in ranks:

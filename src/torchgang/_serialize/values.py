@@ -285,6 +285,16 @@ def load(fd: int, place: tensors.Placement = tensors.where_it_was) -> Any:
     return _ValueUnpickler(fd, place).load()
 
 
+def is_cut_short(path: str | os.PathLike[str]) -> bool:
+    """Whether this is the beginning of a value, without its end."""
+    with open(path, "rb") as file:
+        fd, end = file.fileno(), os.fstat(file.fileno()).st_size - _LENGTH.size
+        if not MAGIC.startswith(os.pread(fd, len(MAGIC), 0)):
+            return False
+        length = _LENGTH.unpack(os.pread(fd, _LENGTH.size, end))[0] if end > 0 else 0
+        return not 0 < length < end or os.pread(fd, 1, end - length) + os.pread(fd, 1, end - 1) != b"[]"
+
+
 def load_result(path: str | os.PathLike[str], map_location: str | None) -> Any:
     """As with `torch.load`, a `map_location` takes every tensor."""
     with open(path, "rb") as file:

@@ -13,7 +13,6 @@ from typing import Any
 from torchgang._client.owned_job import OwnedJob
 from torchgang._client.targets.resolve import Target
 from torchgang._control.restarts import DISRUPTIONS
-from torchgang._protocol import measures
 from torchgang._protocol.measures import Measure
 from torchgang._protocol.messages import METRICS, STDOUT
 from torchgang._records import lookup, results
@@ -287,7 +286,7 @@ class OptunaTrial(ActiveTrial):
 
 def _replayed(record: Record, with_lines: bool) -> Iterator[Piece]:
     reports: dict[int, list[bytes]] = {}
-    for measure in measures.read(record.metrics):
+    for measure in record.reports():
         reports.setdefault(measure.attempt, []).append(measure.line())
     for attempt in range(max([record.facts["attempt"], *reports]) + 1):
         yield Piece(attempt, 0, METRICS, b"".join(reports.get(attempt, ())))

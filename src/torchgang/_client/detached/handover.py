@@ -1,7 +1,5 @@
 """Handing a job over to a head, so that it outlives the caller."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil
@@ -33,7 +31,7 @@ class _Here(Site):
         return self.engine.open()
 
 
-def send_off(engine: Engine, prepared: Prepared) -> None:
+def detach(engine: Engine, prepared: Prepared) -> None:
     plan, record = prepared.plan, prepared.record
     prepared.inputs.checkpoints.release()  # the head claims them itself
 
@@ -62,7 +60,7 @@ def send_off(engine: Engine, prepared: Prepared) -> None:
 
 
 def _start_here(record: Record, stream: Iterator[bytes]) -> None:
-    """The head inherits the record's lock. What is started here leaves as soon as the head has all."""
+    """Start a head that inherits the record's lock. Its parent leaves as soon as it has all."""
     assert record.lock is not None
     with tempfile.TemporaryFile() as errors:
         starter = subprocess.Popen(

@@ -1,7 +1,5 @@
 """The head of a detached job: the process that takes the caller's place."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil
@@ -108,7 +106,7 @@ def run(package: JobPackage, inputs: JobInputs, record: Record) -> bool:
 
 
 def _resumed(plan: JobPlan, record: Record) -> JobPlan:
-    """An earlier head may have run some attempts."""
+    """Return the plan for what is left, as an earlier head may have run some attempts."""
     attempt = record.facts["attempt"]
     if str(attempt) in record.facts["sizes"]:  # it had no time to say how that one ended
         record.add_to_history(attempt, "node_lost", _LOST)
@@ -134,19 +132,18 @@ def _start(plan: JobPlan, inputs: JobInputs, pool: Pool, job: OwnedJob) -> Failu
 
 
 def _sees_working_folder(plan: JobPlan, handover: Handover) -> bool:
-    """A folder of the same name may be this machine's own."""
+    """Whether it is the caller's. A folder of the same name may be this machine's own."""
     with contextlib.suppress(OSError):
         found = os.stat(plan.cwd)
-        private = {os.stat(path).st_dev for path in ("/", tempfile.gettempdir())} - {
-            os.stat(handover.folder).st_dev
-        }
+        private = {os.stat(path).st_dev for path in ("/", tempfile.gettempdir())}
+        private.discard(os.stat(handover.folder).st_dev)
         at_home = handover.facts["host"] == socket.gethostname()
         return at_home or (found.st_ino == handover.working_inode and found.st_dev not in private)
     return False
 
 
 def main(args: list[str]) -> None:
-    """With the descriptor of the record's lock, it goes into the background."""
+    """Run the job on stdin. With the descriptor of the record's lock, go into the background."""
     package, inputs = head.read_package(sys.stdin.buffer)
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)

@@ -1,45 +1,37 @@
-"""A head that shares no files with its followers, and their copies of its record.
+"""Copying the record of a head that shares no files with the caller: both ends.
 
-A follower sends a line of JSON and gets lines of JSON, each with `size` bytes after it, until one says
-`done`. A head may be older than its follower, so keys are only ever added.
+A mirror sends a line of JSON and gets lines of JSON, each with `size` bytes after it, until one says
+`done`. A head may be older than its mirror, so keys are only ever added.
 """
-
-from __future__ import annotations
 
 import contextlib
 import fcntl
 import json
 import os
-import signal
 import socket
-import sys
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torchgang._client.detached import head
 from torchgang._os.files import write_at, write_whole
 from torchgang._protocol.frames import MAX_BODY
 from torchgang._records import requests
 from torchgang._records.record import Record
-from torchgang._runtime.head import read_package
 from torchgang._spec.errors import Error
 
-_PATIENCE = 60.0
-_COMMISSION_TIME = 600.0
-_LAST_LOOK = 2.0  # for followers, when the head is being evicted
+_TIMEOUT = 60.0
 _REWRITABLE = 256 << 10  # more than the unfinished lines of a log can be
 _GROWING = (".log", ".jsonl")
 _Entry = tuple[dict[str, Any], bytes]
 
 
 class Mirror:
-    """Raises `ConnectionError` or `TimeoutError` when the head is out of reach."""
+    """The caller's end. It raises `ConnectionError` or `TimeoutError` when the head is out of reach."""
 
     def __init__(self, connection: socket.socket, folder: Path) -> None:
-        connection.settimeout(_PATIENCE)
+        connection.settimeout(_TIMEOUT)
         self._connection, self._reader, self._folder = connection, connection.makefile("rb"), folder
 
     def __del__(self) -> None:
@@ -55,7 +47,7 @@ class Mirror:
         try:
             with (self._folder / "copying").open("w") as turn:
                 with contextlib.suppress(OSError):
-                    fcntl.flock(turn, fcntl.LOCK_EX)  # other followers write the same files
+                    fcntl.flock(turn, fcntl.LOCK_EX)  # other mirrors write the same files
                 if not Record.open(self._folder).ended:
                     for entry, data in self._call({"have": self._holdings()}):
                         self._store(entry, data)
@@ -98,7 +90,7 @@ class Mirror:
 
 
 def _files(folder: Path, everything: bool) -> Iterator[tuple[str, os.stat_result]]:
-    """Only logs grow steadily. The rest may yet be replaced, until the job has ended."""
+    """List what to copy. Only logs grow steadily: the rest may yet be replaced, until the job has ended."""
     for path in folder.glob("*/**/*" if everything else "logs/**/*"):
         if not everything and not path.name.endswith(_GROWING):
             continue
@@ -122,7 +114,7 @@ def _changes(folder: Path, have: dict[str, list[int]]) -> Iterator[_Entry]:
     yield {"done": True}, facts
 
 
-def _serve(connection: socket.socket, record: Record) -> None:
+def _answer(connection: socket.socket, record: Record) -> None:
     with contextlib.suppress(OSError), connection, connection.makefile("rb") as reader:
         for request in map(json.loads, reader):
             if "ask" in request:
@@ -134,31 +126,7 @@ def _serve(connection: socket.socket, record: Record) -> None:
                 connection.sendall(json.dumps({**entry, "size": len(data)}).encode() + b"\n" + data)
 
 
-def _accept(listener: socket.socket, record: Record) -> None:
+def serve(listener: socket.socket, record: Record) -> None:
+    """Answer mirrors for ever."""
     while True:
-        threading.Thread(target=_serve, args=(listener.accept()[0], record), daemon=True).start()
-
-
-def main(args: list[str]) -> None:
-    """The first to connect sends the commission. After the job, it stays for followers."""
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(1))  # a container's first process has no default
-    orders = json.loads(os.environ.pop("TORCHGANG_HEAD"))
-    listener = socket.create_server(orders["socket"], family=socket.AF_UNIX)
-    listener.settimeout(_COMMISSION_TIME)
-    try:
-        first = listener.accept()[0]
-    except TimeoutError:
-        sys.exit("the caller has not sent the job")
-    with first, first.makefile("rb") as stream:
-        job, inputs = read_package(stream)
-        record = Record(Path(orders["socket"]).with_name("jobs") / job.plan.id, job.for_owner.facts)
-        record.update()
-        first.sendall(b"taken\n")
-    listener.settimeout(None)
-    threading.Thread(target=_accept, args=(listener, record), daemon=True).start()
-    terminated = head.run(job, inputs, record)
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    time.sleep(
-        _LAST_LOOK if terminated else orders["keep" if record.facts.get("sizes") else "keep_unstarted"]
-    )
-    os._exit(0)
+        threading.Thread(target=_answer, args=(listener.accept()[0], record), daemon=True).start()

@@ -1,7 +1,5 @@
 """Shows a job's output on the caller's own streams, in the caller's own thread."""
 
-from __future__ import annotations
-
 import codecs
 import contextlib
 import os
@@ -22,7 +20,7 @@ _Speaker = tuple[int, str]
 
 class Display(Protocol):
     def show(self, pieces: list[Piece]) -> float | None:
-        """Returns the seconds after which it wants to be called again, even with nothing new."""
+        """Show output. Return the seconds after which it wants to be called again, even with nothing new."""
 
     def status(self, text: str) -> bool:
         """Keep this below the output, until the next. Returns False if it shows no such line."""
@@ -31,7 +29,7 @@ class Display(Protocol):
 
 
 def _descriptor(stream: str) -> int | None:
-    """None where the stream has been replaced, as in a notebook."""
+    """Return a stream's descriptor, or None where it has been replaced, as in a notebook."""
     file = getattr(sys, stream)
     with contextlib.suppress(OSError, ValueError, AttributeError):
         return int(file.buffer.fileno())
@@ -99,7 +97,7 @@ class Console:
         return self._has_status
 
     def _draw_status(self, text: str) -> None:
-        """It gives way to a worker's own bar or prompt."""
+        """Draw the status line, which gives way to a worker's own bar or prompt."""
         if text == self._status_shown or not self._has_status:
             return
         with contextlib.suppress(OSError):
@@ -111,7 +109,7 @@ class Console:
             self._status_shown = text
             # It starts at the cursor and puts that back, which spares the caller's own unfinished line.
             # With wrapping off it takes one row, however long it is.
-            sys.stderr.write("\x1b[K" + f"\x1b7\x1b[?7l\x1b[2m {text}\x1b[0m\x1b[?7h\x1b8" * bool(text))
+            sys.stderr.write(f"\x1b[K\x1b7\x1b[?7l\x1b[2m {text}\x1b[0m\x1b[?7h\x1b8" if text else "\x1b[K")
             sys.stderr.flush()
 
     def close(self) -> None:

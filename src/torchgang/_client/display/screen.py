@@ -1,7 +1,5 @@
 """Lays the output of several ranks onto one stream. Pure: bytes and the time go in, bytes come out."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -37,7 +35,7 @@ class Screen(Generic[Speaker]):
     def __init__(self, prefix: Callable[[Speaker], bytes], interactive: bool) -> None:
         self._prefix = prefix
         self._interactive = interactive
-        self._patience = 0.05 if interactive else 0.5
+        self._hold_time = 0.05 if interactive else 0.5
         self._lines: dict[Speaker, _Line] = {}
         self._owner: Speaker | None = None
         self._at_line_start = True
@@ -57,8 +55,8 @@ class Screen(Generic[Speaker]):
         if continues or b"\r" in rest[:-1] or len(rest) > _LONGEST_HELD:
             cut = len(text)
         if cut or not line.held:
-            line.latest = now + 4 * self._patience
-        line.held, line.due = text[cut:], min(now + self._patience, line.latest)
+            line.latest = now + 4 * self._hold_time
+        line.held, line.due = text[cut:], min(now + self._hold_time, line.latest)
         return self._show(speaker, text[:cut]) + self._bring_back_a_bar() if cut else b""
 
     def deadline(self) -> float | None:

@@ -1,6 +1,4 @@
-"""A job at a glance, from its record: as a line for a terminal, and as a table for a notebook."""
-
-from __future__ import annotations
+"""A job's status, from its record: as a line for a terminal, and as a table for a notebook."""
 
 import contextlib
 import html
@@ -22,7 +20,7 @@ _MOST_METRICS = 12
 
 
 def printable(value: object) -> str:
-    """On one line, and with nothing that a terminal would obey."""
+    """Show a value on one line, with nothing that a terminal would obey."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(value))
 
 
@@ -41,7 +39,7 @@ def notebook_display() -> Any:
 
 
 def as_html(rows: Sequence[Sequence[str]], caption: str = "", bold: str | None = None) -> str:
-    """The first row is the head. `bold` is the first cell of a row that stands out."""
+    """Make a table whose first row is the head. `bold` is the first cell of a row that stands out."""
 
     def row(texts: Sequence[str], tag: str) -> str:
         style = ' style="font-weight:bold"' if texts[0] == bold else ""
@@ -58,8 +56,8 @@ def as_html(rows: Sequence[Sequence[str]], caption: str = "", bold: str | None =
 def facts(record: Record, status: Status) -> dict[str, str]:
     found = {
         "state": str(status.state),
-        "time": clock((record.facts.get("ended") or time.time()) - record.facts["created"]),
-        "workers": f"{record.workers()} on {record.facts.get('engine', 'local')}",
+        "time": clock((record.facts["ended"] or time.time()) - record.facts["created"]),
+        "workers": f"{record.workers()} on {record.facts['engine']}",
         "attempt": str(status.attempt),
     }
     return {**found, "reason": status.reason} if status.reason else found
@@ -67,7 +65,7 @@ def facts(record: Record, status: Status) -> dict[str, str]:
 
 def line(record: Record, status: Status) -> str:
     found = facts(record, status)
-    parts = [f"{found['state']} {found['time']}", f"attempt {status.attempt}" * (status.attempt > 0)]
+    parts = [f"{found['state']} {found['time']}", f"attempt {status.attempt}" if status.attempt else ""]
     parts += [status.reason or " ".join(f"{name}={value}" for name, value in _latest(record).items())]
     return printable(" | ".join(filter(None, parts)))
 
@@ -88,7 +86,7 @@ def _latest(record: Record) -> dict[str, str]:
 
 
 class Live:
-    """Keeps the glance up to date while the main thread waits for the job."""
+    """Keeps the status line up to date while the main thread waits for the job."""
 
     def __init__(
         self, record: Record, status: Callable[[], Status], show_line: Callable[[str], bool]
@@ -101,7 +99,7 @@ class Live:
             self._due = None
 
     def draw(self) -> float | None:
-        """Returns the seconds after which it wants to be called again."""
+        """Redraw it if that is due. Return the seconds after which it wants to be called again."""
         if self._due is not None and time.monotonic() >= self._due:
             self._due = time.monotonic() + _REDRAW
             if display := notebook_display():

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable
 from typing import IO
 
+from torchgang._os.files import replacing
 from torchgang._protocol.manifests import File
 from torchgang._protocol.messages import KEPT_DAYS
 
@@ -28,11 +29,9 @@ class Cache:
 
     def add(self, file: File, source: IO[bytes]) -> None:
         os.makedirs(self._folder, exist_ok=True)
-        draft = f"{self.path(file)}.{os.urandom(4).hex()}"
-        with open(draft, "wb") as target:
+        with replacing(self.path(file)) as draft, open(draft, "wb") as target:
             for start in range(0, file.size, 1 << 20):
                 target.write(source.read(min(1 << 20, file.size - start)))
-        os.rename(draft, self.path(file))
 
     def _renew(self, file: File) -> bool:
         with contextlib.suppress(OSError):
