@@ -96,7 +96,7 @@ class BlockingLink:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             decoder = Decoder()
             with contextlib.suppress(OSError):
-                while data := os.read(self._fd, 65536):
+                while data := os.read(self._fd, MAX_BODY):
                     for message, body in decoder.feed(data):
                         on_frame(message, body)
             on_frame(None, b"")
