@@ -214,6 +214,39 @@ def test_chosen_signals_are_passed_on_and_handled_in_peace(write, start, words):
     assert command.returncode == 128 + signal.SIGUSR1
 
 
+@pytest.mark.parametrize(
+    ("number", "reaction"),
+    [(signal.SIGINT, "raise"), (signal.SIGTERM, "raise RuntimeError"), (signal.SIGINT, "return real(self)")],
+)
+def test_a_signal_interrupts_a_slow_start_and_leaves_nothing(write, start, cli, tmp_path, number, reaction):
+    write("wait.py", "import time; time.sleep(600)")
+    write(
+        "slow.py",
+        f"""
+        import pathlib, sys, time
+        from torchgang._cli.main import main
+        from torchgang.engines import Local
+        def slowly(self, real=Local.open):
+            try:
+                pathlib.Path("ready").touch()
+                time.sleep(600)
+            except KeyboardInterrupt:
+                {reaction}
+        Local.open = slowly
+        sys.exit(main(["run", "--checkpoint-dir=saved", "wait.py"]))
+        """,
+    )
+    (temporary := tmp_path / "tmp").mkdir()
+    command = start("slow.py", env={"TORCHGANG_HOME": str(tmp_path / "home"), "TMPDIR": str(temporary)})
+    wait_for_files("ready")
+    command.send_signal(number)
+    assert command.communicate(timeout=30)[1].decode() == f"torchgang: stopped by {number.name}\n"
+    assert command.returncode == 128 + number
+    assert not os.listdir(temporary)
+    assert len(list(tmp_path.glob("home/jobs/*"))) == reaction.startswith("return")  # then a job has begun
+    cli("--checkpoint-dir=saved", "--timeout=20", write("done.py", ""))
+
+
 @pytest.mark.parametrize("rendezvous", ["static", "c10d"])
 @pytest.mark.slow
 def test_a_copy_works_beside_a_real_torchrun_node(write, start, rendezvous):

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -140,3 +141,25 @@ def test_tune_and_run_make_the_same_gang_of_the_same_flags(write):
         settings = options.configure(parsed)
         options.choose_engine(parsed, settings)
         assert options.job_options(parsed, settings, 1).workers == 2
+
+
+def test_a_plug_in_has_a_table_and_a_broken_one_troubles_no_other_engine(write, cli):
+    write("a.py", "")
+    write(
+        "site/mine.py",
+        """
+        import dataclasses
+        from torchgang.engines import Local
+        @dataclasses.dataclass(frozen=True)
+        class Mine(Local):
+            partition: str = "default"
+            def describe(self, *args):
+                return self.partition
+        """,
+    )
+    write("site/mine-1.dist-info/METADATA", "Name: mine\nVersion: 1")
+    write("site/mine-1.dist-info/entry_points.txt", "[torchgang.engines]\nmine = mine:Mine\nbad = absent:Bad")
+    write("pyproject.toml", "[tool.torchgang]\nmine.partition = 'own'\nbad.size = 1")
+    env = {"PYTHONPATH": os.pathsep.join([os.path.abspath("site"), *sys.path])}
+    assert cli("--dry-run", "--on=mine", "a.py", env=env).stdout == "own"
+    assert "cannot be loaded" in cli("--dry-run", "--on=bad", "a.py", env=env, code=2).stderr

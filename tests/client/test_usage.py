@@ -1,6 +1,7 @@
 """A wrong request is refused before anything starts."""
 
 import functools
+import inspect
 import os
 import re
 import threading
@@ -10,6 +11,8 @@ from types import SimpleNamespace
 import pytest
 
 import torchgang as tg
+from torchgang._client import keywords
+from torchgang._spec.options import OPTIONS, ROLE_OPTIONS, JobOptions
 from torchgang._spec.sizes import parse_size
 
 
@@ -125,3 +128,14 @@ def test_impossible_requests_show_the_arithmetic():
         tg.Gang(2, memory_per_worker="100TiB"),
     ):
         pass
+
+
+def test_type_checkers_and_help_know_every_option():
+    assert set(keywords.AllOptions.__annotations__) == set(OPTIONS)
+    assert set(keywords.JobWideOptions.__annotations__) == set(OPTIONS) - set(ROLE_OPTIONS)
+    assert set(ROLE_OPTIONS) < set(inspect.signature(tg.Role).parameters)
+    parameters = inspect.signature(tg.Gang).parameters
+    assert set(parameters) == {"on", "profile", *OPTIONS}
+    assert all(f"\n    {name}: " in tg.Gang.__doc__ for name in parameters)
+    assert (parameters["workers"].default, parameters["timeout"].annotation) == (1, "float | None")
+    assert tg.Gang(**{name: each.default for name, each in parameters.items()})._options == JobOptions()

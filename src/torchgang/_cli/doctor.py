@@ -1,7 +1,5 @@
 """`torchgang doctor`: two small real jobs, and what they show."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import json

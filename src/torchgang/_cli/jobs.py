@@ -1,7 +1,5 @@
 """`torchgang list`, `status`, `logs`, `stacks` and `cancel`."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import re

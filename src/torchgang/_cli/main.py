@@ -1,7 +1,5 @@
 """The command's entry, which picks a subcommand."""
 
-from __future__ import annotations
-
 import codecs
 import io
 import os

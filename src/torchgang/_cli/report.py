@@ -1,7 +1,5 @@
 """`torchgang report`."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence

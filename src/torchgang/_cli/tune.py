@@ -1,7 +1,5 @@
 """`torchgang tune`."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import json

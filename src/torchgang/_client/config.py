@@ -1,7 +1,5 @@
 """Defaults and profiles, from the user's config file and the project's pyproject.toml."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

@@ -1,7 +1,5 @@
 """torchrun's `--log-dir`, `--redirects`, `--tee` and filters."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import os

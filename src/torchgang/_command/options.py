@@ -1,7 +1,5 @@
 """A job's engine, options and target, from its flags and the config files."""
 
-from __future__ import annotations
-
 import argparse
 import math
 import os

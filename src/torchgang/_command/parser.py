@@ -1,7 +1,5 @@
 """Argparse, with torchgang's errors."""
 
-from __future__ import annotations
-
 import argparse
 from typing import NoReturn
 

@@ -1,7 +1,5 @@
 """What the rendezvous flags mean for this copy of the command."""
 
-from __future__ import annotations
-
 import argparse
 import ipaddress
 import re

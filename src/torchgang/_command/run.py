@@ -1,7 +1,5 @@
 """`torchgang run`."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import socket

@@ -56,73 +56,71 @@ _streams = matching(
 )
 _ranks = matching(r"|\s*\d+\s*(,\s*\d+\s*)*", "local ranks, such as 0,1")
 _pairs = matching(r"\s*|[^=,]*\w[^=,]*=[^,]+(,[^=,]*\w[^=,]*=[^,]+)*", "key=value,key=value")
-_torchruns = functools.partial(Flag, of_torchrun=True, from_env=True)
+_flag = functools.partial(Flag, of_torchrun=True, from_env=True)
 
 TORCHRUN_FLAGS = (
-    _torchruns("nnodes", _node_range, "1:1", "number of nodes, or MIN:MAX"),
-    _torchruns("nproc-per-node", _processes, "1", "workers on each node: a number, auto, cpu, gpu or xpu"),
-    _torchruns("rdzv-backend", str, "static", "static, c10d, etcd, etcd-v2 or a plug-in"),
-    _torchruns("rdzv-endpoint", str, "", "HOST[:PORT] where the nodes meet"),
-    _torchruns("rdzv-id", str, "none", "the name that the nodes of one job share"),
-    _torchruns("rdzv-conf", _pairs, "", "key=value,... for the rendezvous"),
-    _torchruns("standalone", SWITCH, False, "one node, on a free port"),
-    _torchruns(
+    _flag("nnodes", _node_range, "1:1", "number of nodes, or MIN:MAX"),
+    _flag("nproc-per-node", _processes, "1", "workers on each node: a number, auto, cpu, gpu or xpu"),
+    _flag("rdzv-backend", str, "static", "static, c10d, etcd, etcd-v2 or a plug-in"),
+    _flag("rdzv-endpoint", str, "", "HOST[:PORT] where the nodes meet"),
+    _flag("rdzv-id", str, "none", "the name that the nodes of one job share"),
+    _flag("rdzv-conf", _pairs, "", "key=value,... for the rendezvous"),
+    _flag("standalone", SWITCH, False, "one node, on a free port"),
+    _flag(
         "max-restarts",
         whole_number,
         0,
         "how often all workers start again after a failure",
         option="max_restarts",
     ),
-    _torchruns(
-        "monitor-interval", number, 0.1, "seconds between the polls of torch's agent, where it is used"
-    ),
-    _torchruns("start-method", one_of("spawn", "fork", "forkserver"), "spawn", "accepted; see --warm"),
-    _torchruns("event-log-handler", str, "null", "a handler for torch's elastic events"),
-    _torchruns("role", str, "default", "the workers' role"),
-    _torchruns("module", SWITCH, False, "SCRIPT is a module, as with `python -m`", "-m"),
-    _torchruns("no-python", SWITCH, False, "SCRIPT is a program of its own"),
-    _torchruns("run-path", SWITCH, False, "run SCRIPT with runpy.run_path"),
-    _torchruns("log-dir", str, None, "folder for the files of --redirects and --tee"),
-    _torchruns(
+    _flag("monitor-interval", number, 0.1, "seconds between the polls of torch's agent, where it is used"),
+    _flag("start-method", one_of("spawn", "fork", "forkserver"), "spawn", "accepted; see --warm"),
+    _flag("event-log-handler", str, "null", "a handler for torch's elastic events"),
+    _flag("role", str, "default", "the workers' role"),
+    _flag("module", SWITCH, False, "SCRIPT is a module, as with `python -m`", "-m"),
+    _flag("no-python", SWITCH, False, "SCRIPT is a program of its own"),
+    _flag("run-path", SWITCH, False, "run SCRIPT with runpy.run_path"),
+    _flag("log-dir", str, None, "folder for the files of --redirects and --tee"),
+    _flag(
         "redirects", _streams, "0", "streams that go to files: 1 stdout, 2 stderr, 3 both, or 0:1,1:2", "-r"
     ),
-    _torchruns("tee", _streams, "0", "streams that go to files and to the console", "-t"),
-    _torchruns(
+    _flag("tee", _streams, "0", "streams that go to files and to the console", "-t"),
+    _flag(
         "log-line-prefix-template",
         str,
         "",
         "the prefix of teed lines, with ${role_name}, ${local_rank}, ${rank} or ${hostname}",
     ),
-    _torchruns("local-ranks-filter", _ranks, "", "the local ranks that the console shows"),
-    _torchruns(
+    _flag("local-ranks-filter", _ranks, "", "the local ranks that the console shows"),
+    _flag(
         "duplicate-stdout-filters",
         _comma_list,
         [],
         "copy teed stdout lines with one of these texts to a file",
     ),
-    _torchruns("duplicate-stderr-filters", _comma_list, [], "the same for stderr"),
-    _torchruns("node-rank", whole_number, 0, "this copy's number (static rendezvous)"),
-    _torchruns("master-addr", str, "127.0.0.1", "node 0's address (static rendezvous)"),
-    _torchruns("master-port", _port, None, "node 0's port. Default: a free one for one node, else 29500"),
-    _torchruns("local-addr", str, None, "the address that this node advertises"),
-    _torchruns("logs-specs", str, None, "a torchrun.logs_specs entry point", from_env=False),
-    _torchruns(
+    _flag("duplicate-stderr-filters", _comma_list, [], "the same for stderr"),
+    _flag("node-rank", whole_number, 0, "this copy's number (static rendezvous)"),
+    _flag("master-addr", str, "127.0.0.1", "node 0's address (static rendezvous)"),
+    _flag("master-port", _port, None, "node 0's port. Default: a free one for one node, else 29500"),
+    _flag("local-addr", str, None, "the address that this node advertises"),
+    _flag("logs-specs", str, None, "a torchrun.logs_specs entry point", from_env=False),
+    _flag(
         "numa-binding",
         one_of("node", "socket", "exclusive", "core-complex"),
         None,
         "bind each worker to the CPUs near its GPU",
         from_env=False,
     ),
-    _torchruns("signals-to-handle", _signals, STOP_SIGNALS, "signals that are passed on to workers"),
-    _torchruns(
+    _flag("signals-to-handle", _signals, STOP_SIGNALS, "signals that are passed on to workers"),
+    _flag(
         "shutdown-timeout",
         whole_number,
         None,
         "seconds from such a signal to SIGKILL. Default: 30",
         option="grace_period",
     ),
-    _torchruns("virtual-local-rank", SWITCH, False, "LOCAL_RANK=0 and one visible GPU for each worker"),
-    _torchruns(
+    _flag("virtual-local-rank", SWITCH, False, "LOCAL_RANK=0 and one visible GPU for each worker"),
+    _flag(
         "print-completion",
         one_of(*COMPLETIONS),
         None,

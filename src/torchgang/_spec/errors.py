@@ -1,7 +1,5 @@
 """The errors that users catch, and warnings."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import os

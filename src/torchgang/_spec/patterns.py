@@ -1,7 +1,5 @@
 """Which files the patterns of `outputs` name."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 

@@ -1,7 +1,5 @@
 """The children of a `spawn`, and their failures, as torch shows them."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import functools

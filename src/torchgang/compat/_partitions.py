@@ -1,7 +1,5 @@
 """The worker's side of `TorchDistributor._train_on_dataframe`."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence

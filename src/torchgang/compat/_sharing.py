@@ -1,7 +1,5 @@
 """Pickling as `multiprocessing` does, so that queues, locks, pipes and tensors stay shared."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import linecache

@@ -1,7 +1,5 @@
 """`python -m torchgang.compat.launch` replaces `python -m torch.distributed.launch`."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Sequence

@@ -8,8 +8,6 @@ Every other name is torch's own. Queues and locks come from the "spawn" context,
 "fork" context cannot be passed to a new process.
 """
 
-from __future__ import annotations
-
 import importlib
 import multiprocessing
 import warnings
@@ -51,9 +49,8 @@ def start_processes(
         raise UsageError(f"nprocs={nprocs!r}: give a whole number, 1 or more.")
     target = spawn_target(fn, tuple(args), nprocs, start_method)
     launch = LaunchOptions(ranked=False, caller_stops=not join)
-    context = ProcessContext(
-        launcher.start(JobRequest(Local(), JobOptions(workers=nprocs), target, launch)), daemon or join
-    )
+    job = launcher.start(JobRequest(Local(), JobOptions(workers=nprocs), target, launch))
+    context = ProcessContext(job, daemon or join)
     if not join:
         return context
     context.join()

@@ -1,7 +1,5 @@
 """`TorchDistributor` and `DeepspeedTorchDistributor`, as pyspark has them."""
 
-from __future__ import annotations
-
 import json
 import logging
 import os
@@ -22,7 +20,7 @@ from torchgang._os.devices import visible_gpus
 from torchgang._protocol.messages import Program
 from torchgang._spec.errors import JobFailed, PlacementError, UsageError
 from torchgang._spec.options import JobOptions
-from torchgang.engines import Local, Spark
+from torchgang.engines import Engine, Local, Spark
 from torchgang.engines._spark.access import (
     access_advice,
     active_session,
@@ -67,7 +65,7 @@ class TorchDistributor:
 
     def run(self, train_object: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Any:
         """Returns rank 0's value, or None for a script. Any failure raises `JobFailed`, a RuntimeError."""
-        return self._run(train_object, args, kwargs)
+        return self._launch(self._target(train_object, args, kwargs))
 
     def _train_on_dataframe(
         self, train_function: Callable[..., Any], spark_dataframe: Any, *args: Any, **kwargs: Any
@@ -137,34 +135,22 @@ class TorchDistributor:
             raise PlacementError(f"{problem} To train anyway, set {self.ssl_conf} to true.")
         self.logger.warning("%s Going on, because %s is true.", problem, self.ssl_conf)
 
-    def _run(
-        self,
-        train_object: object,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        more_args: Sequence[str] = (),
-        more_files: tuple[str, ...] = (),
-    ) -> Any:
-        return self._launch(self._target(train_object, args, kwargs, more_args), more_files)
-
     def _launch(self, target: resolve.Target, more_files: tuple[str, ...] = ()) -> Any:
         # As in pyspark, both streams of the workers go to standard output.
         terminal = replace(console.terminal(), merged=True)
+        engine: Engine
         if self.local_mode:
             self._say_if_executors_idle()
-            request = JobRequest(Local(), self._local_options(), target, LaunchOptions(1))
+            engine, options = Local(), self._local_options()
         else:
             self._check_encryption()
-            launch = LaunchOptions(1, node_rank_variable="NODE_RANK")
-            request = JobRequest(
-                Spark(self.spark),
-                self._cluster_options(),
-                target,
-                launch,
-                more_files=more_files,
-                lenient=True,
+            engine, options = Spark(self.spark), self._cluster_options()
+        launch = LaunchOptions(returning=1, node_rank_variable=None if self.local_mode else "NODE_RANK")
+        job = launcher.start(
+            JobRequest(
+                engine, options, target, launch, more_files=more_files, lenient=True, terminal=terminal
             )
-        job = launcher.start(replace(request, terminal=terminal))
+        )
         try:
             return job.take_result()
         except JobFailed as error:
@@ -176,7 +162,7 @@ class TorchDistributor:
             raise
 
     def _target(
-        self, train_object: object, args: Sequence[Any], kwargs: Mapping[str, Any], more_args: Sequence[str]
+        self, train_object: object, args: Sequence[Any], kwargs: Mapping[str, Any], *more_args: str
     ) -> resolve.Target:
         if callable(train_object):
             target = resolve.function(train_object, args, kwargs)
@@ -184,16 +170,12 @@ class TorchDistributor:
                 target, program=replace(target.program, argv=[*target.program.argv[:1], *more_args])
             )
         words = (*map(str, args), *more_args)
-        if (
-            isinstance(train_object, str)
-            and os.path.isabs(train_object)
-            and not self.local_mode
-            and not kwargs
-        ):
+        remote = not self.local_mode
+        if remote and isinstance(train_object, str) and os.path.isabs(train_object) and not kwargs:
             # It may exist on the executors alone.
             program = Program("script", train_object, resolve.working_folder(), resolve.own_path())
             return resolve.Target(program, words)
-        return resolve.resolve(train_object, words, kwargs, JobOptions(), remote=not self.local_mode)
+        return resolve.resolve(train_object, words, kwargs, JobOptions(), remote)
 
     def _local_options(self) -> JobOptions:
         options = JobOptions(workers=self.num_processes)
@@ -260,7 +242,7 @@ class DeepspeedTorchDistributor(TorchDistributor):
 
     def run(self, train_object: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Any:
         if not self.deepspeed_config and not isinstance(self.deepspeed_config, dict):
-            return self._run(train_object, args, kwargs, ["--deepspeed"])
+            return self._launch(self._target(train_object, args, kwargs, "--deepspeed"))
         with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
             path = file.name
             if isinstance(self.deepspeed_config, dict):
@@ -270,5 +252,5 @@ class DeepspeedTorchDistributor(TorchDistributor):
                 path = os.fspath(self.deepspeed_config)
             travels = not self.local_mode and os.path.isfile(path)
             named = os.path.relpath(path) if travels else path  # a relative path holds on every node
-            more_args = ["--deepspeed", "--deepspeed_config", named]
-            return self._run(train_object, args, kwargs, more_args, (path,) if travels else ())
+            target = self._target(train_object, args, kwargs, "--deepspeed", "--deepspeed_config", named)
+            return self._launch(target, (path,) if travels else ())

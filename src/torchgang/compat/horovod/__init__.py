@@ -1,7 +1,5 @@
 """`horovod.run`, and `HorovodRunner` as Databricks had it. Its `torch` stands for `horovod.torch`."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys
@@ -31,7 +29,7 @@ __all__ = ["HorovodRunner", "log_to_driver", "run"]
 
 _TO_DRIVER = "driver"  # a stream beside the standard ones
 # These concern Horovod's own launcher.
-_NO_MATTER = ("use_gloo", "use_mpi", "mpi_args", "disable_cache", "verbose")
+_IGNORED = ("use_gloo", "use_mpi", "mpi_args", "disable_cache", "verbose")
 
 stand_in()
 
@@ -53,24 +51,16 @@ def run(
     **others: Any,
 ) -> list[Any]:
     """Returns every rank's value. Without `hosts` or `hostfile`, the processes run on this machine."""
-    for option in (option for option, value in others.items() if value and option not in _NO_MATTER):
-        raise UsageError(
-            f"horovod.run({option}=...) is not supported here. See the options of torchgang.Gang."
-        )
+    for name, value in others.items():
+        if value and name not in _IGNORED:
+            raise UsageError(f"horovod.run({name}=...) is not supported here. See torchgang.Gang's options.")
     workers = whole("num_proc", num_proc if np is None else np)
     interface = network_interface or ",".join(network_interfaces or ())
-    engine = engine_for(
-        workers,
-        hosts,
-        hostfile,
-        ssh_port,
-        start_timeout=start_timeout,
-        interface=interface,
-        python=executable,
-    )
+    for_ssh = {"start_timeout": start_timeout, "interface": interface, "python": executable}
+    engine = engine_for(workers, hosts, hostfile, ssh_port, for_ssh)
     target = _target(func, args, kwargs or {})
     options = JobOptions(workers) if engine.remote else _local_options(workers)
-    request = JobRequest(engine, options, target, LaunchOptions(workers), lenient=True)
+    request = JobRequest(engine, options, target, LaunchOptions(returning=workers), lenient=True)
     return Job[Any](launcher.start(request)).results()
 
 
@@ -94,7 +84,9 @@ class HorovodRunner:
         target, (engine, options) = _target(main, (), kwargs), self._placement()
         quiet = self.num_processor > 0 and self.driver_log_verbosity != "all"
         display = _DriverLog(options.workers, quiet)
-        request = JobRequest(engine, options, target, LaunchOptions(1), lenient=True, display=display)
+        request = JobRequest(
+            engine, options, target, LaunchOptions(returning=1), lenient=True, display=display
+        )
         return launcher.start(request).take_result()
 
     def _placement(self) -> tuple[Engine, JobOptions]:

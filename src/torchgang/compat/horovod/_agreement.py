@@ -3,8 +3,6 @@
 `torch.distributed` does not: it would add one rank's integers to the bits of another's floats.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Mapping
 from typing import Any
@@ -29,7 +27,7 @@ def agree(function: str, facts: Mapping[str, object], own: int = 0) -> list[int]
     """Raises unless every rank gives the same function and facts. Returns each rank's `own` number."""
     request = {"operations": function, **facts}
     digest = int.from_bytes(hashlib.sha256(repr(request).encode()).digest()[:7], "big")
-    mine = torch.tensor([digest, own], dtype=torch.int64, device=small_talk_device())
+    mine = torch.tensor([digest, own], dtype=torch.int64, device=control_device())
     everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
     dist.all_gather(everyone, mine)
     digests, numbers = torch.stack(everyone).T.tolist()
@@ -40,7 +38,7 @@ def agree(function: str, facts: Mapping[str, object], own: int = 0) -> list[int]
     return list(numbers)
 
 
-def small_talk_device() -> str:
+def control_device() -> str:
     """The CPU where the group allows it, since reading from a GPU waits for all its kernels."""
     return "cpu" if "cpu:" in joined().get_backend_config() else "cuda"
 

@@ -1,7 +1,5 @@
 """Horovod's collectives. As there, gradients flow through them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from torchgang._spec.errors import UsageError
-from torchgang.compat.horovod._agreement import HorovodInternalError, agree, joined, small_talk_device, traits
+from torchgang.compat.horovod._agreement import HorovodInternalError, agree, control_device, joined, traits
 
 Average, Sum, Min, Max, Product = "Average", "Sum", "Min", "Max", "Product"
 _OPERATIONS = {Average: "SUM", Sum: "SUM", Min: "MIN", Max: "MAX", Product: "PRODUCT"}
@@ -167,7 +165,7 @@ def _bytes_of(tensor: Any) -> Any:
 
 def _pickled(obj: object) -> Any:
     """With cloudpickle, as in Horovod, so that a lambda travels too."""
-    return torch.frombuffer(bytearray(cloudpickle.dumps(obj)), dtype=torch.uint8).to(small_talk_device())
+    return torch.frombuffer(bytearray(cloudpickle.dumps(obj)), dtype=torch.uint8).to(control_device())
 
 
 def _unpickled(data: Any) -> Any:
@@ -222,9 +220,9 @@ def refuse_others(function: str, others: dict[str, Any]) -> None:
 class _Collective(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, tensor: Any, forward: Any, backward: Any) -> Any:
-        context.way_back = backward
+        context.backward_call = backward
         return forward(tensor)
 
     @staticmethod
     def backward(context: Any, gradient: Any) -> tuple[Any, None, None]:
-        return context.way_back(gradient), None, None
+        return context.backward_call(gradient), None, None

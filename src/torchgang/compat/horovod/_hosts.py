@@ -1,7 +1,5 @@
 """`horovod.run`'s hosts, as an engine."""
 
-from __future__ import annotations
-
 import socket
 from dataclasses import replace
 from typing import Any
@@ -12,7 +10,7 @@ from torchgang.engines._ssh import hosts as _hosts
 
 
 def engine_for(
-    workers: int, hosts: str | None, hostfile: str | None, port: int | None, **options: Any
+    workers: int, hosts: str | None, hostfile: str | None, port: int | None, options: dict[str, Any]
 ) -> Engine:
     """As in Horovod, each host is filled before the next. `options` are those of `SSH`."""
     if hosts is not None and hostfile is not None:

@@ -1,7 +1,5 @@
 """`DistributedOptimizer`, and making all ranks start from the same state."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import types

@@ -1,7 +1,5 @@
 """The part of `horovod.torch` that training code uses, on `torch.distributed`."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 
@@ -94,22 +92,22 @@ def is_initialized() -> bool:
 
 
 def local_rank() -> int:
-    return _place().local_rank
+    return _context().local_rank
 
 
 def local_size() -> int:
-    return _place().local_world_size
+    return _context().local_world_size
 
 
 def cross_rank() -> int:
-    return _place().node_rank
+    return _context().node_rank
 
 
 def cross_size() -> int:
-    return _place().num_nodes
+    return _context().num_nodes
 
 
-def _place() -> Context:
+def _context() -> Context:
     joined()
     return context()
 

@@ -1,7 +1,5 @@
 """A trained model as a Spark ML transformer."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,12 +19,20 @@ HOME = "torchgang.compat.sparktorch"  # a saved stage names its class
 _ROWS_AT_ONCE = 1024
 
 
-def param(name: str, meaning: str, kind: str) -> Any:
-    return Param(Params._dummy(), name, meaning, getattr(TypeConverters, f"to{kind}"))
+def param(name: str, kind: str, default: object, meaning: str) -> Any:
+    made = Param(Params._dummy(), name, meaning, getattr(TypeConverters, f"to{kind}"))
+    made.default = default
+    return made
 
 
-class Stage(HasInputCol, HasPredictionCol, DefaultParamsReadable, DefaultParamsWritable):  # type: ignore[misc]
-    useVectorOut = param("useVectorOut", "predict the model's whole output, as a vector", "Boolean")
+class SharedParams(HasInputCol, HasPredictionCol, DefaultParamsReadable, DefaultParamsWritable):  # type: ignore[misc]
+    useVectorOut = param("useVectorOut", "Boolean", False, "predict the model's whole output, as a vector")
+
+    def __init__(self, **params: Any) -> None:
+        super().__init__()
+        own = {each.name: each.default for each in self.params if getattr(each, "default", None) is not None}
+        self._setDefault(inputCol="features", predictionCol="predicted", **own)
+        self.setParams(**params)
 
     def setParams(self, **params: Any) -> Any:
         for name in params:
@@ -36,7 +42,7 @@ class Stage(HasInputCol, HasPredictionCol, DefaultParamsReadable, DefaultParamsW
         return self._set(**{name: value for name, value in params.items() if value is not None})
 
 
-class SparkTorchModel(Model, Stage):  # type: ignore[misc]
+class SparkTorchModel(Model, SharedParams):  # type: ignore[misc]
     """Predicts the model's output as a vector if asked, else the place of its largest, else its only number.
 
     Its keywords are `inputCol`, `predictionCol`, `modStr` and `useVectorOut`.
@@ -44,12 +50,7 @@ class SparkTorchModel(Model, Stage):  # type: ignore[misc]
 
     __module__ = HOME
 
-    modStr = param("modStr", "the model, from convert_to_serialized_torch", "String")
-
-    def __init__(self, **params: Any) -> None:
-        super().__init__()
-        self._setDefault(inputCol="features", predictionCol="predicted", modStr="", useVectorOut=False)
-        self.setParams(**params)
+    modStr = param("modStr", "String", "", "the model, from convert_to_serialized_torch")
 
     def getPytorchModel(self) -> Any:
         return old_names.loads(_texts.model_pickle(self.getOrDefault(self.modStr)))

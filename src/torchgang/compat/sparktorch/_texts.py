@@ -4,8 +4,6 @@ The pickle refers to nothing of torchgang's, and holds the user's own classes, b
 predict have only pyspark and torch.
 """
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import sys

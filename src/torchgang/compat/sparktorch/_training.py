@@ -1,7 +1,5 @@
 """What the workers of a `SparkTorch` run."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import threading
@@ -21,7 +19,7 @@ from torchgang.compat.sparktorch import _texts
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingPlan:
     recipe: bytes
     features: str
     labels: str | None
@@ -34,38 +32,38 @@ class Lesson:
     locks: bool
 
 
-class _Learner:
+class _Trainer:
     """One worker's model and rows."""
 
-    def __init__(self, lesson: Lesson, rows: Shard) -> None:
-        self._lesson, self._device = lesson, context().device
-        self.model, self._criterion, self.make_optimizer = _texts.build(lesson.recipe)
+    def __init__(self, plan: TrainingPlan, rows: Shard) -> None:
+        self._plan, self._device = plan, context().device
+        self.model, self._criterion, self.make_optimizer = _texts.build(plan.recipe)
         self.model.to(self._device)
         if not len(rows):
             raise UsageError(f"Of the {rows.total} rows, this worker has got none. Lower `partitions`.")
         whole = rows[:]
         self._inputs, self._targets = (
-            self._numbers(whole, name or lesson.features) for name in (lesson.features, lesson.labels)
+            self._numbers(whole, name or plan.features) for name in (plan.features, plan.labels)
         )
         order = torch.randperm(len(rows))
-        self._held_out, self._training = order.tensor_split([int(len(rows) * lesson.held_out)])
+        self._held_out, self._training = order.tensor_split([int(len(rows) * plan.held_out)])
 
     def losses(self, model: Any) -> Iterator[float]:
         """Leaves each step's gradients in the model, and yields the loss that early stopping goes by."""
-        lesson = self._lesson
-        model = torch.compile(model, mode=lesson.compile_mode) if lesson.compile_mode else model
-        for step in range(lesson.steps):
+        plan = self._plan
+        model = torch.compile(model, mode=plan.compile_mode) if plan.compile_mode else model
+        for step in range(plan.steps):
             model.zero_grad()
             chosen = self._training
-            if 0 < lesson.batch < len(chosen):
-                chosen = chosen[torch.randint(len(chosen), [lesson.batch])]
+            if 0 < plan.batch < len(chosen):
+                chosen = chosen[torch.randint(len(chosen), [plan.batch])]
             (loss := self._loss(model.train(), chosen)).backward()
             found = {"loss": loss.item()}
             if len(self._held_out):
                 with torch.no_grad():
                     found["val_loss"] = self._loss(self.model.eval(), self._held_out).item()
             report(found, step=step)
-            if lesson.verbose:
+            if plan.verbose:
                 print(f"step {step}:", ", ".join(f"{name} {value:.5g}" for name, value in found.items()))
             yield found.get("val_loss", found["loss"])
 
@@ -80,40 +78,40 @@ class _Learner:
         return self._criterion(outputs, targets[:, 0].long() if names_a_class else targets.view_as(outputs))
 
 
-class _Patience:
+class _EarlyStopping:
     def __init__(self, steps: int) -> None:
         self._steps, self._best, self._since = steps, math.inf, 0
 
-    def has_run_out(self, loss: float) -> bool:
+    def should_stop(self, loss: float) -> bool:
         self._best, self._since = (loss, 0) if loss < self._best else (self._best, self._since + 1)
         return 0 < self._steps <= self._since
 
 
-def train_together(lesson: Lesson, rows: Shard) -> dict[str, Any]:
-    learner, patience = _Learner(lesson, rows), _Patience(lesson.patience)
-    optimizer = learner.make_optimizer()
-    model = torch.nn.parallel.DistributedDataParallel(learner.model, find_unused_parameters=True)
-    for loss in learner.losses(model):
+def train_synchronously(plan: TrainingPlan, rows: Shard) -> dict[str, Any]:
+    trainer, stopping = _Trainer(plan, rows), _EarlyStopping(plan.patience)
+    optimizer = trainer.make_optimizer()
+    model = torch.nn.parallel.DistributedDataParallel(trainer.model, find_unused_parameters=True)
+    for loss in trainer.losses(model):
         optimizer.step()
-        if lesson.patience > 0:
+        if plan.patience > 0:
             dist.all_reduce(total := torch.tensor(loss, device=context().device))
-            if patience.has_run_out(total.item()):
+            if stopping.should_stop(total.item()):
                 break
-    return _weights(learner.model)
+    return _weights(trainer.model)
 
 
 def _weights(model: Any) -> dict[str, Any]:
     return {name: value.detach().cpu().clone() for name, value in model.state_dict().items()}
 
 
-class _Server:
-    def __init__(self, lesson: Lesson) -> None:
-        self._model, _, make_optimizer = _texts.build(lesson.recipe)
+class _ParameterServer:
+    def __init__(self, plan: TrainingPlan) -> None:
+        self._model, _, make_optimizer = _texts.build(plan.recipe)
         self._optimizer = make_optimizer()
         self._trainers = len(context().ranks("trainer"))
         self._lock = threading.Lock()
-        self._reading = self._lock if lesson.locks else contextlib.nullcontext()
-        self._patience, self._losses, self._stopped = _Patience(lesson.patience), list[float](), False
+        self._reading = self._lock if plan.locks else contextlib.nullcontext()
+        self._stopping, self._losses, self._stopped = _EarlyStopping(plan.patience), list[float](), False
         self._left = threading.Semaphore(0)
 
     def pull(self) -> dict[str, Any]:
@@ -130,7 +128,7 @@ class _Server:
             self._optimizer.step()
             self._losses.append(loss)
             if len(self._losses) == self._trainers:
-                self._stopped |= self._patience.has_run_out(sum(self._losses))
+                self._stopped |= self._stopping.should_stop(sum(self._losses))
                 self._losses.clear()
             return self._stopped
 
@@ -143,13 +141,13 @@ class _Server:
         return self.pull()
 
 
-_server: _Server
+_server: _ParameterServer
 _serving = threading.Event()
 
 
-def serve(lesson: Lesson) -> None:
+def serve(plan: TrainingPlan) -> None:
     global _server
-    _server = _Server(lesson)
+    _server = _ParameterServer(plan)
     _serving.set()
 
 
@@ -158,14 +156,14 @@ def _answer(method: str, *args: Any) -> Any:
     return getattr(_server, method)(*args)
 
 
-def train_apart(lesson: Lesson, rows: Shard) -> dict[str, Any] | None:
+def train_asynchronously(plan: TrainingPlan, rows: Shard) -> dict[str, Any] | None:
     def ask(method: str, *args: Any) -> Any:
         return rpc.rpc_sync("server-0", _answer, (method, *args), timeout=0)
 
-    learner = _Learner(lesson, rows)
-    model = learner.model
+    trainer = _Trainer(plan, rows)
+    model = trainer.model
     model.load_state_dict(ask("pull"))
-    for loss in learner.losses(model):
+    for loss in trainer.losses(model):
         gradients = [None if each.grad is None else each.grad.cpu() for each in model.parameters()]
         if ask("push", gradients, [each.cpu() for each in model.buffers()], loss):
             break

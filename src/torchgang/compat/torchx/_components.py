@@ -1,7 +1,5 @@
 """Finding a component, and calling it with the words of a command line."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import importlib
@@ -37,12 +35,8 @@ BUILT_IN: dict[str, Component] = {
 _MODULES = ("", ".specs", ".specs.api", ".runner", ".components", ".components.dist", ".components.utils")
 
 
-def build(
-    name: str,
-    words: Sequence[str] | Mapping[str, Any],
-    defaults: Mapping[str, str | None],
-) -> AppDef:
-    """`name` is that of a built-in component, or FILE:FUNCTION."""
+def build(name: str, words: Sequence[str] | Mapping[str, Any], defaults: Mapping[str, str | None]) -> AppDef:
+    """Call a component. `name` is that of a built-in component, or FILE:FUNCTION."""
     path = name.rpartition(":")[0]
     try:
         with _as_if_imported_from(path) if path else contextlib.nullcontext():
@@ -51,7 +45,7 @@ def build(
         raise
     except Exception as error:
         raise UsageError(
-            f"The component {name} has raised {type(error).__name__}: {error}{_place(error, path)}"
+            f"The component {name} has raised {type(error).__name__}: {error}{_last_line_in(path, error)}"
         ) from error
     if not hasattr(app, "roles"):
         raise UsageError(
@@ -60,11 +54,10 @@ def build(
     return app
 
 
-def _place(error: BaseException, path: str) -> str:
+def _last_line_in(path: str, error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
-    return "".join(
-        [f" ({path}:{frame.lineno})" for frame in frames if frame.filename == os.path.abspath(path)][-1:]
-    )
+    lines = [frame.lineno for frame in frames if frame.filename == os.path.abspath(path)]
+    return f" ({path}:{lines[-1]})" if lines else ""
 
 
 def find(name: str) -> Component:
@@ -159,8 +152,8 @@ def _parse(
         else:
             parser.add_argument(*names, metavar="X", help=helps.get(each.name))
     given = vars(parser.parse_args(words))
-    if rest and given.get(rest):
-        given[rest] = given[rest][given[rest][0] == "--" :]
+    if rest and given.get(rest, [])[:1] == ["--"]:
+        del given[rest][0]
     return {key: value for key, value in given.items() if value != []}
 
 

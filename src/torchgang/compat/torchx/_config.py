@@ -1,7 +1,5 @@
 """`.torchxconfig`, and TorchX's way to write a dict on a command line."""
 
-from __future__ import annotations
-
 import configparser
 import os
 import re

@@ -1,7 +1,5 @@
 """TorchX's commands that start no job: `describe`, `runopts`, `builtins` and `configure`."""
 
-from __future__ import annotations
-
 import dataclasses
 import inspect
 import os

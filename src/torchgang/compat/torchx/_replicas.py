@@ -1,7 +1,5 @@
 """Which of a job's ranks belong to which replica, from the facts of its record."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,8 +21,9 @@ def ranks(facts: Mapping[str, Any], role: str, numbers: Sequence[int] = ()) -> l
     known = [*dict.fromkeys(name for name, _ in owners)]
     if role not in known:
         raise UsageError(f"The app has no role {role!r}. {suggest(role, known)}")
-    for number in (number for number in numbers if (role, number) not in owners):
-        raise UsageError(f"The role {role} has no replica {number}. They are counted from 0.")
+    for number in numbers:
+        if (role, number) not in owners:
+            raise UsageError(f"The role {role} has no replica {number}. They are counted from 0.")
     return [
         rank
         for rank, (name, number) in enumerate(owners)

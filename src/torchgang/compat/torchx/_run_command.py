@@ -1,7 +1,5 @@
 """`torchgang run`, when it is given TorchX's command line."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import json
@@ -37,9 +35,11 @@ def main(words: Sequence[str]) -> None:
 def _run(flags: argparse.Namespace) -> None:
     sections = _config.load()
     defaults = sections.get("cli:run", {})
-    rest = flags.component[flags.component[:1] == ["--"] :]
-    named = bool(rest) and not rest[0].startswith("-")
-    flags.component_name, flags.component_args = rest[0] if named else defaults.get("component"), rest[named:]
+    rest = flags.component[1:] if flags.component[:1] == ["--"] else flags.component
+    if rest and not rest[0].startswith("-"):
+        flags.component_name, *flags.component_args = rest
+    else:
+        flags.component_name, flags.component_args = defaults.get("component"), rest
     flags.scheduler_args = _config.pairs("-cfg", flags.scheduler_args)
     if flags.stdin:
         _read_json(flags)

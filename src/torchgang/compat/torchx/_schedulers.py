@@ -1,7 +1,5 @@
 """From one of TorchX's schedulers and its `cfg` to an engine."""
 
-from __future__ import annotations
-
 import csv
 import fnmatch
 import io
@@ -59,7 +57,7 @@ def find(name: str, cfg: Mapping[str, Any], roles: Sequence[Role]) -> Scheduler:
             warn(f"{name} has no option {key!r}, so it is ignored. {suggest(key, [*extras, *fields])}")
         elif value is not None:
             options += [f"{key}={each}" for each in (value if isinstance(value, list) else [value])]
-    return _FITTERS[engine](engines.build(engine, options, config.load()), own, roles)
+    return _CONFIGURERS[engine](engines.build(engine, options, config.load()), own, roles)
 
 
 def _local(engine: Any, cfg: _Cfg, roles: Sequence[Role]) -> Scheduler:
@@ -87,9 +85,8 @@ def _docker(engine: Any, cfg: _Cfg, roles: Sequence[Role]) -> Scheduler:
             continue
         kind, source = ("volume", mount.src) if hasattr(mount, "src") else ("bind", mount.src_path)
         row = io.StringIO()  # Docker reads this option as CSV
-        csv.writer(row).writerow(
-            [f"type={kind}", f"src={source}", f"dst={mount.dst_path}", *["readonly"] * mount.read_only]
-        )
+        read_only = ["readonly"] if mount.read_only else []
+        csv.writer(row).writerow([f"type={kind}", f"src={source}", f"dst={mount.dst_path}", *read_only])
         words.append(f"--mount={row.getvalue()[:-2]}")
     patterns, given = cfg.get("copy_env") or (), cfg.get("env") or {}
     patterns = items(patterns) if isinstance(patterns, str) else patterns
@@ -134,7 +131,8 @@ def _kubernetes(engine: Any, cfg: _Cfg, roles: Sequence[Role]) -> Scheduler:
         container["volumeMounts"].append(
             {"name": f"mount-{number}", "mountPath": mount.dst_path, "readOnly": read_only}
         )
-        container |= {"securityContext": {"privileged": True}} if hasattr(mount, "permissions") else {}
+        if hasattr(mount, "permissions"):
+            container["securityContext"] = {"privileged": True}
     patch = {"metadata": {"annotations": {"sidecar.istio.io/inject": "false"}}, "spec": spec}
     fitted = replace(
         engine,
@@ -160,7 +158,7 @@ def _is_on(cfg: _Cfg, name: str) -> bool:
     return str(cfg.get(name)).lower() == "true"
 
 
-_FITTERS: dict[str, Callable[[Any, _Cfg, Sequence[Role]], Scheduler]] = {
+_CONFIGURERS: dict[str, Callable[[Any, _Cfg, Sequence[Role]], Scheduler]] = {
     "local": _local,
     "slurm": _slurm,
     "docker": _docker,

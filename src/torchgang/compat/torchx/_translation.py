@@ -4,8 +4,6 @@ An app that only starts torchrun on each replica becomes a gang, which gives it 
 all the rest. Any other is run as it is written: one process for each replica.
 """
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import math
@@ -22,13 +20,13 @@ from torchgang._client.targets import resolve
 from torchgang._command.run_flags import RUN, node_range
 from torchgang._control.plans import LaunchOptions, Torchrun, Variant
 from torchgang._protocol.messages import Program
-from torchgang._records.facts import Facts
 from torchgang._records.record import new_id
 from torchgang._spec.errors import UsageError, warn
 from torchgang._spec.options import RANK_VARIABLES, JobOptions
 from torchgang.compat.torchx._schedulers import Scheduler
 from torchgang.compat.torchx.components.dist import for_bash
 from torchgang.compat.torchx.specs.api import MISSING, AppDef, Role, macros
+from torchgang.engines import Engine
 
 _FIRST_HOST = "TORCHX_RANK0_HOST"
 _PYTHONS = ("python", "python3")
@@ -84,16 +82,18 @@ class _Translator:
             return self._gang(app, flags)
         options = replace(self.common, workers=sum(role.num_replicas for role in app.roles))
         target = resolve.app(app.name, [self._part(role) for role in app.roles])
-        launch = LaunchOptions(ranked=False, first_host_variable=_FIRST_HOST)
-        return JobRequest(
-            self.scheduler.engine,
-            options,
-            target,
-            launch,
-            lenient=True,
-            job_id=self.job_id,
-            facts=_facts(app, 1),
-        )
+        return self._request(app, self.scheduler.engine, options, target, LaunchOptions(ranked=False))
+
+    def _request(
+        self, app: AppDef, engine: Engine, options: JobOptions, target: resolve.Target, launch: LaunchOptions
+    ) -> JobRequest:
+        roles = [
+            {"name": role.name, "image": role.image, "replicas": role.num_replicas} for role in app.roles
+        ]
+        size = options.workers_per_node or 1  # the ranks of one replica
+        facts = {"torchx": {"name": app.name, "roles": roles, "size": size}}
+        launch = replace(launch, first_host_variable=_FIRST_HOST)
+        return JobRequest(engine, options, target, launch, lenient=True, job_id=self.job_id, facts=facts)
 
     def _gang(self, app: AppDef, flags: argparse.Namespace) -> JobRequest:
         role, size = app.roles[0], int(flags.nproc_per_node)
@@ -109,12 +109,11 @@ class _Translator:
         kind = "module" if flags.module else "executable" if flags.no_python else "script"
         target = replace(self._target(kind, flags.script, options.env), args=tuple(flags.args))
         run_id = flags.rdzv_id if "rdzv_id" in flags.given else self.job_id
-        launch = LaunchOptions(torchrun=Torchrun(run_id, flags.role), first_host_variable=_FIRST_HOST)
         engine: Any = self.scheduler.engine
         if role.image and hasattr(engine, "image"):
             engine = replace(engine, image=role.image)
-        return JobRequest(
-            engine, options, target, launch, lenient=True, job_id=self.job_id, facts=_facts(app, size)
+        return self._request(
+            app, engine, options, target, LaunchOptions(torchrun=Torchrun(run_id, flags.role))
         )
 
     def _as_gang(self, role: Role) -> argparse.Namespace | None:
@@ -205,9 +204,3 @@ def _folder(workspace: str) -> str:
     if not os.path.isdir(path := os.path.abspath(os.path.expanduser(workspace.removeprefix("file://")))):
         raise UsageError(f"The workspace {workspace!r} is no folder on this machine. Give one that is.")
     return path
-
-
-def _facts(app: AppDef, size: int) -> Facts:
-    """For the record. `size` is the number of ranks in a replica."""
-    roles = [{"name": role.name, "image": role.image, "replicas": role.num_replicas} for role in app.roles]
-    return {"torchx": {"name": app.name, "roles": roles, "size": size}}

@@ -118,34 +118,29 @@ class Runner:
 
     def status(self, app_handle: AppHandle) -> AppStatus | None:
         """None for an app that is not known."""
-        with contextlib.suppress(UnknownAppException):
-            return _status(self._job(app_handle))
-        return None
+        return _status(job) if (job := self._find(app_handle)) else None
 
     def wait(self, app_handle: AppHandle, wait_interval: float = 10) -> AppStatus | None:
         """It returns as soon as the app has ended, whatever `wait_interval` is."""
-        with contextlib.suppress(UnknownAppException):
-            self._job(app_handle).wait_until_done()
+        if job := self._find(app_handle):
+            job.wait_until_done()
         return self.status(app_handle)
 
     def cancel(self, app_handle: AppHandle) -> None:
-        with contextlib.suppress(UnknownAppException):
-            self._job(app_handle).cancel()
+        if job := self._find(app_handle):
+            job.cancel()
 
     stop = cancel
 
     def describe(self, app_handle: AppHandle) -> AppDef | None:
         """Of another runner's app, the roles have only their names, images and sizes."""
-        with contextlib.suppress(UnknownAppException):
-            record = self._job(app_handle).record
-            if record.id in self._apps:
-                return self._apps[record.id]
-            facts = _replicas.layout(record.facts)
-            roles = [
-                Role(role["name"], role["image"], num_replicas=role["replicas"]) for role in facts["roles"]
-            ]
-            return AppDef(facts["name"], roles)
-        return None
+        if (job := self._find(app_handle)) is None:
+            return None
+        if job.id in self._apps:
+            return self._apps[job.id]
+        facts = _replicas.layout(job.record.facts)
+        roles = [Role(role["name"], role["image"], num_replicas=role["replicas"]) for role in facts["roles"]]
+        return AppDef(facts["name"], roles)
 
     def log_lines(
         self,
@@ -213,6 +208,11 @@ class Runner:
 
     def _handle(self, scheduler: str, job_id: str) -> AppHandle:
         return make_app_handle(scheduler, self._name, job_id)
+
+    def _find(self, handle: AppHandle) -> JobHandle | None:
+        with contextlib.suppress(UnknownAppException):
+            return self._job(handle)
+        return None
 
     def _job(self, handle: AppHandle) -> JobHandle:
         if (job_id := parse_app_handle(handle).app_id) not in self._jobs:

@@ -1,7 +1,5 @@
 """In the place of `torchx.components.dist`."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

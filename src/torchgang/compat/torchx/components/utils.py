@@ -1,7 +1,5 @@
 """In the place of `torchx.components.utils`: small components that run one command."""
 
-from __future__ import annotations
-
 import os
 import shlex
 
