@@ -244,3 +244,20 @@ def test_ctrl_c_acts_at_once_while_spark_starts(write, start):
     said = command.communicate(timeout=60)[1].decode()
     assert code in (130, -signal.SIGINT) and "Traceback" not in said, said
     assert not psutil.wait_procs(launchers, timeout=60)[1]
+
+
+@pytest.mark.parametrize("waits_for", ["its JVM", "the master"])
+def test_ctrl_c_acts_at_once_while_the_command_starts_spark(waits_for, write, start, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        master = f"-omaster=spark://127.0.0.1:{silent.getsockname()[1]}"
+        words = ["run", "--on=spark", master, "-oconf.spark.ui.enabled=false", write("a.py", "")]
+        command = start("-m", "torchgang", *words, env={"TORCHGANG_HOME": str(tmp_path / "home")})
+        wait_until(command.children)
+        with silent.accept()[0] if waits_for == "the master" else contextlib.nullcontext():
+            time.sleep(0.5)
+            started = command.children(recursive=True)
+            command.send_signal(signal.SIGINT)
+            assert command.wait(5) == 128 + signal.SIGINT
+            wait_until(lambda: not any(map(alive, started)), timeout=10)
+    assert b"torchgang: stopped by SIGINT" in command.communicate()[1]
+    assert not list(tmp_path.glob("home/jobs/*"))

@@ -20,6 +20,7 @@ from torchgang._client.targets import resolve
 from torchgang._command.run_flags import RUN, node_range
 from torchgang._control.plans import LaunchOptions, Torchrun, Variant
 from torchgang._protocol.messages import Program
+from torchgang._records.facts import Facts
 from torchgang._records.record import new_id
 from torchgang._spec.errors import UsageError, warn
 from torchgang._spec.options import RANK_VARIABLES, JobOptions
@@ -91,7 +92,7 @@ class _Translator:
             {"name": role.name, "image": role.image, "replicas": role.num_replicas} for role in app.roles
         ]
         size = options.workers_per_node or 1  # the ranks of one replica
-        facts = {"torchx": {"name": app.name, "roles": roles, "size": size}}
+        facts: Facts = {"torchx": {"name": app.name, "roles": roles, "size": size}}
         launch = replace(launch, first_host_variable=_FIRST_HOST)
         return JobRequest(engine, options, target, launch, lenient=True, job_id=self.job_id, facts=facts)
 

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import os
 import re
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -123,8 +124,18 @@ class Spark(RemoteEngine):
             builder = builder.config(name, str(value).lower() if isinstance(value, bool) else str(value))
         try:
             object.__setattr__(self, "_made", builder.getOrCreate())
+        except KeyboardInterrupt as interrupt:
+            _end_half_started_jvm(interrupt)
+            raise
         except Exception as error:
             reason = one_line(error)
             java = "" if os.environ.get("JAVA_HOME") or "JAVA" not in reason else " Is Java installed?"
             raise PlacementError(f"No Spark session could be started: {reason}.{java}") from error
         return self._made
+
+
+def _end_half_started_jvm(interrupt: BaseException) -> None:
+    """pyspark loses hold of its JVM if it is interrupted before the two have connected."""
+    for frame, _ in traceback.walk_tb(interrupt.__traceback__):
+        if frame.f_code.co_name == "launch_gateway" and (jvm := frame.f_locals.get("proc")):
+            jvm.terminate()
