@@ -1,7 +1,9 @@
 """What any release has pickled for a user must open in every later one.
 
-When something that the samples hold has moved, add a row to `_serialize/old_names.py`. Then add the samples
-of today's code: `python tests/serialize/stored_samples.py tests/fixtures/pickles-vN`.
+When something that the samples hold has moved, add a row to `_serialize/old_names.py`. After that, and after
+a new public name, store today's samples:
+`python tests/serialize/stored_samples.py tests/fixtures/pickles-vN`. Replace the last folder if no
+release has written it yet, and else add one.
 """
 
 import pickle

@@ -11,8 +11,6 @@ from typing import Any
 # From a module, or a "module:name", to a module or a "module:name". All are below `torchgang`, which
 # itself is "". A row is used only if the old place has no such name. Public places do not move again.
 MOVED = {
-    "compat.ray_tune._trainable": "compat.ray_tune",
-    "compat.ray_tune._trainable:Trainable": "compat.ray_tune._trainable",
     # Version 0.1.0.
     "_wire.values": "_serialize.values",
     "_spec:JobOptions": "_spec.options",
