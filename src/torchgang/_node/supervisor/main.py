@@ -15,7 +15,7 @@ from typing import NoReturn
 from torchgang._node.supervisor.inputs import Inputs
 from torchgang._node.supervisor.launch import Preloaded
 from torchgang._node.supervisor.sampling import Sampler
-from torchgang._node.supervisor.stopping import Stopper
+from torchgang._node.supervisor.stopping import WorkerStopper
 from torchgang._node.supervisor.store import StoreServer
 from torchgang._node.supervisor.uplink import Uplink
 from torchgang._node.supervisor.workers import Workers
@@ -42,7 +42,7 @@ class Supervisor:
         self._workers = Workers(reactor, order, self._uplink, self._inputs)
         self._sampler = Sampler(reactor, self._workers, self._uplink.send)
         self._workers.on_polled = self._sampler.answer
-        self._stopper = Stopper(reactor, self._workers, order)
+        self._stopper = WorkerStopper(reactor, self._workers, order)
         self._store: StoreServer | None = None
         self._started = self._released = self._closing = self._ended = False
 

@@ -20,7 +20,7 @@ _EXIT_TIME = 3.0  # for the atexit hooks of a worker that is leaving by itself
 _LEFTOVER_TIME = 1.0
 
 
-class Stopper:
+class WorkerStopper:
     def __init__(self, reactor: Reactor, workers: Workers, order: Prepare) -> None:
         self.begun = self.interrupted = False
         self._reactor, self._order = reactor, order
