@@ -23,6 +23,7 @@ from torchgang._protocol import messages as m
 from torchgang._protocol import tls
 from torchgang._protocol.link import Link, socket_pair
 from torchgang._protocol.tls_listener import TlsListener
+from torchgang._protocol.window import cost
 from torchgang._version import __version__
 from torchgang.engines import RemoteEngine, requested_nodes
 from torchgang.engines._shared.identity import new_identity
@@ -128,8 +129,8 @@ class Agent:
         """As a supervisor does, as long as the window has room."""
         while self.key and self.room > 0:
             self.ranks.append(self.ranks.pop(0))
-            self.link.send(m.Chunk(*self.key, m.STDOUT, self.ranks[0]), LINES)
-            self.room -= len(LINES)
+            self.link.send(chunk := m.Chunk(*self.key, m.STDOUT, self.ranks[0]), LINES)
+            self.room -= cost(chunk, LINES)
 
     def fail_first(self):
         self.note("Failed 0", alone=True)

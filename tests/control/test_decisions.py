@@ -241,6 +241,19 @@ def test_a_lost_node_is_the_root_cause_however_slowly_its_engine_says_why():
     assert world.orders(m.Stop) and root(world).kind == "node_lost" and not told(world)
 
 
+def test_an_attempt_does_not_start_with_a_node_whose_link_has_closed():
+    world = World()
+    world.submit(plan(workers=2, workers_per_node=1))
+    while world.links["n0", world.agents["n0"]]:
+        world.deliveries()[0]()
+    world.handle(LinkClosed("n0", world.agents["n0"]))
+    world.deliver_all()
+    assert not world.orders(m.Start)
+    world.lose("n0")
+    world.settle()
+    assert (world.outcomes["j"].state, world.outcomes["j"].attempt) == ("succeeded", 0)
+
+
 def test_resources_cover_smaller_ones_of_the_same_image():
     assert Resources(4, 1).covers(Resources(2)) and not Resources(4).covers(Resources(4, 1))
     assert not Resources(4, image="a").covers(Resources(image="b"))

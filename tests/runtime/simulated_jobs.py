@@ -192,7 +192,7 @@ class World:
             "slow": lambda: chance() * 2,
             "stalling": lambda: 200 if chance() < 0.03 else 0,
             "silent": lambda: math.inf,
-        }.get(job.disk_is if thread == "job" else job.storage_is, lambda: chance() * 0.001)
+        }.get(job.storage_is if thread == "checkpoints" else job.disk_is, lambda: chance() * 0.001)
 
     def lose_a_node(self, silently):
         if agents := [agent for agent in self.engine.agents if agent.alive and not agent.end.cut]:

@@ -6,7 +6,7 @@ from world import machine
 from torchgang._protocol import messages as m
 from torchgang._protocol.frames import MAX_BODY
 from torchgang._protocol.link import Link
-from torchgang._protocol.window import Receipts
+from torchgang._protocol.window import Receipts, cost
 from torchgang._version import __version__
 
 LINK_TIMEOUT = 18.0
@@ -132,7 +132,7 @@ class Run:
                 self.world.check(
                     self.received - self.taken <= m.WINDOW + 2 * MAX_BODY, "a window was overrun"
                 )
-                self.soon(3 if "slow nodes" in self.world.troubles else 0, self.take, len(body))
+                self.soon(3 if "slow nodes" in self.world.troubles else 0, self.take, order, body)
             case m.Start() if not self.stopped:
                 self.start(order.workers)
             case m.WindowUpdate(window=m.OUTPUT):
@@ -152,9 +152,9 @@ class Run:
                 self.may_end = self.stopped = True
                 self.soon(0 if order.signal == "SIGKILL" else 2, self.kill)
 
-    def take(self, size):
-        self.taken += size
-        if update := self.receipts.add(self.order, size, m.DATA):
+    def take(self, chunk, body):
+        self.taken += len(body)
+        if update := self.receipts.add(chunk, body, m.DATA):
             self.send(update)
 
     def start(self, workers):
@@ -182,9 +182,9 @@ class Run:
 
     def print(self):
         while self.unprinted and self.room > 0:
-            size = min(self.unprinted, MAX_BODY)
-            self.send(m.Chunk(*self.key, m.STDOUT), bytes(size))
-            self.unprinted, self.room = self.unprinted - size, self.room - size
+            chunk, body = m.Chunk(*self.key, m.STDOUT), bytes(min(self.unprinted, MAX_BODY))
+            self.send(chunk, body)
+            self.unprinted, self.room = self.unprinted - len(body), self.room - cost(chunk, body)
         self.end_if_done()
 
     def finish(self, rank):

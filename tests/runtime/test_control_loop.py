@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 from pathlib import Path
 
 import fsspec
@@ -23,7 +24,7 @@ from torchgang._os.processes import command
 from torchgang._protocol import messages as m
 from torchgang._protocol.events import Began, Done
 from torchgang._protocol.frames import MAX_BODY, Decoder, frame
-from torchgang._records import requests
+from torchgang._records import lookup, requests
 from torchgang._records.recorder import Recorder
 from torchgang._spec.options import JobOptions
 
@@ -142,11 +143,12 @@ def test_an_interrupt_during_a_launch_releases_the_checkpoints(monkeypatch, plac
     def interrupt(*args):
         raise KeyboardInterrupt
 
-    gang = tg.Gang(checkpoint_dir="kept")
+    gang, began = tg.Gang(checkpoint_dir="kept"), time.time()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(launcher if place == "borrow" else requests, place, interrupt)
         gang.run(sleep_forever)
     assert gang.run(rank) == 0
+    assert all(record.ended for record in lookup.newest_first()[0] if record.facts["created"] > began)
 
 
 FORKING = """

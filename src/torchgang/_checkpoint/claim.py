@@ -26,7 +26,10 @@ def claim(checkpoints: Checkpoints, timeout: float | None, tell: Callable[[str],
 
     limit = min(timeout or _LONGEST_WAIT, _LONGEST_WAIT)
     try:
-        threading.Thread(target=work, name="torchgang-claim", daemon=True).start()
+        try:
+            threading.Thread(target=work, name="torchgang-claim", daemon=True).start()
+        except RuntimeError:  # Python is exiting, and starts no more threads
+            work()
         if not answered.wait(min(limit, _QUIET_TIME)):
             tell(f"waiting for checkpoint_dir={checkpoints.where!r}")
         if not answered.wait(limit - _QUIET_TIME):

@@ -141,7 +141,8 @@ class _RelayedAttempt:
         def open_link() -> None:
             def hear(message: Message, body: bytes) -> None:
                 if isinstance(message, Chunk):
-                    service.receive(message, body)
+                    service.receive(message, body, lambda: link.pause(False))
+                    link.pause(True)  # until the piece is on disk
                 elif isinstance(message, Save | Load):
                     service.answer(message, sender)
 

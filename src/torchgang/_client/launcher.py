@@ -75,9 +75,12 @@ def start(request: JobRequest) -> OwnedJob:
             job.tell(prepared.announcement)
         undo.callback(job.stop, "SIGKILL")  # an interrupt may come at any point
         pool.submit(plan, prepared.inputs, job, idle_time)
+        undo.pop_all()  # the job now tidies up after itself
+        undo.callback(job.wait_until_done)
+        undo.callback(job.stop, "SIGKILL")
+        job.machines_freed = pool.retire() if is_own_pool else None
         with _lock:
             _unfinished.add(job)
-        job.machines_freed = pool.retire() if is_own_pool else None
         requests.serve(job)
         undo.pop_all()
     return job

@@ -36,6 +36,9 @@ class Controller:
         times = [*(job.deadline() for job in self._jobs.values()), *self._retries.values()]
         return min((time for time in times if time is not None), default=None)
 
+    def has(self, job: str) -> bool:
+        return job in self._jobs
+
     def handle(self, event: io.Input, now: float) -> list[Effect]:
         effects = self._apply(event, now) + self._each(self._jobs, lambda job: self._advance(job, now))
         self._gpus_are_short = False

@@ -42,8 +42,9 @@ class Executor:
         def task() -> None:
             try:
                 result = work()
-            except Exception as error:
-                self._post(functools.partial(self._on_error, error))
+            except BaseException as error:  # even a library's SystemExit must not end the thread
+                problem = error if isinstance(error, Exception) else RuntimeError(repr(error))
+                self._post(functools.partial(self._on_error, problem))
             else:
                 if then:
                     self._post(functools.partial(then, result))

@@ -98,10 +98,12 @@ class Link:
         return not self._stalled
 
     def send(self, message: Message, body: bytes = b"") -> None:
+        self.send_frame(frame(message, body), message.bulk)
+
+    def send_frame(self, data: bytes, bulk: bool) -> None:
         if self.closed:
             return
-        data = frame(message, body)
-        if message.bulk:
+        if bulk:
             self._bulk.append(data)
             self._bulk_bytes += len(data)
         else:

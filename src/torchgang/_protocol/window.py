@@ -4,20 +4,30 @@ from collections import Counter, deque
 from collections.abc import Iterator
 
 from torchgang._os.reactor import Executor
-from torchgang._protocol.frames import MAX_BODY, Frame
+from torchgang._protocol.frames import MAX_BODY, Frame, frame
 from torchgang._protocol.link import Link
-from torchgang._protocol.messages import OUTPUT, WINDOW, AttemptMessage, Message, WindowUpdate
+from torchgang._protocol.messages import OUTPUT, WINDOW, AttemptMessage, Chunk, Message, Output, WindowUpdate
 
-_MOST_FRAMES = 200  # in one batch
+_FRAME_COST = 1024  # the memory that a waiting frame takes beyond its body
+
+
+def cost(message: Message, body: bytes) -> int:
+    """Return how much of a window the frame takes."""
+    return len(body) + _FRAME_COST if isinstance(message, Chunk | Output) else 0
 
 
 class Sender:
     """Sends streams in order. It reads them in the executor, while the window and the link have room."""
 
-    def __init__(self, link: Link, executor: Executor, window: float = WINDOW) -> None:
+    def __init__(
+        self, link: Link, executor: Executor, window: float = WINDOW, shares_link: bool = False
+    ) -> None:
+        """`shares_link`: other bulk may keep the link from ever being empty."""
+        self._shares_link = shares_link
         self._link, self._executor, self._room = link, executor, window
         self._streams: deque[Iterator[Frame]] = deque()
         self._reading = self._closed = False
+        self._batch_cost = 0
 
     def send(self, message: Message) -> None:
         if message.bulk and (self._streams or self._reading):
@@ -32,7 +42,8 @@ class Sender:
     def resume(self, acknowledged: int = 0) -> None:
         """Call it after a `WindowUpdate`, and when the link has drained."""
         self._room += acknowledged
-        has_room = self._room > 0 and self._link.flushed and not self._link.closed
+        link_is_free = not self._link.congested if self._shares_link else self._link.flushed
+        has_room = self._room > 0 and link_is_free and not self._link.closed
         if self._streams and has_room and not self._reading and not self._closed:
             self._reading = True
             self._executor.run(self._read, self._write)
@@ -40,23 +51,24 @@ class Sender:
     def close(self) -> None:
         self._closed = True
 
-    def _read(self) -> list[Frame]:
-        batch: list[Frame] = []
-        size = 0
-        while self._streams and size < MAX_BODY and len(batch) < _MOST_FRAMES:
-            if frame := next(self._streams[0], None):
-                batch.append(frame)
-                size += len(frame[1])
+    def _read(self) -> list[bytes]:
+        """Frames are encoded here too, so that an error is the executor's."""
+        batch: list[bytes] = []
+        self._batch_cost = 0
+        while self._streams and self._batch_cost < MAX_BODY:
+            if parts := next(self._streams[0], None):
+                batch.append(frame(*parts))
+                self._batch_cost += cost(*parts)
             else:
                 self._streams.popleft()
         return batch
 
-    def _write(self, batch: list[Frame]) -> None:
+    def _write(self, batch: list[bytes]) -> None:
         if self._closed:
             return
-        for message, body in batch:
-            self._room -= len(body)
-            self._link.send(message, body)
+        self._room -= self._batch_cost
+        for data in batch:
+            self._link.send_frame(data, bulk=True)
         self._reading = False
         self.resume()
 
@@ -68,8 +80,8 @@ class Receipts:
         self._output_window = output_window
         self._sizes: Counter[str] = Counter()
 
-    def add(self, message: AttemptMessage, size: int, window: str) -> WindowUpdate | None:
-        self._sizes[window] += size
+    def add(self, message: AttemptMessage, body: bytes, window: str) -> WindowUpdate | None:
+        self._sizes[window] += cost(message, body)
         if self._sizes[window] < (self._output_window // 2 if window == OUTPUT else WINDOW // 8):
             return None
         return WindowUpdate(message.job, message.attempt, self._sizes.pop(window), window)

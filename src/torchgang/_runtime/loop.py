@@ -24,7 +24,7 @@ from torchgang._control.plans import JobPlan, Resources
 from torchgang._os.processes import allow_descriptors
 from torchgang._os.reactor import Callback, Reactor, Timer
 from torchgang._os.sync import SafeEvent
-from torchgang._protocol.events import Done
+from torchgang._protocol.events import Done, failed
 from torchgang._protocol.link import Link
 from torchgang._protocol.messages import AttemptMessage, Stop
 from torchgang._runtime.agents import AgentLink, Agents
@@ -118,6 +118,8 @@ class ControlLoop:
                 for job in list(self._jobs):
                     with logged("end a job"):
                         self._abort(job, error)
+                        if not self._controller.has(job) and not self._jobs[job].over:
+                            self._carry_out(Done(job, failed(internal_failure(error))))
                 with logged("release the agents"):
                     self._release_all()
         self._reactor.close()

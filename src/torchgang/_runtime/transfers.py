@@ -1,7 +1,7 @@
 """One job's traffic: its inputs and checkpoints to the nodes, and its events to its owner.
 
-All that touches a disk runs in a thread of the job's own. A node may send more only when that thread
-has dealt with what it sent before, so a slow disk slows that job alone, and fills no memory.
+All that touches a disk runs in threads of the job's own. A node may send more only when they
+have dealt with what it sent before, so a slow disk slows that job alone, and fills no memory.
 """
 
 from __future__ import annotations
@@ -49,13 +49,14 @@ class Transfers:
         self.plan = plan
         self._inputs, self._owner, self._post, self._abort = inputs, owner, reactor.post, abort
         self._disk = reactor.executor("job", self._fail)
+        self._reader = reactor.executor("inputs", abort)  # it may hang on storage, so nothing waits for it
         self._peers: dict[Link, _Flow] = {}
         self._timeline = Timeline(self._publish_timeline)
         self._checkpoints = CheckpointService(inputs.checkpoints, reactor, self._tell, abort)
         self._renewal = inputs.renew_login and Renewal(
             inputs.renew_login, plan.inherited, reactor, self._send
         )
-        self._over = self._closed = False
+        self.over = self._closed = False
         self._error: Exception | None = None  # the first of the job's thread
 
     def send(self, message: m.AttemptMessage, link: Link) -> None:
@@ -66,7 +67,7 @@ class Transfers:
 
     def receive(self, message: m.AttemptMessage, body: bytes, link: Link, host: str) -> bool:
         """Return whether the controller should hear the message too."""
-        if self._over:
+        if self.over:
             return False
         try:
             self._timeline.hear(message, host)
@@ -103,12 +104,13 @@ class Transfers:
             self._publish(Done(done.job, outcome), then=on_finished)
             self._closed = True
             self._disk.close()
+            self._reader.close()
 
         def close_inputs() -> None:
             self._disk.run(self._inputs.close)
             self._disk.after_all(conclude)
 
-        self._over = True
+        self.over = True
         if any(report.failure.kind == "timeout" for report in done.outcome.reports):
             self.hurry(at_once=False)
         self._end_attempt()
@@ -127,7 +129,7 @@ class Transfers:
 
     def _peer(self, link: Link) -> _Flow:
         if link not in self._peers:
-            self._peers[link] = _Flow(Sender(link, self._disk), Receipts(self.plan.window))
+            self._peers[link] = _Flow(Sender(link, self._reader), Receipts(self.plan.window))
         return self._peers[link]
 
     def _send(self, message: m.AttemptMessage, link: Link) -> None:
@@ -156,12 +158,12 @@ class Transfers:
     def _receive(self, message: m.AttemptMessage, body: bytes, link: Link) -> None:
         match message:
             case m.Chunk(stream=m.CHECKPOINT):
-                self._checkpoints.receive(message, body, self._receipt(message, len(body), m.DATA, link))
+                self._checkpoints.receive(message, body, self._receipt(message, body, m.DATA, link))
             case m.Chunk():
                 window = m.OUTPUT if message.stream in (m.STDOUT, m.STDERR) else m.DATA
-                self._publish(message, body, self._receipt(message, len(body), window, link))
+                self._publish(message, body, self._receipt(message, body, window, link))
             case m.Output():
-                self._publish(message, body, self._receipt(message, len(body), m.FILES, link))
+                self._publish(message, body, self._receipt(message, body, m.FILES, link))
             case m.WindowUpdate():
                 self._peer(link).sender.resume(message.size)
             case m.Save() | m.Load():
@@ -183,9 +185,9 @@ class Transfers:
                     lambda stored: link.send(m.Clear(job, attempt, stored and not self._error)),
                 )
 
-    def _receipt(self, message: m.AttemptMessage, size: int, window: str, link: Link) -> Callback | None:
+    def _receipt(self, message: m.AttemptMessage, body: bytes, window: str, link: Link) -> Callback | None:
         """What to call once the body has been dealt with."""
-        update = self._peer(link).receipts.add(message, size, window)
+        update = self._peer(link).receipts.add(message, body, window)
         return functools.partial(link.send, update) if update else None
 
     def _publish(self, event: m.Message, body: bytes = b"", then: Callback | None = None) -> None:

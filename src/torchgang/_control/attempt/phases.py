@@ -17,7 +17,7 @@ class Phase(enum.Enum):
 TRANSITIONS = {
     Phase.ABSENT: {Phase.ABSENT, Phase.PREPARING, Phase.ENDED},
     Phase.PREPARING: {Phase.ABSENT, Phase.READY, Phase.ENDED},
-    Phase.READY: {Phase.ABSENT, Phase.RUNNING, Phase.ENDED},
+    Phase.READY: {Phase.ABSENT, Phase.PREPARING, Phase.RUNNING, Phase.ENDED},
     Phase.RUNNING: {Phase.ENDED},
     Phase.ENDED: set(),
 }

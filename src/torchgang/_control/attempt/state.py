@@ -81,7 +81,9 @@ class Attempt:
         return [Send(node, preparation(self.plan, self.number, place, self._on_machine[place.machine]))]
 
     def link_closed(self, node: str) -> None:
-        if self.runs_on(node) and not self.stopping:
+        if self._phases[node] is Phase.READY:
+            self._phases.move(node, Phase.PREPARING)  # so that the attempt does not start with it
+        elif self.runs_on(node) and not self.stopping:
             self._lost_first.add(node)
 
     def node_down(self, node: str, reason: str, now: float, kind: str = "node_lost") -> list[Effect]:

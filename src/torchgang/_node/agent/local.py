@@ -93,14 +93,14 @@ class Agent:
                 self._close(run)  # no need to wait for a fork server that is still importing
             else:
                 run.link.send(message, body)
-                self._acknowledge(run, len(body))
+                self._acknowledge(run, run.receipts.add(message, body, DATA))
                 if isinstance(message, Stop):
                     grace = 0 if message.signal == "SIGKILL" else run.order.grace
                     self._reactor.later(grace + _DYING_TIME, lambda: self._give_up_if_stuck(run))
 
-    def _acknowledge(self, run: _Supervised, size: int = 0) -> None:
+    def _acknowledge(self, run: _Supervised, update: WindowUpdate | None = None) -> None:
         """The controller sends more only as the supervisor takes it."""
-        if update := run.receipts.add(run.order, size, DATA):
+        if update:
             run.updates.append(update)
         while run.updates and not run.link.congested:
             self._controller.send(run.updates.pop())

@@ -23,6 +23,7 @@ from torchgang._protocol.link import Connection, Pipes
 from torchgang._protocol.manifests import unpack
 from torchgang._protocol.messages import (
     CODE,
+    DATA,
     FILES,
     AttemptMessage,
     Chunk,
@@ -108,7 +109,7 @@ class RemoteAgent(Agent):
                 super()._from_controller(self._localize(message), body)
             elif isinstance(message, Collect):
                 nothing = Collected(*key, message.node), b""
-                upload = self._uploads[message.job] = Sender(self._controller, self._reader)
+                upload = self._uploads[message.job] = Sender(self._controller, self._reader, shares_link=True)
                 upload.stream(workspace.collect(message) if workspace else iter([nothing]))
             elif isinstance(message, WindowUpdate) and message.job in self._uploads:
                 self._uploads[message.job].resume(message.size if message.window == FILES else 0)
@@ -122,7 +123,7 @@ class RemoteAgent(Agent):
                     workspace.hurried = True
             elif isinstance(message, Chunk) and message.stream == CODE and workspace:
                 workspace.receive(body)
-                self._acknowledge(self._runs[key], len(body))
+                self._acknowledge(self._runs[key], self._runs[key].receipts.add(message, body, DATA))
             else:
                 if isinstance(message, Start) and workspace:
                     workspace.fill()
@@ -135,9 +136,9 @@ class RemoteAgent(Agent):
                 self._controller.send(Ended(*key))
 
     def _throttle(self) -> None:
-        super()._throttle()
         for upload in self._uploads.values():
             upload.resume()
+        super()._throttle()
 
     def _in_use(self) -> bool:
         return super()._in_use() or bool(self._workspaces)

@@ -12,6 +12,7 @@ from torchgang._node.supervisor.output import OutputReader
 from torchgang._os.reactor import Callback, Reactor
 from torchgang._protocol.link import Link
 from torchgang._protocol.messages import DATA, OUTPUT, WINDOW, Failed, Failure, Message, Prepare, WindowUpdate
+from torchgang._protocol.window import cost
 
 
 class Uplink:
@@ -32,7 +33,7 @@ class Uplink:
         self._link = Link(reactor, socket.socket(fileno=fd), on_message, on_close, self._drained)
 
     def send(self, message: Message, body: bytes = b"", window: str = DATA) -> None:
-        self._in_flight[window] += len(body)
+        self._in_flight[window] += cost(message, body)
         self._link.send(message, body)
         if self._is_full(window):
             self.throttle()
