@@ -53,7 +53,7 @@ class _Blocks:
 
 
 class Gang:
-    """Runs a function or a script as a gang of processes. docs/reference.md has more on its options."""
+    """Runs a function or a script as a gang of processes. The options are those of docs/reference.md."""
 
     __module__ = "torchgang"
 

@@ -58,8 +58,6 @@ def run(flags: argparse.Namespace, by_hand: bool = False) -> None:
         raise UsageError(
             f"{reason} needs torch's own agent, which does not go with --on. Leave out one of them."
         )
-    if flags.warm:
-        raise UsageError(f"{reason} needs torch's own agent, which has no warm workers. Leave out --warm.")
     for name in (*flags.options, "dry_run"):
         if name in flags.given and name not in _OPTIONS_OF_TORCHS_AGENT:
             flag = name.replace("_", "-")
