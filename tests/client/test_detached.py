@@ -59,10 +59,10 @@ def test_a_job_is_followed_from_its_start_to_its_end(detached, say, start):
     assert say("list").splitlines()[1].split()[:4] == [job_id, "running", "local", "2"]
     assert "waits.py" in say("stacks", job_id[-8:])
     assert say("logs", job_id, "--rank=1") == "before 1\n"
-    follower = start("-m", "torchgang", "logs", "-f", "last")
-    assert follower.stdout.readline() == b"[rank 0] before 0\n"
+    reader = start("-m", "torchgang", "logs", "-f", "last")
+    assert reader.stdout.readline() == b"[rank 0] before 0\n"
     Path("go").touch()
-    assert len(follower.stdout.readlines()) == 3 and follower.wait() == 0
+    assert len(reader.stdout.readlines()) == 3 and reader.wait() == 0
     lines = [json.loads(line) for line in say("logs", "--json", "--rank=0", job_id).splitlines()]
     assert [(line["rank"], line["text"]) for line in lines] == [(0, "before 0"), (0, "after 0")]
     assert say("cancel", job_id) == f"Job {job_id} had ended already: succeeded.\n"
@@ -78,12 +78,12 @@ def test_a_failure_is_kept(detached, say):
     assert (raised.value.rank, raised.value.exit_code) == (1, 3)
 
 
-def test_an_interrupted_follower_leaves_the_job_running(detached, say, start):
+def test_an_interrupted_reader_leaves_the_job_running(detached, say, start):
     job_id = detached()
-    follower = start("-m", "torchgang", "logs", "-f", job_id)
-    follower.stdout.readline()
-    follower.send_signal(signal.SIGINT)
-    assert follower.wait() == 130 and tg.attach(job_id).status().state == "running"
+    reader = start("-m", "torchgang", "logs", "-f", job_id)
+    reader.stdout.readline()
+    reader.send_signal(signal.SIGINT)
+    assert reader.wait() == 130 and tg.attach(job_id).status().state == "running"
     assert say("cancel", job_id, "--json")["state"] == "cancelled"
 
 

@@ -116,14 +116,14 @@ def test_the_job_of_a_killed_caller_ends_when_it_was_last_heard_of(tmp_path, mon
     assert json.loads((folder / "job.json").read_text())["ended"] == 1060
 
 
-def test_jobs_and_searches_share_one_refuge_from_a_home_that_takes_no_files(write, monkeypatch):
+def test_jobs_and_searches_share_one_spare_home_from_a_home_that_takes_no_files(write, monkeypatch):
     monkeypatch.setenv("TORCHGANG_HOME", str(write("file", "") / "home"))
     monkeypatch.setattr(tempfile, "tempdir", os.getcwd())
     monkeypatch.setattr("torchgang._records.spare_home._folder", None)
     with pytest.warns(RuntimeWarning, match=f"so they go to {os.getcwd()}/torchgang-"):
         study = tg.Gang(1).tune(lambda x: x, {"x": [2, 1]}, minimize="x", sampler="grid", show="nothing")
-    (refuge,) = Path().glob("torchgang-*")
-    assert study.best_value == 1 and len([*refuge.glob("jobs/*")]) == 2
+    (spare_home,) = Path().glob("torchgang-*")
+    assert study.best_value == 1 and len([*spare_home.glob("jobs/*")]) == 2
     assert tg.attach(study.best_trial.job_id).status().state == "succeeded"
 
 

@@ -10,6 +10,7 @@ from support import wait_for_files, wait_until
 
 import torchgang as tg
 from torchgang._records.feed import Feed, Piece
+from torchgang._records.recorder import Recorder
 
 
 @pytest.fixture
@@ -109,3 +110,20 @@ def test_output_that_has_waited_on_disk_comes_back_in_order(monkeypatch):
     while feed:
         taken += feed.take()
     assert taken == pieces
+
+
+def test_a_daemon_that_is_stopped_as_it_returns_leaves_no_half_of_a_result(monkeypatch):
+    append = Recorder._append
+
+    def cut_off(recorder, path, data):
+        if path.name != "rank-0.value":
+            append(recorder, path, data)
+        elif not path.exists():
+            append(recorder, path, data[:25])
+
+    monkeypatch.setattr(Recorder, "_append", cut_off)
+    server = tg.Role("server", lambda: bytes(1000), daemon=True)
+    job = tg.submit(tg.App("app", [server, tg.Role("client", lambda: (wait_for_files("go"), 7)[1])]))
+    wait_for_files(half := job._record.result(0))
+    Path("go").touch()
+    assert job.results() == [None, 7] and not half.exists()

@@ -69,10 +69,10 @@ def test_a_job_on_kubernetes_is_looked_for_where_it_was_sent(jobs):
     assert "pending" in report("queued-on-kubernetes")
 
 
-@pytest.mark.parametrize("damage", ["{", "[]", '{"engine": 3}'])
+@pytest.mark.parametrize("damage", ["{", "[]", '{"engine": 3}', '{"engine": "local"}'])
 def test_a_damaged_place_is_named_and_its_job_is_not_given_up(jobs, damage):
     (jobs / "queued-on-slurm/place.json").write_text(damage)
-    with pytest.raises(tg.Error, match=r"place\.json is damaged"):
+    with pytest.raises(tg.Error, match=r"place\.json .*is damaged"):
         tg.attach("queued-on-slurm").status()
     assert json.loads((jobs / "queued-on-slurm/job.json").read_text())["ended"] is None
 

@@ -100,7 +100,7 @@ def _logs(flags: argparse.Namespace) -> int:
     attached.tails = Tails(ranks if chosen else None, flags.attempt)
 
     def label(rank: int, stream: str) -> bytes:
-        return b"" if len(ranks) == 1 else f"[{record.name_of(rank) or f'rank {rank}'}] ".encode()
+        return b"" if len(ranks) == 1 else f"[{record.label(rank)}] ".encode()
 
     display: Display = _JsonLines(record) if flags.json else Console(1, label)
     if flags.follow:
@@ -164,13 +164,13 @@ def _describe(job: AttachedJob, reason: str | None = None) -> dict[str, Any]:
         "reason": reason,
         "attempt": facts["attempt"],
         "target": facts["target"]["name"],
-        "engine": facts.get("engine", "local"),
+        "engine": facts["engine"],
         "workers": record.workers(),
         "roles": {name: len(ranks) for name, ranks in record.roles.items()},
         "detached": facts["options"].get("detach", False),
         "created": facts["created"],
-        "ended": facts.get("ended"),
-        "failure": facts.get("failure"),
+        "ended": facts["ended"],
+        "failure": facts["failure"],
         "record": str(record.folder),
     }
 

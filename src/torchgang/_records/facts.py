@@ -21,11 +21,11 @@ class TargetFacts(TypedDict):
     name: str
 
 
-class _Size(TypedDict):
+class _OptionKeys(TypedDict):
     workers: int
 
 
-class OptionFacts(_Size, total=False):
+class OptionFacts(_OptionKeys, total=False):
     """Those of the job's options that are read again."""
 
     detach: bool
@@ -39,7 +39,7 @@ class RoleFacts(TypedDict):
     daemon: bool
 
 
-class _Cause(TypedDict):
+class _FailureKeys(TypedDict):
     kind: str
     text: str
     rank: int | None
@@ -47,7 +47,7 @@ class _Cause(TypedDict):
     exit_code: int | None
 
 
-class FailureFacts(_Cause, total=False):
+class FailureFacts(_FailureKeys, total=False):
     role: str | None
     summary: str
 
@@ -91,11 +91,11 @@ class Facts(TypedDict, total=False):
     best: bool
 
 
-class _Engine(TypedDict):
+class _PlaceKeys(TypedDict):
     engine: str
 
 
-class PlaceFacts(_Engine, total=False):
+class PlaceFacts(_PlaceKeys, total=False):
     """place.json: where a scheduler has a detached job. All other keys are the engine's."""
 
     own_record: bool  # the head keeps the record, and this one is a copy

@@ -129,6 +129,12 @@ class Record:
         record.damaged = damaged
         return record
 
+    def reread(self) -> bool:
+        """Catch up with the process that runs the job, and return whether it has ended."""
+        if not self.ended:
+            self.facts = Record.open(self.folder).facts
+        return self.ended
+
     @property
     def ended(self) -> bool:
         return self.facts["ended"] is not None

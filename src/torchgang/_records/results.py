@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
 from torchgang._os.files import retried
 from torchgang._records.explain import recount
+from torchgang._records.facts import failure_of_the_job
 from torchgang._records.record import Record
 from torchgang._spec.errors import Error, JobCancelled, JobFailed, PlacementError, logged
 from torchgang._spec.status import State
@@ -74,6 +76,14 @@ def value(record: Record, rank: int, map_location: str | None = None) -> Any:
             fix = f"tg.attach({record.id!r}).result(map_location='cpu') needs no GPU"
         problem = f"cannot be loaded here: {type(error).__name__}: {error}. {fix}. It is kept in {path}"
         raise failure(problem) from error
+
+
+def write_end(record: Record, state: State, kind: str = "", why: str = "", when: float | None = None) -> None:
+    """End the record of a job whose own process could not."""
+    lead = "the job could not start" if kind == "placement" else "the job has not finished"
+    record.end(state, failure_of_the_job(kind, f"{lead}: {why}") if state is State.FAILED else None, when)
+    discard_unfinished(record)
+    shutil.rmtree(record.spool, ignore_errors=True)
 
 
 def discard_unfinished(record: Record) -> list[Path]:

@@ -53,7 +53,7 @@ class JobReport:
         )
 
     def _name(self, rank: int) -> str:
-        return self._record.name_of(rank) or f"rank {rank}"
+        return self._record.label(rank)
 
     def _root_cause(self) -> Markup:
         if not self._failure:
@@ -66,7 +66,7 @@ class JobReport:
 
     def _timeline(self) -> Markup:
         bars, hosts, marks = [], {}, []
-        end = self._record.facts.get("ended") or time.time()
+        end = self._record.facts["ended"] or time.time()
         for number, runs in self._attempts.items():
             marks.append((min(run.start for run in runs.values()) - self._start, f"attempt {number}"))
             for row, rank in enumerate(self._shown):
@@ -76,7 +76,7 @@ class JobReport:
                     text = f"attempt {number} on {run.host}: {state} after {last - run.start:.1f} s"
                     span = max(0, run.start - self._start), max(0, last - self._start)
                     bars.append(Bar(row, *span, state, text))
-        story = recount(self._record.facts.get("history", ()))
+        story = recount(self._record.facts["history"])
         earlier = tag("pre", story) if story else Markup()
         if not bars:
             return earlier

@@ -74,7 +74,7 @@ class Trial:
             record = lookup.find(self.job_id)
         except UsageError:
             return []  # a record with outputs is never tidied away
-        return [record.folder / path for path in record.facts.get("outputs", ())]
+        return [record.folder / path for path in record.facts["outputs"]]
 
     def checkpoint(self) -> Any:
         """What it has saved last, on the CPU, or None. After `per_rank=True`, a list of each rank's."""
