@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from torchgang._client.code import ownpath
 from torchgang._client.code.ignores import repository_of, unwanted
+from torchgang._os.files import replacing
 from torchgang._protocol.messages import Program
 
 _MOST_SEARCHED = 20_000  # entries that are looked at for code
@@ -64,7 +65,7 @@ class Project:
                 os.symlink(path, top + path)
         for path, copy in self._copies.items():
             if path.endswith(".py") or path == self._script or not os.path.lexists(top + path):
-                _write(top, path, copy)
+                _write(top + path, copy)
         program = self._program
         named = self._script and os.path.normpath(os.path.join(program.cwd, program.name)) == self._script
         if self._script and (os.path.isabs(program.name) or not named):
@@ -172,10 +173,9 @@ def _read(entry: os.DirEntry[str], largest: int) -> _Copy | None:
     return None
 
 
-def _write(top: str, path: str, copy: _Copy) -> None:
+def _write(path: str, copy: _Copy) -> None:
     """Whole or not at all, and never through a link."""
-    draft = Path(top, ".arriving")
-    draft.write_bytes(copy.data)
-    os.utime(draft, ns=(copy.mtime_ns, copy.mtime_ns))
-    draft.chmod(copy.mode | stat.S_IRUSR | stat.S_IWUSR)
-    draft.replace(top + path)
+    with replacing(path) as draft:
+        draft.write_bytes(copy.data)
+        os.utime(draft, ns=(copy.mtime_ns, copy.mtime_ns))
+        draft.chmod(copy.mode | stat.S_IRUSR | stat.S_IWUSR)
