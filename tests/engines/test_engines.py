@@ -1,6 +1,7 @@
 """What engines decide before they start anything, and the contract on this machine."""
 
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -9,7 +10,7 @@ from torchgang._cli.main import main
 from torchgang._command.engine import build
 from torchgang._spec.options import JobOptions
 from torchgang.engines import SSH, Local, Spark
-from torchgang.engines._spark import layout as layout
+from torchgang.engines._spark import connect, layout
 from torchgang.testing import EngineContract
 
 
@@ -146,3 +147,13 @@ def test_a_task_that_is_too_small_names_the_setting(options, said):
 )
 def test_the_driver_takes_its_share(nodes, slots, executors, share):
     assert layout.driver_share(nodes, slots, executors, driver_slots=4) == share
+
+
+def test_an_unforeseen_error_over_spark_connect_ends_the_job():
+    events, plan = [], Mock(id="job", first_attempt=0, options=JobOptions(1))
+    cluster = Mock(engine=None)  # so its timeout cannot be read
+    cluster.session.getTags.return_value = []
+    pool = connect._Stages(cluster)
+    pool.submit(plan, Mock(), Mock(publish=events.append), 0)
+    assert pool.retire().wait(30)
+    assert events[-1].outcome.reports[0].failure.kind == "internal"

@@ -12,10 +12,19 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from torchgang._control.controller import internal_failure
 from torchgang._control.plans import JobPlan
 from torchgang._control.restarts import DISRUPTIONS, RestartPolicy
 from torchgang._os.sync import SafeEvent
-from torchgang._protocol.events import CheckpointFile, Done, Notice, Outcome, Report, Retrying, Waiting
+from torchgang._protocol.events import (
+    CheckpointFile,
+    Done,
+    Notice,
+    Outcome,
+    Retrying,
+    Waiting,
+    failed,
+)
 from torchgang._protocol.frames import Decoder
 from torchgang._protocol.messages import Failure, Started
 from torchgang._runtime import head
@@ -240,7 +249,7 @@ class Connect:
 
 
 def _failed(kind: str, summary: str, note: str = "") -> Outcome:
-    return Outcome(State.FAILED, 0, (Report(Failure(kind, summary, note=note)),))
+    return failed(Failure(kind, summary, note=note))
 
 
 @dataclass(frozen=True)
@@ -269,6 +278,20 @@ class _Stages:
         threading.Thread(target=self._supervise, args=(plan, job), name="torchgang", daemon=True).start()
 
     def _supervise(self, plan: JobPlan, job: _Submission) -> None:
+        try:
+            outcome = self._run_with_restarts(plan, job)
+        except Exception as error:  # no caller must be left waiting
+            outcome = failed(internal_failure(error), plan.first_attempt)
+        with logged("close a job's inputs"):
+            job.inputs.close()
+        with logged("publish a job's end"):
+            job.owner.publish(Done(plan.id, outcome))
+        with self._lock:
+            del self._news[plan.id]
+            if not self._news:
+                self._idle.set()
+
+    def _run_with_restarts(self, plan: JobPlan, job: _Submission) -> Outcome:
         options, recovery, start = plan.options, RestartPolicy(plan.options), time.monotonic()
         outcome = self._await_room(plan, job) or self._run_stage(plan, job)
         while outcome.reports and (root := outcome.reports[0].failure).kind in DISRUPTIONS:
@@ -283,12 +306,7 @@ class _Stages:
             left = options.timeout and max(0.001, options.timeout - (time.monotonic() - start))
             plan = replace(plan, options=replace(options, timeout=left))
             outcome = self._await_room(plan, job) or self._run_stage(plan, job)
-        job.inputs.close()
-        job.owner.publish(Done(plan.id, outcome))
-        with self._lock:
-            del self._news[plan.id]
-            if not self._news:
-                self._idle.set()
+        return outcome
 
     def _await_room(self, plan: JobPlan, job: _Submission) -> Outcome | None:
         """Wait for slots. Return how the job has ended, if it has."""
