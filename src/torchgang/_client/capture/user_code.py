@@ -103,9 +103,9 @@ class UserCode:
     @functools.cached_property
     def frames(self) -> list[types.FrameType]:
         """The user's own that have led to this call, the outermost first."""
-        frames, everywhere = [], sys._current_frames()
+        frames = []
         for thread in dict.fromkeys([threading.get_ident(), threading.main_thread().ident]):
-            frame = everywhere.get(thread or 0)
+            frame = sys._current_frames().get(thread or 0)  # in a variable, they would be a cycle
             while frame:
                 name = frame.f_globals.get("__name__", "")
                 if frame.f_globals is self.main or frame.f_globals is self.modules.get(name):
