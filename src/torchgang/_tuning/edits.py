@@ -8,7 +8,6 @@ import contextlib
 import dis
 import functools
 import hashlib
-import importlib.util
 import os
 import sys
 import types
@@ -16,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from torchgang._client.capture.syntax import modules_in
 from torchgang._client.code import ownpath
 from torchgang._protocol.messages import Program
 
@@ -26,9 +26,9 @@ _INCIDENTAL = ("NOP", "PUSH_NULL", "EXTENDED_ARG", "NOT_TAKEN")
 
 
 def of_command(program: Program, args: Sequence[str]) -> dict[str, str]:
-    """The script, the own modules that it imports, and the settings files among its arguments."""
+    """Digest the script, the own modules that it imports, and the settings files among its arguments."""
     script = Path(os.path.realpath(os.path.join(program.cwd, program.name)))
-    code = _Digests(program, [program.cwd if program.kind == "module" else str(script.parent)])
+    code = _CodeDigests(program, [program.cwd if program.kind == "module" else str(script.parent)])
     if program.kind == "module":
         code.add_module(f"{program.name}.__main__")
     elif program.kind != "executable" or "/" in program.name:
@@ -40,14 +40,14 @@ def of_command(program: Program, args: Sequence[str]) -> dict[str, str]:
 
 
 def of_function(program: Program, values: Sequence[object]) -> dict[str, str]:
-    """The function and its arguments, and the own functions, classes and modules that they name."""
-    code = _Digests(program, [])
+    """Digest the function and its arguments, and the own functions, classes and modules that they name."""
+    code = _CodeDigests(program, [])
     for value in values:
         code.add_value(value)
     return code.digests
 
 
-class _Digests:
+class _CodeDigests:
     def __init__(self, program: Program, first: list[str]) -> None:
         self.digests: dict[str, str] = {}
         self._cwd = program.cwd
@@ -64,15 +64,12 @@ class _Digests:
             with contextlib.suppress(SyntaxError, ValueError, RecursionError):
                 tree = ast.parse(data) if is_python else None
             self.digests[key] = _digest(data if tree is None else " ".join(_words(tree)).encode())
-            for node in ast.walk(tree) if tree else ():
-                if isinstance(node, ast.Import):
-                    self._add_imports([alias.name for alias in node.names], package)
-                elif isinstance(node, ast.ImportFrom):
-                    base = "." * node.level + (f"{node.module}." if node.module else "")
-                    self._add_imports([base + alias.name for alias in node.names], package)
+            if tree:
+                for name in modules_in(tree, package):
+                    self.add_module(name)
 
     def add_module(self, name: str) -> None:
-        """And the packages above it. The last part of the name may be something in a module."""
+        """Add it and the packages above it. The last part of the name may be something in a module."""
         parts = name.split(".")
         for depth in range(1, len(parts) + 1):
             for base in (Path(folder, *parts[:depth]) for folder in self._path):
@@ -105,13 +102,8 @@ class _Digests:
         for each in inner:
             self.add_value(each)
 
-    def _add_imports(self, names: list[str], package: str) -> None:
-        for name in names:
-            with contextlib.suppress(ImportError):
-                self.add_module(importlib.util.resolve_name(name, package))
-
     def _add_function(self, function: types.FunctionType) -> list[object]:
-        """Returns the globals that it names. Bytecode, since the file may have changed after its import."""
+        """Add its bytecode, as its file may have changed since the import. Return the globals it names."""
         steps = list(_instructions(function.__code__))
         name = function.__qualname__.rpartition("<locals>.")[2]
         key = f"the code of `{name}` (Python {sys.version_info.major}.{sys.version_info.minor})"
@@ -144,7 +136,7 @@ def _instructions(code: types.CodeType) -> Iterator[tuple[str, Any]]:
 
 
 def _words(node: object) -> Iterator[str]:
-    """Without empty fields, which new versions of Python add, and without docstrings."""
+    """Spell out a tree, without empty fields (new Pythons add some) or docstrings."""
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
         return
     if isinstance(node, ast.AST):

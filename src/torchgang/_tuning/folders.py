@@ -40,11 +40,8 @@ class Project:
         self._own_path = ownpath.own_entries([*program.sys_path, *sys.path[1:]], program.cwd)
         self._listings: dict[str, list[os.DirEntry[str]]] = {}
         self._script = _script_of(program)
-        tops = [
-            program.cwd,
-            repository_of(program.cwd) or program.cwd,
-            *filter(os.path.isdir, self._own_path),
-        ]
+        repository = repository_of(program.cwd) or program.cwd
+        tops = [program.cwd, repository, *filter(os.path.isdir, self._own_path)]
         if self._script:
             tops.append(os.path.dirname(self._script))
         self._folders = sorted(self._choose_folders(tops))
@@ -54,7 +51,7 @@ class Project:
         self._listings.clear()
 
     def lay_out(self, root: Path) -> Program:
-        """Returns the program as it runs there. What an earlier run of the trial has written stays."""
+        """Make the folder, keeping what the trial has written before. Return the program as it runs there."""
         top = os.path.realpath(root)
         for folder in self._folders:
             if os.path.islink(top + folder):  # of an earlier run, in which the project was another
@@ -93,7 +90,7 @@ class Project:
         return bool(unchanged) or os.path.basename(os.path.dirname(path)) == "__pycache__"
 
     def _choose_folders(self, tops: list[str]) -> set[str]:
-        """Those that hold code or lead to it, and then others from the top down."""
+        """Choose those that hold code or lead to it, and then others from the top down."""
         chosen, others = set(tops), []
         waiting, seen, room = collections.deque(dict.fromkeys(tops)), set(tops), _MOST_SEARCHED
         while waiting and room > 0:

@@ -170,8 +170,7 @@ class Study:
         for trial in self.trials:
             row = {name: getattr(trial, name) for name in own}
             for prefix, values in (("params", trial.params), ("metrics", trial.metrics)):
-                row.update(
-                    {f"{prefix}.{name}" if name in row else name: value for name, value in values.items()}
-                )
+                for name, value in values.items():
+                    row[f"{prefix}.{name}" if name in row else name] = value
             rows.append(row)
         return pandas.DataFrame(rows)

@@ -175,9 +175,13 @@ def changed_in(node: ast.AST) -> frozenset[str]:
 
 @functools.lru_cache(4096)
 def modules_named(source: SourceText, package: str) -> set[str]:
+    return modules_in(source.tree, package)
+
+
+def modules_in(tree: ast.AST, package: str) -> set[str]:
     """Whatever may be a module in its import statements, also inside functions, and the packages above."""
     names, found = [], set()
-    for node in ast.walk(source.tree):
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):

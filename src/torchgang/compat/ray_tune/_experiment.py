@@ -122,9 +122,9 @@ def run(
     if not can_append(folder.expanduser()):
         refuse("local_dir", local_dir, f"{NO_APPENDING}. Give a folder on a disk, and copy it afterwards")
     table = TrialTable("output" if verbose else "nothing", metric or "value", mode == "max", total)
-    stopper = _Stopper(stop or {}, scheduler, metric, mode)
-    session, keeping = Session(group, restored, stopper.limits), (keep_checkpoints_num, checkpoint_score_attr)
-    setup = TrialSetup(function, session, table, engine.remote, metric, *keeping, stopper.judge)
+    rules = _StopRules(stop or {}, scheduler, metric, mode)
+    session, keeping = Session(group, restored, rules.limits), (keep_checkpoints_num, checkpoint_score_attr)
+    setup = TrialSetup(function, session, table, engine.remote, metric, *keeping, rules.judge)
     experiment = _Experiment(setup, program.name, variants, total, folder.expanduser().absolute())
     experiment.fail_fast, experiment.gives_up = bool(fail_fast), raise_on_failed_trial
     parallel = whole("max_concurrent_trials", max_concurrent_trials) if max_concurrent_trials else None
@@ -187,7 +187,7 @@ class _Experiment(TrialPlan):
                 raise _Enough
 
 
-class _Stopper:
+class _StopRules:
     """Decides by `stop` and the scheduler where a trial ends."""
 
     def __init__(self, stop: Any, scheduler: FIFOScheduler, metric: str | None, mode: str | None) -> None:
