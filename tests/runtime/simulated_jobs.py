@@ -35,6 +35,8 @@ class Storage:
 
     def commit(self, *args):
         self.job.world.check(not self.job.world.clock.in_loop, "the loop wrote a checkpoint")
+        reported = any(getattr(event, "stream", "") == m.METRICS for event in self.job.events)
+        self.job.world.check(reported, "a checkpoint overtook the report before it")
         if self.job.storage_is == "failing":
             raise OSError("the bucket is gone")
 

@@ -77,7 +77,7 @@ class _RelayedAttempt:
             self._reactor = Reactor()
             self._service = CheckpointService(checkpoints, self._reactor, say, say)
             self._reader = self._reactor.executor("relay", say)
-            self._service.workers = workers
+            self._service.begin_attempt(workers)
             self._serving = self._start(self._reactor.run)
             self._store.set(f"{self._key}/kept", "1")
             self._start(self._accept_from_nodes)

@@ -34,7 +34,7 @@ class CheckpointService:
         tell: Callable[[str], object],
         on_error: Callable[[Exception], object],
     ) -> None:
-        self.workers = 1
+        self._workers = 1
         self.longest_silence = LONGEST_SILENCE
         self._checkpoints, self._reactor, self._tell = checkpoints, reactor, tell
         self._executor = reactor.executor("checkpoints", on_error)
@@ -44,14 +44,17 @@ class CheckpointService:
         self._timer: Timer | None = None
         self._on_closed: Callback | None = None
 
+    def begin_attempt(self, workers: int) -> None:
+        self._workers = workers
+
     def receive(self, chunk: Chunk, body: bytes, then: Callback | None = None) -> None:
         self._run(functools.partial(self._blocking.receive, chunk.rank, body), then)
 
     def answer(self, request: Save | Load, sender: Sender) -> None:
         if isinstance(request, Save):
-            self._run(functools.partial(self._blocking.save, request, sender, self.workers))
+            self._run(functools.partial(self._blocking.save, request, sender, self._workers))
         else:
-            self._run(functools.partial(self._blocking.load, request, sender, self.workers))
+            self._run(functools.partial(self._blocking.load, request, sender, self._workers))
 
     def end_attempt(self) -> None:
         if self._used:

@@ -82,7 +82,7 @@ class Transfers:
 
     def publish(self, event: JobEvent) -> None:
         if isinstance(event, Began):
-            self._checkpoints.workers = event.workers
+            self._once_recorded(self._checkpoints.begin_attempt, event.workers)
             self._timeline.begin(event.attempt, event.workers)
         elif isinstance(event, Retrying):
             self._end_attempt()
@@ -114,7 +114,11 @@ class Transfers:
         if any(report.failure.kind == "timeout" for report in done.outcome.reports):
             self.hurry(at_once=False)
         self._end_attempt()
-        self._checkpoints.close(close_inputs)
+        self._once_recorded(self._checkpoints.close, close_inputs)
+
+    def _once_recorded(self, action: Callable[..., object], *args: object) -> None:
+        """So that the record has every report that came before a checkpoint, as a resumed trial needs."""
+        self._disk.after_all(functools.partial(action, *args))
 
     def _fail(self, error: Exception) -> None:
         self._error = self._error or error
@@ -125,7 +129,7 @@ class Transfers:
             peer.sender.close()
         self._peers = {}
         self._timeline.end()
-        self._checkpoints.end_attempt()
+        self._once_recorded(self._checkpoints.end_attempt)
 
     def _peer(self, link: Link) -> _Flow:
         if link not in self._peers:
@@ -158,7 +162,8 @@ class Transfers:
     def _receive(self, message: m.AttemptMessage, body: bytes, link: Link) -> None:
         match message:
             case m.Chunk(stream=m.CHECKPOINT):
-                self._checkpoints.receive(message, body, self._receipt(message, body, m.DATA, link))
+                receipt = self._receipt(message, body, m.DATA, link)
+                self._once_recorded(self._checkpoints.receive, message, body, receipt)
             case m.Chunk():
                 window = m.OUTPUT if message.stream in (m.STDOUT, m.STDERR) else m.DATA
                 self._publish(message, body, self._receipt(message, body, window, link))
@@ -167,7 +172,7 @@ class Transfers:
             case m.WindowUpdate():
                 self._peer(link).sender.resume(message.size)
             case m.Save() | m.Load():
-                self._checkpoints.answer(message, self._peer(link).sender)
+                self._once_recorded(self._checkpoints.answer, message, self._peer(link).sender)
             case m.Started() | m.Finished() | m.Failed():
                 self._publish(message)
             case m.Remark():
