@@ -234,7 +234,7 @@ def _leftover_check(gang: Gang, mark: str, output: str) -> Callable[[], None]:
 
     Finding nothing proves nothing in a fresh container, or on another machine.
     """
-    workers = _workers(output)
+    workers, places = _workers(output), set(re.findall(r"lingers as \S+ in (\S+)\.", output))
     seen_from_here = len(_drills.lingering(mark, workers)) == 2 + len(workers)
 
     def check() -> None:
@@ -243,7 +243,7 @@ def _leftover_check(gang: Gang, mark: str, output: str) -> Callable[[], None]:
             return
         looks = gang.options(warm=False).submit(_drills.survivors, mark, workers, 5.0).results()
         assert [left for _, left in looks] == [[], []]
-        if not workers or set(workers.values()) - {place for place, _ in looks}:
+        if not places or places - {place for place, _ in looks}:
             pytest.skip("neither this machine nor a second job can see where the workers ran")
 
     return check
@@ -266,6 +266,6 @@ def _is_private(path: Path) -> bool:
     return any(not each.stat().st_mode & 0o077 for each in below_home)
 
 
-def _workers(output: str) -> dict[str, str]:
-    """Read which processes linger, and where."""
-    return dict(re.findall(r"lingers as (\d+@\d+) in (\S+)\.", output))
+def _workers(output: str) -> list[str]:
+    """Read which processes linger. Those of two containers may have the same name."""
+    return re.findall(r"lingers as (\d+@\d+) in \S+\.", output)
