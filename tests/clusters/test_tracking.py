@@ -30,6 +30,7 @@ def mlflow(server, request):
 
     before = dict(os.environ)
     mlflow.set_tracking_uri(URI)
+    os.environ["MLFLOW_TRACKING_URI"] = URI  # which MLflow sets only when the URI changes
     mlflow.set_experiment(request.node.name)
     yield mlflow
     os.environ.clear()
