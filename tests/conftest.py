@@ -23,13 +23,6 @@ def _own_home(tmp_path_factory):
         del os.environ[name]
     os.environ["TORCHGANG_HOME"] = str(tmp_path_factory.mktemp("home"))
     os.environ["TORCHGANG_CONFIG"] = os.devnull
-    os.environ["TORCHGANG_PRELOAD"] = ""  # few tests train, and each fork server starts in half the time
-
-
-@pytest.fixture
-def trains(monkeypatch):
-    """For a test whose workers build DDP or an optimizer many times."""
-    monkeypatch.delenv("TORCHGANG_PRELOAD")
 
 
 @pytest.fixture(autouse=True)

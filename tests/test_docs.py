@@ -23,7 +23,7 @@ def test_the_readmes_example_runs(write, python):
 
 
 @pytest.mark.slow
-def test_the_demo_learns(python, trains):
+def test_the_demo_learns(python):
     accuracies = re.findall(r"test accuracy ([\d.]+)%", python(ROOT / "examples/digits.py").stdout)
     assert len(accuracies) == 2 and all(float(accuracy) > 93 for accuracy in accuracies)
 
@@ -53,7 +53,7 @@ def test_the_recipe_for_sharded_state_resumes_at_another_size(write, python):
 
 
 @pytest.mark.slow
-def test_the_tuning_pages_example_runs(write, python, trains):
+def test_the_tuning_pages_example_runs(write, python):
     example = re.search(r"```python\n(.*?)```", (ROOT / "docs/tuning.md").read_text(), re.DOTALL)[1]
     assert re.search(
         r"^{'lr': .*} [\d.e-]+ Linear", python(write("example.py", example)).stdout, re.MULTILINE
@@ -61,7 +61,7 @@ def test_the_tuning_pages_example_runs(write, python, trains):
 
 
 @pytest.mark.slow
-def test_the_search_on_digits_learns(python, trains):
+def test_the_search_on_digits_learns(python):
     assert (
         float(re.search(r"best accuracy ([\d.]+)%", python(ROOT / "examples/tune_digits.py").stdout)[1]) > 93
     )
@@ -81,7 +81,7 @@ def test_the_parameter_server_learns(python):
         ("fsdp", "held 2 of 4 rows, learned [2.0, 2.0, 2.0, 2.0]\n" * 2),
     ],
 )
-def test_the_example_learns(name, ending, python, trains):
+def test_the_example_learns(name, ending, python):
     assert python(ROOT / f"examples/{name}.py").stdout.endswith(ending)
 
 

@@ -18,7 +18,7 @@ def sharded(seed):
     return model, torch.optim.Adam(model.parameters())
 
 
-def test_parts_are_saved_per_rank_and_never_taken_for_the_whole(trains):
+def test_parts_are_saved_per_rank_and_never_taken_for_the_whole():
     def work():
         model, optimizer = sharded(1)
         model(torch.ones(4)).sum().backward()
@@ -43,7 +43,7 @@ def test_parts_are_saved_per_rank_and_never_taken_for_the_whole(trains):
 
 
 @pytest.mark.slow
-def test_a_dtensor_that_is_whole_comes_back_as_a_plain_tensor(trains):
+def test_a_dtensor_that_is_whole_comes_back_as_a_plain_tensor():
     state = two.options(workers=1).run(lambda: sharded(1)[0].state_dict())
     torch.manual_seed(1)
     assert type(state["weight"]) is torch.Tensor and torch.equal(

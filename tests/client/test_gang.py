@@ -126,7 +126,7 @@ def test_ranks_that_return_at_once_do_not_break_each_other():
 
 
 @pytest.mark.slow
-def test_destroying_the_group_before_the_model_does_not_deadlock(trains):
+def test_destroying_the_group_before_the_model_does_not_deadlock():
     def train():
         dist.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))

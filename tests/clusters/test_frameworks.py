@@ -19,14 +19,14 @@ EXAMPLES = lab.CHECKOUT / "examples"
 
 
 @pytest.fixture
-def example(monkeypatch, trains):
+def example(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     import lightning_trainer
 
     return lightning_trainer
 
 
-def test_a_stock_trainer_under_slurms_and_stale_rank_variables(monkeypatch, trains):
+def test_a_stock_trainer_under_slurms_and_stale_rank_variables(monkeypatch):
     stale = {
         "NTASKS": 5,
         "PROCID": 3,
@@ -76,7 +76,7 @@ def test_the_callback_saves_at_a_notice_and_the_next_attempt_goes_on(example):
 
 
 @pytest.mark.parametrize("validates", [True, False])
-def test_a_resumed_trainer_ends_as_an_undisturbed_one(trains, validates):
+def test_a_resumed_trainer_ends_as_an_undisturbed_one(validates):
     def work(faults):
         import pytorch_lightning as lightning
 
@@ -167,7 +167,7 @@ def test_a_trainer_that_names_no_devices_fits_with_all_workers(example):
     assert first == second and first[0] == 2
 
 
-def test_accelerate_finds_its_peers_on_cpus_and_keeps_every_row_of_a_shard(trains):
+def test_accelerate_finds_its_peers_on_cpus_and_keeps_every_row_of_a_shard():
     def work(data):
         import accelerate
 
@@ -187,7 +187,7 @@ def test_accelerate_finds_its_peers_on_cpus_and_keeps_every_row_of_a_shard(train
     assert first == second and first[0] == 2 and sorted(first[2]) == list(range(10))
 
 
-def test_gather_for_metrics_gives_each_row_once_and_in_order(trains):
+def test_gather_for_metrics_gives_each_row_once_and_in_order():
     def work(shards):
         import accelerate
         from torch.utils.data import DataLoader, Subset
@@ -225,7 +225,7 @@ def test_gather_for_metrics_gives_each_row_once_and_in_order(trains):
         assert found == [list(range(9))] * 13 + [list(range(17))] * 13
 
 
-def test_ranks_that_share_a_model_get_the_same_rows(trains):
+def test_ranks_that_share_a_model_get_the_same_rows():
     def work(near, far):
         import accelerate
         from torch.distributed.device_mesh import init_device_mesh
@@ -255,7 +255,7 @@ def test_ranks_that_share_a_model_get_the_same_rows(trains):
         assert sorted(x for rows in trained[:: 2 if number < 2 else 1] for x in rows) == list(range(16))
 
 
-def test_the_trainer_shuffles_a_shard_resumes_in_its_order_and_evaluates_each_row_once(trains):
+def test_the_trainer_shuffles_a_shard_resumes_in_its_order_and_evaluates_each_row_once():
     def work(data):
         sys.modules["kernels"] = None  # it would take the tests' module for a library of that name
         import transformers
@@ -286,7 +286,7 @@ def test_the_trainer_shuffles_a_shard_resumes_in_its_order_and_evaluates_each_ro
     assert all(sorted(first + second) == list(range(21)) for first, second in zip(*orders, strict=True))
 
 
-def test_lightning_resumes_in_order_validates_each_row_once_and_shares_rows_with_a_model(trains):
+def test_lightning_resumes_in_order_validates_each_row_once_and_shares_rows_with_a_model():
     def work(data):
         import pytorch_lightning as lightning
         from torch.utils.data import DataLoader
@@ -330,7 +330,7 @@ def test_lightning_resumes_in_order_validates_each_row_once_and_shares_rows_with
     assert first == second and first[:2] == (True, pytest.approx(8)) and sorted(first[2]) == list(range(17))
 
 
-def test_the_trainer_fine_tunes_a_real_model_on_both_workers(python, trains):
+def test_the_trainer_fine_tunes_a_real_model_on_both_workers(python):
     env = {"HF_HOME": str(Path(sys.prefix, "hub")), "HF_HUB_OFFLINE": "1"}
     first, second = map(
         ast.literal_eval, python(EXAMPLES / "hugging_face.py", env=env).stdout.splitlines()[-2:]
@@ -338,6 +338,6 @@ def test_the_trainer_fine_tunes_a_real_model_on_both_workers(python, trains):
     assert first == second and (first["world_size"], first["steps"]) == (2, 12) and first["accuracy"] > 0.9
 
 
-def test_deepspeed_trains_with_zero(python, trains):
+def test_deepspeed_trains_with_zero(python):
     stage, (first, second) = ast.literal_eval(python(EXAMPLES / "deepspeed_zero.py").stdout.splitlines()[-1])
     assert stage == 2 and first == second == pytest.approx([1] * 4, abs=0.05)

@@ -9,8 +9,6 @@ import torchgang.compat.horovod.torch as hvd
 from torchgang.compat import horovod
 from torchgang.compat.horovod import HorovodRunner
 
-pytestmark = pytest.mark.usefixtures("trains")
-
 
 def beside_ddp(passes=1, clip=False, **options):
     """The weights after the same batches, from Horovod's way and from DDP's, on every rank."""

@@ -21,7 +21,7 @@ import torchgang as tg
 two = tg.Gang(workers=2)
 
 
-def test_runs_share_a_fork_server_but_no_process_or_state(trains):
+def test_runs_share_a_fork_server_but_no_process_or_state():
     def look():
         seen, torch.left_behind = hasattr(torch, "left_behind"), True
         return os.getpid(), lineage()[1], seen, "torch._dynamo" in sys.modules
@@ -44,7 +44,7 @@ def test_every_worker_draws_its_own_random_numbers():
     assert [len(set(column)) for column in zip(*draws, strict=True)] == [4, 4, 4]
 
 
-def test_whatever_the_caller_has_done_with_torch(trains):
+def test_whatever_the_caller_has_done_with_torch():
     server = two.run(lineage)[1]
     model = torch.nn.Linear(500, 500)
     model(torch.ones(500, 500)).sum().backward()
