@@ -269,6 +269,7 @@ def test_secrets_reach_the_workers_and_nothing_else(write):
     )
 
 
+@pytest.mark.slow
 def test_types_carry_through(write, python):
     write(
         "typed.py",

@@ -96,6 +96,7 @@ def test_what_our_reducers_have_written_opens(folder):
     assert found["singleton"] is random.random.__self__
 
 
+@pytest.mark.slow
 def test_every_name_that_is_written_today_is_in_a_stored_sample(python, tmp_path, monkeypatch):
     names, find_class = set(), old_names.Unpickler.find_class
 
