@@ -17,9 +17,10 @@ docs: $(VENV)/.dev
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 3 --dist loadfile
 
-# The controller is pure, so tests without processes must take every branch of it.
+# The controller is pure, so tests without processes must take every branch of it. Hypothesis's
+# examples change with the source, so they do not count.
 test-control: $(VENV)/.dev
-	$(BIN)/coverage run -m pytest -q tests/control tests/runtime/test_simulation.py
+	$(BIN)/coverage run -m pytest -q -m 'not hypothesis' tests/control tests/runtime/test_simulation.py
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report --include='*/_runtime/*'
 	$(BIN)/coverage report --include='*/_control/*' --fail-under=100

@@ -7,7 +7,7 @@ from world import World, plan
 
 from torchgang._control.attempt import state
 from torchgang._control.attempt.phases import IllegalTransition, Phase, Phases
-from torchgang._control.interface import Aborted, CancelRequested, LinkClosed, StacksRequested
+from torchgang._control.interface import Aborted, CancelRequested, LinkClosed, Place, StacksRequested
 from torchgang._control.job import JobState, Queued
 from torchgang._control.plans import LaunchOptions, Resources
 from torchgang._protocol import messages as m
@@ -252,6 +252,17 @@ def test_an_attempt_does_not_start_with_a_node_whose_link_has_closed():
     world.lose("n0")
     world.settle()
     assert (world.outcomes["j"].state, world.outcomes["j"].attempt) == ("succeeded", 0)
+
+
+def test_a_node_is_not_asked_for_again_once_the_job_that_wanted_it_has_ended():
+    world = World()
+    world.unreachable.add("n1")
+    world.submit(plan("other", remote=True))
+    world.submit(plan(remote=True, workers=(1, 2), workers_per_node=1))
+    world.deliver_all()
+    world.handle(CancelRequested("j"))
+    world.pass_time(60)
+    assert [each.node for each in world.effects if isinstance(each, Place)] == ["n0", "n1"]
 
 
 def test_resources_cover_smaller_ones_of_the_same_image():
