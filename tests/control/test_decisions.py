@@ -265,6 +265,37 @@ def test_a_node_is_not_asked_for_again_once_the_job_that_wanted_it_has_ended():
     assert [each.node for each in world.effects if isinstance(each, Place)] == ["n0", "n1"]
 
 
+def test_a_node_that_is_lost_after_its_part_has_ended_does_no_harm():
+    world = running()
+    world.end_worker(N1, 1)
+    world.say(N1, m.Failed("j", 0, Failure("node_lost", "the fork server died")))
+    world.lose("n1")
+    world.settle()
+    assert world.outcomes["j"].state == "succeeded"
+
+
+def test_a_notice_before_the_start_stops_the_attempt_for_free():
+    world = World()
+    world.submit(plan())
+    world.deliveries()[0]()
+    world.links["n0", world.agents["n0"]].clear()
+    world.preempt(N0)
+    world.settle()
+    assert len(world.orders(m.Prepare)) == 2 and (world.outcomes["j"].state, world.outcomes["j"].attempt) == (
+        "succeeded",
+        0,
+    )
+
+
+def test_two_notices_begin_one_drain_and_an_error_while_saving_is_the_root_cause():
+    world = running()
+    world.stop_calls = 1
+    world.preempt(N0), world.preempt(N1)
+    world.deliver_all()
+    world.end_worker(N0, 0, Failure("exception", "the save has failed", 0))
+    assert root(world).summary == "the save has failed" and len(told(world)) == 1
+
+
 def test_resources_cover_smaller_ones_of_the_same_image():
     assert Resources(4, 1).covers(Resources(2)) and not Resources(4).covers(Resources(4, 1))
     assert not Resources(4, image="a").covers(Resources(image="b"))
