@@ -59,7 +59,7 @@ def note(*parts: object) -> Markup:
 
 
 def part_of(shown: int, total: int, words: str) -> str:
-    return f"{shown:,} of {total:,} {words}." if shown < total else ""
+    return f"{shown} of {total} {words}." if shown < total else ""
 
 
 def table(rows: Sequence[Sequence[object]]) -> Markup:
