@@ -39,6 +39,8 @@ def slurm(write, tmp_path, monkeypatch):
 def test_a_wrappers_own_lines_are_passed_over(slurm, tmp_path):
     slurm("squeue", "STATE|REASON|START_TIME|TIME_LEFT\nPENDING|ReqNodeNotAvail, a|b|N/A|1-00:00:05")
     assert commands.look_up("7") == commands.QueueEntry("PENDING", "ReqNodeNotAvail, a|b", "N/A", 86405)
+    slurm("squeue", "PENDING|Priority|Tue, 29 Dec (18:00)|5:00")  # as SLURM_TIME_FORMAT may have it
+    assert commands.look_up("7").state == "PENDING"
     slurm("squeue", "")
     assert commands.look_up("7").state == "GONE"
     slurm("squeue", "   7 main job me R 0:05")

@@ -70,6 +70,16 @@ def test_logs_that_were_measured_earlier_still_count(jobs):
     assert [(folder / "logs").exists() for folder in folders] == [False] * 5 + [True] * 30
 
 
+def test_logs_that_the_user_has_deleted_no_longer_count(jobs):
+    limits = retention.Limits(jobs=200, log_bytes=1000)
+    old, large = store(jobs, 0), store(jobs, 1, data=b"x" * 900)
+    retention.tidy(jobs, limits)
+    (large / "logs/notices.log").unlink()
+    store(jobs, 2)
+    retention.tidy(jobs, limits)
+    assert (old / "logs/notices.log").exists()
+
+
 USERS = [
     "logs/replaced/a/model.pt",
     "logs/metrics.jsonl",

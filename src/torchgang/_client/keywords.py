@@ -6,7 +6,7 @@ import inspect
 import os
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, get_type_hints
 
 from torchgang._spec.checks import Device
 from torchgang._spec.options import OPTIONS, plain_text
@@ -66,15 +66,15 @@ def rows() -> list[tuple[str, str, str]]:
 def spell_out(gang: Any) -> None:
     """Put each option into the docstring of `Gang`, and into its signature in the place of `**options`."""
     own = inspect.signature(gang.__init__)
+    types = get_type_hints(AllOptions, localns={"Device": Any})  # the caller need not have torch
     parameters, lines = [own.parameters["self"]], []
     for name, default, meaning in rows():
         parameter = own.parameters.get(name) or inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
         if name in OPTIONS:
-            written = AllOptions.__annotations__[name]
-            annotation = getattr(written, "__forward_arg__", written)
-            parameter = parameter.replace(default=OPTIONS[name].default, annotation=annotation)
+            parameter = parameter.replace(default=OPTIONS[name].default, annotation=types[name])
         parameters.append(parameter)
         text = plain_text(f"{name}: {meaning}. Default: {default}.")
         lines += textwrap.wrap(text, 100, initial_indent=" " * 4, subsequent_indent=" " * 8)
     gang.__init__.__signature__ = own.replace(parameters=parameters)
+    gang.__init__.__annotations__ = {each.name: each.annotation for each in parameters[1:]}
     gang.__doc__ = "\n".join([inspect.cleandoc(gang.__doc__ or ""), "", "Args:", *lines])

@@ -44,7 +44,7 @@ class OwnedJob(JobHandle):
         self._subscribers: list[Subscriber] = [trackers, self._queue_for_display, self._note, *subscribers]
         self._status = self.record.status
         self._stacks: tuple[int, str | None] = 0, None  # how many answers there were, and the latest
-        self._feed = Feed(self.plan.most_log_bytes)
+        self._feed = Feed(self.plan.most_log_bytes, keeps_reports="trial" in self.record.facts)
         self._publishing, self._feeding, self._changed = threading.RLock(), threading.RLock(), Notifier()
         recorder.publish = self.publish
 

@@ -57,11 +57,16 @@ def retried(action: Callable[[], T]) -> T:
     return action()
 
 
-def size_so_far(path: Path) -> int:
-    """Return where to go on with a file that another process may have begun."""
+def size_so_far(path: Path, may_exist: bool = False) -> int:
+    """Return where to go on with a file that another process may have begun.
+
+    If that is likely (`may_exist`), a disk that cannot tell is an error.
+    """
     try:
         return retried(path.stat).st_size
-    except OSError:
+    except OSError as error:
+        if may_exist and error.errno in _PASSING:  # starting at 0 would overwrite it
+            raise
         return 0
 
 

@@ -10,7 +10,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torchgang._protocol.messages import STDERR, STDOUT
+from torchgang._protocol.messages import METRICS, STDERR, STDOUT
 
 # Streams of torchgang's own: a word to the user, and the full traceback of a rank.
 NOTICE, TRACEBACK = "notice", "traceback"
@@ -51,8 +51,8 @@ class Feed:
     When that is full, the ranks' own output is dropped first. It has no lock of its own.
     """
 
-    def __init__(self, most_on_disk: int = 1 << 62) -> None:
-        self._most_on_disk = most_on_disk
+    def __init__(self, most_on_disk: int = 1 << 62, keeps_reports: bool = False) -> None:
+        self._most_on_disk, self._keeps_reports = most_on_disk, keeps_reports
         self._pieces: deque[Piece | _Gap | _OnDisk] = deque()
         self._gap: _Gap | None = None
         self._in_memory = 0
@@ -65,7 +65,8 @@ class Feed:
     def put(self, piece: Piece) -> None:
         if self._in_memory >= _IN_MEMORY and self._end <= self._most_on_disk and self._spill(piece):
             return
-        if self._in_memory < (_IN_MEMORY if piece.stream in (STDOUT, STDERR) else 2 * _IN_MEMORY):
+        room = _IN_MEMORY if piece.stream in (STDOUT, STDERR) else 2 * _IN_MEMORY
+        if self._in_memory < room or (self._keeps_reports and piece.stream == METRICS):
             self._in_memory += len(piece.data) + _OVERHEAD
             self._pieces.append(piece)
         else:

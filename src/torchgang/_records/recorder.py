@@ -34,7 +34,9 @@ class Recorder:
         self._notices = RankLog(record.notices, self._write_log)
         self._logs: dict[int, RankLog] = {}
         self._logs_are_whole = True
-        self._ends = {path: size_so_far(path) for path in (record.metrics, record.timeline)}
+        self._ends = {
+            path: size_so_far(path, plan.first_attempt > 0) for path in (record.metrics, record.timeline)
+        }
         self._room = {"output": plan.most_log_bytes, m.METRICS: plan.most_log_bytes}
         self._sizes: dict[Path, int] = {}  # of results and exceptions
         self._unwritten: dict[Path, OSError] = {}

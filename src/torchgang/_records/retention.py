@@ -61,6 +61,7 @@ def _tidy(index: Index, entries: list[tuple[str, IndexEntry]], limits: Limits) -
     """Tidy these, newest first. The trials of a search count as one job, and its best one is left alone."""
     ages: dict[str, int] = {}
     total = changed = 0
+    counted: list[str] | None = []  # None, once their sizes have been checked
     for position, (name, entry) in enumerate(entries):
         is_old = ages.setdefault(entry.search or name, len(ages)) >= limits.jobs
         size = entry.log_bytes
@@ -70,6 +71,10 @@ def _tidy(index: Index, entries: list[tuple[str, IndexEntry]], limits: Limits) -
             if not is_old:
                 size = _log_bytes(Record.open(index.jobs / name)) if size == UNMEASURED else size
                 total += size
+                if counted is not None:
+                    counted += [name] if size else []
+                    if total > limits.log_bytes:  # the user may have deleted some since
+                        total, counted = sum(_measure_again(index, each) for each in counted), None
             if is_old or (size and total > limits.log_bytes and position > 0):
                 record = Record.open(index.jobs / name)
                 if not record.in_use():
@@ -79,6 +84,15 @@ def _tidy(index: Index, entries: list[tuple[str, IndexEntry]], limits: Limits) -
             index.set(name, entry._replace(log_bytes=size))
             if (changed := changed + 1) >= _MOST_AT_ONCE:
                 return
+
+
+def _measure_again(index: Index, name: str) -> int:
+    with contextlib.suppress(Error, OSError):
+        size = _log_bytes(Record.open(index.jobs / name))
+        if name in index.entries:
+            index.set(name, index.entries[name]._replace(log_bytes=size))
+        return size
+    return 0
 
 
 def _remove(record: Record, whole: bool) -> None:

@@ -63,14 +63,17 @@ class _FileLock:
     """Locks a journal for appending. Optuna's own lock would hold up the next search after a kill."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._is_first = path, True
 
     def acquire(self) -> bool:
         self._fd = os.open(self._path, os.O_RDWR)
-        with contextlib.suppress(OSError):  # a file system without such locks
+        may_repair, self._is_first = self._is_first, False
+        with contextlib.suppress(OSError):  # without such locks, a half line may be another writer's
             fcntl.flock(self._fd, fcntl.LOCK_EX)
-        with contextlib.suppress(OSError):  # it is empty
-            self._drop_torn_line()
+            may_repair = True
+        if may_repair:
+            with contextlib.suppress(OSError):  # it is empty
+                self._drop_torn_line()
         return True
 
     def release(self) -> None:
@@ -82,7 +85,7 @@ class _FileLock:
         """Remove what a kill or a full disk has left, or the next line would be lost with it."""
         if os.pread(self._fd, 1, os.fstat(self._fd).st_size - 1) != b"\n":
             data = self._path.read_bytes()
-            if b'{"op_code"'.startswith(data[:10]):
+            if b'{"op_code"'.startswith(data[:10]) and os.fstat(self._fd).st_size == len(data):
                 os.ftruncate(self._fd, data.rfind(b"\n") + 1)
 
 

@@ -28,7 +28,7 @@ _HOPELESS = (
 )
 # A site's wrappers may print lines of their own, so only those that have the form asked for are read.
 _JOB_ID = re.compile(r"(?m)^\s*(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*$")
-_QUEUE_LINE = re.compile(r"(?m)^\s*(?!STATE\|)([A-Z_]+)\|(.*)\|([\w:/ +.-]*)\|([\w:/-]*)\s*$")
+_QUEUE_LINE = re.compile(r"(?m)^\s*(?!STATE\|)([A-Z_]+)\|(.*)\|([^|\n]*)\|([\w:/-]*)\s*$")
 _PARTITION_LINE = re.compile(r"(?m)^\s*([^|\s]+)\|(\d+)\|(\d+)\+?\|(\d+)\+?\|(\S*)\s*$")
 
 
