@@ -137,5 +137,5 @@ def test_type_checkers_and_help_know_every_option():
     parameters = inspect.signature(tg.Gang).parameters
     assert set(parameters) == {"on", "profile", *OPTIONS}
     assert all(f"\n    {name}: " in tg.Gang.__doc__ for name in parameters)
-    assert (parameters["workers"].default, parameters["timeout"].annotation) == (1, "float | None")
+    assert (parameters["workers"].default, parameters["timeout"].annotation) == (1, float | None)
     assert tg.Gang(**{name: each.default for name, each in parameters.items()})._options == JobOptions()
