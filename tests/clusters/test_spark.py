@@ -236,13 +236,14 @@ def test_a_local_master_packs_or_refuses():
 
 
 def test_ctrl_c_acts_at_once_while_spark_starts(write, start):
+    """The signal comes as the JVM is forked, where Python may drop the interrupt."""
     command = start("-m", "torchgang", "run", "--on=spark", "-omaster=local[1]", write("train.py", ""))
     wait_until(lambda: command.children(), timeout=60)
     launchers = command.children(recursive=True)
     command.send_signal(signal.SIGINT)
     code = command.wait(5)
     said = command.communicate(timeout=60)[1].decode()
-    assert code in (130, -signal.SIGINT) and "Traceback" not in said, said
+    assert code == 128 + signal.SIGINT and "stopped by SIGINT" in said, said
     assert not psutil.wait_procs(launchers, timeout=60)[1]
 
 

@@ -12,7 +12,7 @@ from torchgang._client.handle import JobHandle
 from torchgang._os.sync import Notifier
 from torchgang._protocol import messages as m
 from torchgang._protocol.events import Done, Notice, Outcome, Retrying, Stacks, Subscriber, Waiting
-from torchgang._records.feed import NOTICE, TRACEBACK, Feed, Piece, notice_line
+from torchgang._records.feed import NOTICE, Feed, Piece, notice_line
 from torchgang._records.recorder import Recorder
 from torchgang._runtime.placement import Pool
 from torchgang._spec.errors import UsageError, logged
@@ -142,7 +142,7 @@ class OwnedJob(JobHandle):
     def _queue_for_display(self, event: m.Message, body: bytes) -> None:
         if isinstance(event, Notice):
             piece = Piece(self._status.attempt, 0, NOTICE, notice_line(event.text))
-        elif isinstance(event, m.Chunk) and event.stream in (m.STDOUT, m.STDERR, m.METRICS, TRACEBACK):
+        elif isinstance(event, m.Chunk) and event.stream not in (m.RESULT, m.EXCEPTION, m.TIMELINE):
             piece = Piece(event.attempt, event.rank, event.stream, body)
         else:
             return

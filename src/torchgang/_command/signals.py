@@ -1,12 +1,16 @@
 """What signals do to a command's job."""
 
+import _thread
 import contextlib
+import os
 import signal
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import NoReturn
 
 from torchgang._client.handle import JobHandle
 from torchgang._command.exit_codes import Signalled
+from torchgang._os.sync import SafeEvent
 from torchgang._records import results
 from torchgang._spec.options import STOP_SIGNALS
 
@@ -16,12 +20,12 @@ def supervise(names: str, start: Callable[[], JobHandle]) -> JobHandle:
 
     A signal interrupts the start, which may take long. Later it is passed on, and a second Ctrl-C kills.
     """
-    numbers, received = _parse(names), list[signal.Signals]()
+    numbers, received, started = _parse(names), list[signal.Signals](), SafeEvent()
 
     def interrupt_start(number: int, frame: object) -> None:
         received.append(signal.Signals(number))
         if len(received) == 1 or number == signal.SIGINT:  # only Ctrl-C cuts the tidying up short
-            raise Signalled(received[0])
+            raise _until_it_lands(Signalled(received[0]), number, received, started)
 
     def pass_on(number: int, frame: object) -> None:
         again = number == signal.SIGINT and signal.SIGINT in received
@@ -35,6 +39,8 @@ def supervise(names: str, start: Callable[[], JobHandle]) -> JobHandle:
             if received:  # a library has made an error of its own of the interrupt
                 raise Signalled(received[0]) from error
             raise
+        finally:
+            started.set()
         for number in numbers:  # this also replaces the handler that pyspark sets as it starts
             signal.signal(number, pass_on)
         if received:  # a library has swallowed the interrupt
@@ -44,6 +50,23 @@ def supervise(names: str, start: Callable[[], JobHandle]) -> JobHandle:
         raise Signalled(received[0])
     results.raise_unless_succeeded(job.record, load_cause=False)
     return job
+
+
+def _until_it_lands(
+    interrupt: Signalled, number: int, received: list[signal.Signals], over: SafeEvent
+) -> Signalled:
+    """Python drops an error that is raised in a fork's hook or a finalizer. Then the signal is sent again."""
+    alive = weakref.ref(interrupt)
+
+    def watch() -> None:
+        while not over.wait(0.2):
+            if alive() is None:
+                received.clear()
+                os.kill(os.getpid(), number)
+                return
+
+    _thread.start_new_thread(watch, ())  # `threading` takes locks that the interrupted code may hold
+    return interrupt
 
 
 def interrupting() -> contextlib.AbstractContextManager[None]:

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import os
 import re
+import subprocess
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -137,5 +138,6 @@ class Spark(RemoteEngine):
 def _end_half_started_jvm(interrupt: BaseException) -> None:
     """pyspark loses hold of its JVM if it is interrupted before the two have connected."""
     for frame, _ in traceback.walk_tb(interrupt.__traceback__):
-        if frame.f_code.co_name == "launch_gateway" and (jvm := frame.f_locals.get("proc")):
-            jvm.terminate()
+        jvm = frame.f_locals.get("proc" if frame.f_code.co_name == "launch_gateway" else "self")
+        if isinstance(jvm, subprocess.Popen) and getattr(jvm, "pid", None):  # `Popen` may not have returned
+            jvm.kill()
