@@ -198,6 +198,8 @@ class Link:
         elif self._bulk:
             self._sending = memoryview(self._bulk.popleft())
             self._bulk_bytes -= len(self._sending)
+        else:
+            self._sending = memoryview(b"")  # an empty slice would keep its whole frame
         return bool(self._sending)
 
     def _rewatch(self) -> None:
