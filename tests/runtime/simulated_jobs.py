@@ -76,7 +76,7 @@ class Job:
         }
         made = plan(name, remote=world.remote, **options)
         self.plan = replace(made, rejoin_timeout=30, manifest="packed" if world.remote else "")
-        self.lost_a_file = False
+        self.lost_files = set()  # by the node's number
         self.causes, self.broken, self.runs = defaultdict(set), set(), []
         self.events, self.printed, self.has_raised, self.ended_at = [], 0, False, None
 
@@ -110,7 +110,8 @@ class Job:
             self.world.check(not left, "done while workers run")
         if self.disk_is == "failing" and self.world.random.random() < 0.2:
             self.has_raised |= not isinstance(event, Done)
-            self.lost_a_file |= isinstance(event, m.Output)
+            if isinstance(event, m.Output):
+                self.lost_files.add(event.node)
             raise OSError("Stale file handle")
 
     def has_stored_files(self, node):

@@ -59,6 +59,7 @@ class Engine:
 class Agent:
     def __init__(self, world, node, end):
         self.world, self.node, self.end, self.runs, self.alive = world, node, end, {}, True
+        self.numbers = {}  # its own, in each job
         self.link = Link(world.reactor, end, self.obey, self.leave)
         self.link.send(m.Hello(__version__, node, machine(node) if world.remote else None))
         self.link.beat(LINK_TIMEOUT / 6, 7 if world.remote else 1 << 60)
@@ -75,13 +76,12 @@ class Agent:
             self.world.check(key not in self.runs, "one attempt was prepared twice")
             self.runs[key] = Run(self, order)
         elif isinstance(order, m.Collect):
+            self.numbers[order.job] = order.node
             self.link.send(m.Output(*key, order.node, "file", 0o600, last=True), LINE)
             self.link.send(m.Collected(*key, order.node))
         elif isinstance(order, m.Clear):
-            job = self.world.jobs[order.job]
-            self.world.check(
-                not (order.delivered and job.lost_a_file), "a node was told to delete a lost file"
-            )
+            is_lost = self.numbers[order.job] in self.world.jobs[order.job].lost_files
+            self.world.check(not (order.delivered and is_lost), "a node was told to delete a lost file")
         elif key in self.runs:
             self.runs[key].obey(order, body)
 
