@@ -76,7 +76,7 @@ def test_a_subscriber_hears_the_whole_stream_as_frames_and_cannot_harm_the_job()
 
 
 @pytest.fixture
-def silent_storage():
+def silent_storage(tmp_path):
     """It stops answering at a file whose name has a word of the set."""
     silent_at, resume = set(), threading.Event()
 
@@ -85,7 +85,7 @@ def silent_storage():
 
         def _open(self, path, *args, **options):
             if any(word in path for word in silent_at):
-                Path("stuck").touch()
+                (tmp_path / "stuck").touch()
                 resume.wait()
             return super()._open(path, *args, **options)
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import pickle
 import pty
 import re
 import shutil
@@ -583,3 +584,8 @@ def test_quick_crashes_do_not_end_a_search_whose_first_trial_still_runs():
         trial, {"x": range(7)}, minimize="loss", sampler="grid", parallel=2, show="nothing"
     )
     assert study.best_value == 0.5 and [trial.state for trial in study.trials].count("failed") == 6
+
+
+def test_the_study_of_a_grid_can_be_pickled():
+    study = tg.Gang().tune(lambda x: x, {"x": [2, 1]}, minimize=True, sampler="grid", show="nothing")
+    assert pickle.loads(pickle.dumps(study)).best_value == 1

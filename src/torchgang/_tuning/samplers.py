@@ -86,6 +86,10 @@ def _grid_sampler(grid: dict[str, list[Any]], set_aside: set[int]) -> Any:
         def after_trial(self, *args: Any) -> None:
             """The search counts the points itself."""
 
+        def __reduce__(self) -> tuple[Any, ...]:
+            """A pickled study gets Optuna's own, which has a name."""
+            return type(self).__base__, (grid,), vars(self)
+
     return Grid(grid)
 
 
