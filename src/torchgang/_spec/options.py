@@ -210,7 +210,7 @@ class JobOptions:
     checkpoint_dir: str | None = _option(
         None,
         location,
-        "A folder or an fsspec URL for [checkpoints](faults.md#checkpoints), from which a job resumes",
+        "A folder or an fsspec URL for [checkpoints](checkpoints.md), from which a job resumes",
         "the job's record",
         flag=str,
         is_path=True,

@@ -1,0 +1,1 @@
+"""`tg.steps`: a training loop that goes on where it was."""

@@ -1,0 +1,1 @@
+"""A loop's place in its data."""
