@@ -49,7 +49,7 @@ if _TYPE_CHECKING:
     from ._spec.status import State, Status
     from ._tuning.results import Study, Trial
     from ._tuning.space import loguniform, randint, uniform
-    from ._worker.checkpoints import load_checkpoint, save_checkpoint
+    from ._worker.checkpoints.api import load_checkpoint, save_checkpoint
     from ._worker.context import Context, context
     from ._worker.metrics import report
     from ._worker.stops import should_stop
@@ -67,10 +67,10 @@ else:
         "State": "._spec.status",
         "Status": "._spec.status",
         "context": "._worker.context",
-        "load_checkpoint": "._worker.checkpoints",
+        "load_checkpoint": "._worker.checkpoints.api",
         "module": "._spec.options",
         "report": "._worker.metrics",
-        "save_checkpoint": "._worker.checkpoints",
+        "save_checkpoint": "._worker.checkpoints.api",
         "should_stop": "._worker.stops",
     }
 

@@ -40,6 +40,9 @@ class Storage:
         if self.job.storage_is == "failing":
             raise OSError("the bucket is gone")
 
+    def drop_internal(self):
+        pass
+
     def reason(self, error):
         return str(error)
 

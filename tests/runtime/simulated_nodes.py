@@ -191,7 +191,7 @@ class Run:
         if rank == 0 and rank in self.ranks and self.job.saves:
             self.send(m.Chunk(*self.key, m.METRICS), LINE)
             self.send(m.Chunk(*self.key, m.CHECKPOINT), LINE)
-            self.send(m.Save(*self.key, 0, "digest", False))
+            self.send(m.Save(*self.key, 0, 1))
         else:
             self.end_rank(rank)
 

@@ -19,7 +19,7 @@ from torchgang._checkpoint.service import CheckpointService
 from torchgang._checkpoint.store import Checkpoints, Policy
 from torchgang._os.reactor import Reactor
 from torchgang._protocol.link import Link, socket_pair
-from torchgang._protocol.messages import Chunk, Load, Message, Save
+from torchgang._protocol.messages import CheckpointMessage, Chunk, Message
 from torchgang._protocol.window import Sender
 from torchgang._spec.errors import say
 
@@ -143,7 +143,7 @@ class _RelayedAttempt:
                 if isinstance(message, Chunk):
                     service.receive(message, body, lambda: link.pause(False))
                     link.pause(True)  # until the piece is on disk
-                elif isinstance(message, Save | Load):
+                elif isinstance(message, CheckpointMessage):
                     service.answer(message, sender)
 
             link = Link(self._reactor, connection, hear, lambda: None, lambda: sender.resume())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import itertools
 import json
 import tempfile
@@ -13,8 +14,9 @@ from typing import IO
 
 from torchgang._checkpoint.store import Checkpoints, Found, PartFile
 from torchgang._os.reactor import Callback, Reactor, Timer
+from torchgang._protocol import messages as m
 from torchgang._protocol.frames import pieces
-from torchgang._protocol.messages import CHECKPOINT, Chunk, Load, Loaded, Save, Saved
+from torchgang._protocol.messages import CHECKPOINT, CheckpointMessage, Chunk, Find, Load, Loaded, Save, Saved
 from torchgang._protocol.window import Sender
 
 LONGEST_SILENCE = 60.0  # of storage, after which a job that has ended stops waiting for it
@@ -50,11 +52,18 @@ class CheckpointService:
     def receive(self, chunk: Chunk, body: bytes, then: Callback | None = None) -> None:
         self._run(functools.partial(self._blocking.receive, chunk.rank, body), then)
 
-    def answer(self, request: Save | Load, sender: Sender) -> None:
+    def answer(self, request: CheckpointMessage, sender: Sender) -> None:
         if isinstance(request, Save):
             self._run(functools.partial(self._blocking.save, request, sender, self._workers))
-        else:
-            self._run(functools.partial(self._blocking.load, request, sender, self._workers))
+        elif isinstance(request, Find):
+            self._run(functools.partial(self._blocking.find, request, sender, self._workers))
+        elif isinstance(request, Load):
+            self._run(functools.partial(self._blocking.load, request, sender))
+
+    def drop_internal(self) -> None:
+        """The job has succeeded, and no other can resume from its folder."""
+        if self._used:
+            self._run(self._checkpoints.drop_internal)
 
     def end_attempt(self) -> None:
         if self._used:
@@ -114,8 +123,9 @@ class _Blocking:
         self._checkpoints, self._post = checkpoints, post
         self._tell: Callable[[str], object] = lambda text: post(functools.partial(tell, text))
         self._arriving: dict[int, IO[bytes] | OSError] = {}
-        self._waiting: dict[int, deque[_Offer]] = {}  # for the other ranks' parts
-        self._found: tuple[Found | None] | None = None  # its files close with their last reference
+        self._waiting: dict[tuple[str, str], dict[int, deque[_Offer]]] = {}  # for the other ranks' parts
+        self._found: dict[str, Found | None] = {}
+        self._lent: dict[str, Found] = {}  # its files close with their last reference
         self._announced = ""
 
     def receive(self, rank: int, data: bytes) -> None:
@@ -131,65 +141,69 @@ class _Blocking:
 
     def save(self, request: Save, sender: Sender, workers: int) -> None:
         spool = self._arriving.pop(request.rank, OSError("nothing of it arrived"))
-        if not request.digest:
+        if request.abandoned:
             _close(spool)
             spool = OSError(f"rank {request.rank} could not write its part")
         if request.per_rank:
-            self._waiting.setdefault(request.rank, deque()).append((request, spool, sender))
-            if len(self._waiting) == workers:
-                offers = [self._waiting[rank].popleft() for rank in range(workers)]
-                self._waiting = {rank: later for rank, later in self._waiting.items() if later}
-                self._commit(offers)
-        elif request.digest:
+            waiting = self._waiting.pop(key := (request.series, request.label), {})
+            waiting.setdefault(request.rank, deque()).append((request, spool, sender))
+            if len(waiting) == workers:
+                self._commit([waiting[rank].popleft() for rank in range(workers)])
+            if left := {rank: later for rank, later in waiting.items() if later}:
+                self._waiting[key] = left
+        elif not request.abandoned:
             self._commit([(request, spool, sender)])
 
-    def load(self, request: Load, sender: Sender, workers: int) -> None:
-        key, where = (request.job, request.attempt, request.rank), self._checkpoints.where
-        reply, bodies = Loaded(*key), iter(list[bytes]())
+    def find(self, request: Find, sender: Sender, workers: int) -> None:
+        key, where = (request.job, request.attempt, request.rank, request.id), self._checkpoints.where
+        reply = m.Found(*key)
         try:
-            self._found = self._found or (self._checkpoints.newest(self._tell),)
+            if request.series not in self._found:
+                self._found[request.series] = self._checkpoints.newest(self._tell, request.series)
         except Exception as error:  # each of fsspec's file systems has errors of its own
-            reply = Loaded(*key, problem=f"{where}: {self._checkpoints.reason(error)}")
-        found = self._found and self._found[0]
-        if found and found.per_rank and len(found.parts) != workers:
-            sizes = f"by each of {len(found.parts)} ranks, and there are now {workers}"
-            reply = Loaded(*key, problem=f"{found.name} was saved {sizes}. Save without per_rank to resize")
-        elif found:
-            index = request.rank if found.per_rank else 0
-            file, digest = found.parts[index]
-            reply = Loaded(*key, digest, carried=json.dumps(found.carried[index]))
-            bodies = bodies if digest == request.have else pieces(file)
+            reply = m.Found(*key, problem=f"{where}: {self._checkpoints.reason(error)}")
+        if found := self._found.get(request.series):
+            self._lent[found.name] = found
+            checksums, carried = [each for _, each in found.parts], list(map(json.dumps, found.carried))
+            reply = m.Found(*key, found.name, "", found.label, found.per_rank, checksums, carried, workers)
             if self._announced != found.name and request.attempt:
                 self._announced = found.name
                 self._tell(f"resuming from {where}/{found.name}")
+        self._post(functools.partial(sender.send, reply))
+
+    def load(self, request: Load, sender: Sender) -> None:
+        reply = Loaded(request.job, request.attempt, request.rank, request.id)
+        bodies = pieces(self._lent[request.name].parts[request.index][0])
         self._post(functools.partial(_answer, sender, reply, bodies))
 
     def end_attempt(self) -> None:
-        waiting = (spool for offers in self._waiting.values() for _, spool, _ in offers)
-        if spools := [*self._arriving.values(), *waiting]:
+        queues = (offers for waiting in self._waiting.values() for offers in waiting.values())
+        if spools := [*self._arriving.values(), *(spool for offers in queues for _, spool, _ in offers)]:
             self._tell(f"a checkpoint was cut short. {_STAYS}")
         for spool in spools:
             _close(spool)
-        self._arriving, self._waiting, self._found, self._announced = {}, {}, None, ""
+        self._arriving, self._waiting, self._found, self._lent, self._announced = {}, {}, {}, {}, ""
 
     def _commit(self, offers: list[_Offer]) -> None:
         first, parts, stored = offers[0][0], list[PartFile](), False
         try:
-            for request, spool, _ in offers:
+            for _, spool, _ in offers:
                 if isinstance(spool, OSError):
                     raise spool
-                parts.append((spool, request.digest))
-            carried = [json.loads(request.carried) for request, _, _ in offers]
-            self._checkpoints.commit(parts, first.per_rank, first.job, first.attempt, carried)
-            stored, self._found = True, None
+                digest = hashlib.sha256()
+                for piece in pieces(spool):
+                    digest.update(piece)
+                parts.append((spool, digest.hexdigest()))
+            self._checkpoints.commit(parts, first, [json.loads(each.carried) for each, _, _ in offers])
+            stored = True
+            self._found.pop(first.series, None)
         except Exception as error:
             where, reason = self._checkpoints.where, self._checkpoints.reason(error)
             self._tell(f"a checkpoint could not be stored in {where}: {reason}. {_STAYS}")
         for request, spool, sender in offers:
             _close(spool)
-            if request.digest:  # else its rank has gone on
-                reply = Saved(request.job, request.attempt, request.rank, stored)
-                self._post(functools.partial(sender.send, reply))
+            reply = Saved(request.job, request.attempt, request.rank, request.id, stored)
+            self._post(functools.partial(sender.send, reply))
 
 
 def _answer(sender: Sender, reply: Loaded, bodies: Iterator[bytes]) -> None:

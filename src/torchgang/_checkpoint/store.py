@@ -16,7 +16,9 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from torchgang._checkpoint.storage import Storage, storage_at
+from torchgang._protocol import series as names
 from torchgang._protocol.frames import pieces
+from torchgang._protocol.messages import Save
 from torchgang._spec.errors import UsageError, logged
 from torchgang._spec.paths import without_secrets
 
@@ -51,6 +53,7 @@ class Found:
     parts: list[PartFile]
     per_rank: bool
     carried: list[Any]  # torchgang's own state, for each part
+    label: str = ""
 
 
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
@@ -83,19 +86,36 @@ class Checkpoints:
         try:
             if not self._storage.lock():
                 raise _Unusable("a job that still runs is using it. Give each job a folder of its own")
-            for name in self._names():
-                with contextlib.suppress(_Damaged):
-                    manifest = self._manifest(name)
-                    if changed := self._differences(manifest):
-                        raise _Unusable(
-                            f"it holds checkpoints of job {manifest['job']}, which differed in "
-                            f"{changed}. Give another folder, or force_resume=True (--force-resume)"
-                        )
-                    return f"resuming from {self.where}/{name}, which job {manifest['job']} saved"
+            newest = []
+            for series in self.series():
+                for name in self._names(series):
+                    with contextlib.suppress(_Damaged):
+                        manifest = self._manifest(name)
+                        if changed := self._differences(manifest):
+                            raise _Unusable(
+                                f"it holds checkpoints of job {manifest['job']}, which differed in "
+                                f"{changed}. Give another folder, or force_resume=True (--force-resume)"
+                            )
+                        newest.append(f"resuming from {self.where}/{name}, which job {manifest['job']} saved")
+                        break
         except Exception as error:
             self.release()
             raise UsageError(f"{option}: {self.reason(error)}.") from None
-        return None
+        return newest[0] if newest else None
+
+    def series(self) -> list[str]:
+        """The default one first."""
+        try:
+            return ["", *sorted(filter(None, map(names.in_folder, self._storage.names())))]
+        except FileNotFoundError:
+            return []
+
+    def drop_internal(self) -> None:
+        with logged("remove torchgang's own checkpoints"):
+            for series in filter(names.is_internal, self.series()):
+                self._storage.remove(names.folder(series))
+            if not self._storage.names():
+                self._storage.remove("")
 
     @property
     def is_open(self) -> bool:
@@ -109,20 +129,20 @@ class Checkpoints:
         text = getattr(error, "strerror", None) or str(error) or type(error).__name__
         return without_secrets(self.policy.location, text).rstrip(".")
 
-    def commit(
-        self, parts: Sequence[PartFile], per_rank: bool, job: str, attempt: int, carried: Sequence[Any]
-    ) -> None:
+    def commit(self, parts: Sequence[PartFile], save: Save, carried: Sequence[Any]) -> None:
         if self._storage.is_lost():
             raise _Unusable("another job has taken the folder over, while this one was silent")
-        earlier = self._names()
-        name = f"torchgang-{_number(earlier[0]) + 1 if earlier else 1:06}"
+        earlier = self._names(save.series)
+        name = f"{names.folder(save.series)}/torchgang-{_number(earlier[0]) + 1 if earlier else 1:06}"
+        name = name.lstrip("/")
         manifest = {
             "format": FORMAT,
-            "job": job,
-            "attempt": attempt,
+            "job": save.job,
+            "attempt": save.attempt,
             "saved": time.time(),
             "fingerprint": self.policy.fingerprint,
-            "per_rank": per_rank,
+            "per_rank": save.per_rank,
+            "label": save.label,
             "sha256": [digest for _, digest in parts],
             "carried": list(carried),
         }
@@ -134,7 +154,7 @@ class Checkpoints:
             self._remove(name)
             raise
         with logged("remove old checkpoints"):  # the next commit tries again
-            self._prune(earlier)
+            self._prune(earlier, 2 if names.is_internal(save.series) else self.policy.keep)
 
     def adopt(self, name: str, pieces: Iterable[bytes]) -> None:
         """A file of a checkpoint that a controller in the cluster has committed."""
@@ -142,16 +162,17 @@ class Checkpoints:
         if _NAME.fullmatch(folder) and _OURS.fullmatch(file):
             self._storage.write(name, pieces)
 
-    def newest(self, tell: Callable[[str], object]) -> Found | None:
+    def newest(self, tell: Callable[[str], object], series: str = "") -> Found | None:
         """Storage that cannot be reached raises, or the job would start over and prune what is there."""
-        for name in self._names():
+        for name in self._names(series):
             if name in self._damaged:
                 continue
             try:
                 manifest = self._manifest(name)
                 if not self._differences(manifest):
                     parts = self._open_parts(name, manifest["sha256"])
-                    return Found(name, parts, manifest["per_rank"], manifest["carried"])
+                    label = manifest.get("label", "")
+                    return Found(name, parts, manifest["per_rank"], manifest["carried"], label)
             except _Damaged as damage:
                 self._damaged.add(name)
                 tell(f"skipping the checkpoint {self.where}/{name}: {damage}")
@@ -159,10 +180,11 @@ class Checkpoints:
             tell("no whole checkpoint is left, so the job starts from the beginning")
         return None
 
-    def _names(self) -> list[str]:
+    def _names(self, series: str) -> list[str]:
         """The newest first."""
         try:
-            return sorted(filter(_NAME.fullmatch, self._storage.names()), key=_number, reverse=True)
+            found = filter(_NAME.fullmatch, self._storage.names(folder := names.folder(series)))
+            return [f"{folder}/{name}".lstrip("/") for name in sorted(found, key=_number, reverse=True)]
         except FileNotFoundError:
             return []
 
@@ -202,7 +224,7 @@ class Checkpoints:
             failed.pop_all()
         return parts
 
-    def _prune(self, earlier: list[str]) -> None:
+    def _prune(self, earlier: list[str], keep: int) -> None:
         kept = 1
         for name in earlier:
             try:
@@ -210,7 +232,7 @@ class Checkpoints:
                     continue  # another job's
             except _Damaged:
                 self._damaged.add(name)
-            if kept >= self.policy.keep:
+            if kept >= keep:
                 self._remove(name)
             elif name not in self._damaged:
                 kept += 1

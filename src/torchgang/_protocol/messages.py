@@ -334,36 +334,57 @@ class StopAt(AttemptMessage):
 
 
 @frozen
-class Save(AttemptMessage):
-    """The chunks of a rank's checkpoint are complete."""
-
-    bulk = True
+class CheckpointMessage(AttemptMessage):
     rank: int
-    digest: str  # empty: forget them
-    per_rank: bool
-    carried: str = "{}"  # torchgang's own state, as JSON
+    id: int  # a reply has that of its request
 
 
 @frozen
-class Saved(AttemptMessage):
-    rank: int
+class Save(CheckpointMessage):
+    """The rank's chunks since its last `Save` are a part. Parts with one series and label belong together."""
+
+    bulk = True
+    per_rank: bool = False
+    series: str = ""
+    label: str = ""
+    carried: str = "{}"  # torchgang's own state, as JSON
+    abandoned: bool = False  # forget the chunks
+
+
+@frozen
+class Saved(CheckpointMessage):
     stored: bool
 
 
 @frozen
-class Load(AttemptMessage):
-    rank: int
-    have: str = ""  # the digest of a file that the node holds already
+class Find(CheckpointMessage):
+    bulk = True  # follows the rank's saves
+    series: str = ""
 
 
 @frozen
-class Loaded(AttemptMessage):
-    bulk = True
-    rank: int
-    digest: str = ""  # empty: there is no checkpoint
+class Found(CheckpointMessage):
+    name: str = ""  # empty: there is no checkpoint
     problem: str = ""
-    path: str = ""  # set by the supervisor
-    carried: str = "{}"
+    label: str = ""
+    per_rank: bool = False
+    checksums: list[str] = field(default_factory=list)
+    carried: list[str] = field(default_factory=list)
+    workers: int = 0  # of this attempt
+
+
+@frozen
+class Load(CheckpointMessage):
+    name: str
+    index: int
+    checksum: str
+
+
+@frozen
+class Loaded(CheckpointMessage):
+    bulk = True
+    problem: str = ""
+    path: str = ""  # set on the node
 
 
 @frozen

@@ -114,6 +114,8 @@ class Transfers:
         if any(report.failure.kind == "timeout" for report in done.outcome.reports):
             self.hurry(at_once=False)
         self._end_attempt()
+        if done.outcome.state is State.SUCCEEDED and not self.plan.options.checkpoint_dir:
+            self._once_recorded(self._checkpoints.drop_internal)
         self._once_recorded(self._checkpoints.close, close_inputs)
 
     def _once_recorded(self, action: Callable[..., object], *args: object) -> None:
@@ -171,7 +173,7 @@ class Transfers:
                 self._publish(message, body, self._receipt(message, body, m.FILES, link))
             case m.WindowUpdate():
                 self._peer(link).sender.resume(message.size)
-            case m.Save() | m.Load():
+            case m.CheckpointMessage():
                 self._once_recorded(self._checkpoints.answer, message, self._peer(link).sender)
             case m.Started() | m.Finished() | m.Failed():
                 self._publish(message)

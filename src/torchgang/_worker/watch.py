@@ -16,8 +16,8 @@ from typing import Any
 from torchgang._protocol.messages import Message, Poll, Polled, View
 from torchgang._protocol.stacks import Line, describe
 from torchgang._spec.errors import logged
-from torchgang._worker import checkpoints
 from torchgang._worker.channel import DUMP, Channel
+from torchgang._worker.checkpoints import requests
 
 _WAITING_IN = os.path.join("torch", "distributed", "distributed_c10d.py")
 # Functions that wait for the other ranks in native code, by the end of their file's path.
@@ -47,7 +47,7 @@ class Watcher:
         if not isinstance(message, Poll):
             return
         lines = _stack_of(self._main)
-        view = View(self._channel.rank, transferring=checkpoints.busy and not checkpoints.waiting_for_peers)
+        view = View(self._channel.rank, transferring=requests.is_transferring())
         if self._looking.acquire(blocking=False):
             with logged("read torch's process groups"):
                 view = self._look(view, lines)
@@ -57,7 +57,7 @@ class Watcher:
     def _look(self, view: View, lines: list[Line]) -> View:
         """The recorder's costly entries are read only for a worker that stands still, or has subgroups."""
         status = [part for dump in _dumps(entries=False) for part in dump.get("pg_status", {}).values()]
-        mark = lines, status, _counts(), checkpoints.transfers
+        mark = lines, status, _counts(), requests.count
         behind = any(part["last_enqueued_collective"] != part["last_completed_collective"] for part in status)
         view = replace(view, in_collective=behind or bool(_call_in(lines)), apart=not _groups())
         if mark != self._mark:
@@ -78,7 +78,7 @@ def _stack_of(thread: int) -> list[Line]:
 
 def _call_in(lines: list[Line]) -> str:
     """For what no recorder has: joining a group, send and recv, and everything on an older torch."""
-    if checkpoints.waiting_for_peers:
+    if requests.is_waiting_for_peers():
         return "save_checkpoint"
     for file, _, name in lines:
         for (end, function), call in _WAITS.items():

@@ -13,7 +13,8 @@ from typing import Any
 
 from torchgang._os.unnamed_file import UnnamedFile
 from torchgang._spec.errors import Error, require
-from torchgang._worker import channel, checkpoints, metrics, stops
+from torchgang._worker import channel, metrics, stops
+from torchgang._worker.checkpoints import api, transfer
 from torchgang.integrations import _lightning_epochs as epochs
 
 __all__ = ["GangCallback", "last_checkpoint"]
@@ -143,7 +144,7 @@ class GangCallback:
         self._ends_early = False
 
     def _save(self, trainer: Any) -> None:
-        if checkpoints.link() is None:
+        if transfer.link() is None:
             return
         import torch
 
@@ -161,7 +162,7 @@ class GangCallback:
                     )
                 data = torch.from_file(str(path), size=path.stat().st_size, dtype=torch.uint8)
                 # As text, so that `torch.load` opens the file with `weights_only` too.
-                checkpoints.save_checkpoint({_KEY: data, _RANDOM: pickle.dumps(states).hex()})
+                api.save_checkpoint({_KEY: data, _RANDOM: pickle.dumps(states).hex()})
         trainer.strategy.barrier()
 
     def _save_and_leave(self, trainer: Any) -> None:
@@ -180,7 +181,7 @@ class GangCallback:
 def last_checkpoint() -> str | None:
     """For `trainer.fit(ckpt_path=...)`: a file with what `GangCallback` has saved last, or None."""
     global _resumed_from, _random_states
-    if (saved := checkpoints.load_checkpoint()) is None:
+    if (saved := api.load_checkpoint()) is None:
         return None
     if not isinstance(saved, dict) or _KEY not in saved:
         raise Error(

@@ -41,13 +41,12 @@ class CheckpointLoads:
         self._send_up = send_up
         self._asked: deque[Load] = deque()
         self._arriving, self._problem = UnnamedFile(), ""
-        self._latest, self._digest = UnnamedFile(), ""
-        self._lent: dict[int, UnnamedFile] = {}  # kept open for each rank, until its next load
+        self._held: dict[tuple[str, int, str], UnnamedFile] = {}
 
     def ask(self, request: Load) -> None:
         self._asked.append(request)
         if len(self._asked) == 1:
-            self._ask_next()
+            self._send_up(request)
 
     def write(self, data: bytes) -> None:
         try:
@@ -55,20 +54,12 @@ class CheckpointLoads:
         except OSError as error:
             self._problem = f"it does not fit into {tempfile.gettempdir()} on this node ({error.strerror})"
 
-    def finish(self, reply: Loaded) -> Loaded:
-        """Returns the reply for the worker, which says where the file is."""
-        if self._problem:
-            reply = replace(reply, problem=self._problem)
-        elif self._arriving.path:
-            self._latest, self._digest = self._arriving, reply.digest
-        if reply.digest and not reply.problem:
-            self._lent[reply.rank] = self._latest
-            reply = replace(reply, path=self._latest.path)
+    def finish(self, reply: Loaded) -> list[Loaded]:
+        """Returns the replies for the workers, which say where the file is."""
+        first, problem = self._asked.popleft(), self._problem or reply.problem
+        self._arriving.write(b"")
+        file = self._held.setdefault((first.name, first.index, problem), self._arriving)
         self._arriving, self._problem = UnnamedFile(), ""
-        self._asked.popleft()
         if self._asked:
-            self._ask_next()
-        return reply
-
-    def _ask_next(self) -> None:
-        self._send_up(replace(self._asked[0], have=self._digest))
+            self._send_up(self._asked[0])
+        return [replace(reply, problem=problem, path=file.path)]

@@ -75,8 +75,9 @@ class Supervisor:
             case messages.WindowUpdate():
                 self._uplink.acknowledge(message)
             case messages.Loaded():
-                self._workers.tell(message.rank, self._inputs.checkpoints.finish(message))
-            case messages.Saved():
+                for reply in self._inputs.checkpoints.finish(message):
+                    self._workers.tell(reply.rank, reply)
+            case messages.Saved() | messages.Found():
                 self._workers.tell(message.rank, message)
             case messages.CountStops() if not self._workers.are_python:
                 for worker in self._workers.alive.values():

@@ -22,7 +22,7 @@ class RelayLink(BlockingLink):
     def __init__(self, reports: str, rank: int, attempt: int, handler: Handler) -> None:
         super().__init__(-1, "torchrun", attempt, rank)
         self._reports, self._handler = reports, handler
-        self._arriving, self._loaded = UnnamedFile(), UnnamedFile()
+        self._arriving, self._loaded = UnnamedFile(), list[UnnamedFile]()
 
     def send(self, message: Message, body: bytes | memoryview = b"") -> None:
         if self._fd < 0:
@@ -37,7 +37,8 @@ class RelayLink(BlockingLink):
         if isinstance(message, Chunk):
             self._arriving.write(body)
         elif isinstance(message, Loaded) and self._arriving.path:
-            self._loaded, self._arriving = self._arriving, UnnamedFile()
-            self._handler(replace(message, path=self._loaded.path))
+            self._loaded.append(self._arriving)
+            self._arriving = UnnamedFile()
+            self._handler(replace(message, path=self._loaded[-1].path))
         else:
             self._handler(message)

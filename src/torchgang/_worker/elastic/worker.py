@@ -8,7 +8,8 @@ import sys
 import time
 
 from torchgang._protocol.messages import Failed, encode
-from torchgang._worker import checkpoints, failures, shutdown
+from torchgang._worker import failures, shutdown
+from torchgang._worker.checkpoints import requests
 from torchgang._worker.elastic.link import RelayLink
 from torchgang._worker.patches import pytorch
 from torchgang._worker.targets import scripts
@@ -19,7 +20,7 @@ def main(args: list[str]) -> None:
     pid, rank = os.getpid(), int(os.environ["RANK"])
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     shutdown.mark_start()
-    checkpoints.relay = RelayLink(reports, rank, attempt, checkpoints.handle)
+    requests.relay = RelayLink(reports, rank, attempt, requests.handle)
     faulthandler.enable(file=2)
     pytorch.install(store_port=os.environ["MASTER_PORT"])
     for stream in (sys.stdout, sys.stderr):

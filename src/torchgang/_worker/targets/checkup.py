@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from torchgang._os.devices import ask_driver, visible_gpus
-from torchgang._worker.checkpoints import load_checkpoint, save_checkpoint
+from torchgang._worker.checkpoints.api import load_checkpoint, save_checkpoint
 from torchgang._worker.context import context
 from torchgang._worker.group import join_group
 

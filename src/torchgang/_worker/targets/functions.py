@@ -9,8 +9,9 @@ from typing import Any
 
 from torchgang._protocol.messages import RESULT
 from torchgang._serialize import tensors, values
-from torchgang._worker import checkpoints, gpu, metrics
+from torchgang._worker import gpu, metrics
 from torchgang._worker.channel import Channel
+from torchgang._worker.checkpoints import requests
 from torchgang._worker.context import tell_user
 from torchgang._worker.group import join_group
 from torchgang._worker.imports import when_imported
@@ -97,7 +98,7 @@ def _loses_training(weights: list[tuple[Any, int]], result: object) -> bool:
         isinstance(part, int | float | str | None) or getattr(part, "shape", None) == () for part in parts
     )
     changed = (weight._version != version for weight, version in weights)
-    return only_numbers and not checkpoints.transfers and any(changed)
+    return only_numbers and not requests.count and any(changed)
 
 
 def _may_save(function: object) -> bool:

@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from torchgang._spec.checks import refuse
-from torchgang._worker import checkpoints, metrics
+from torchgang._worker import metrics
+from torchgang._worker.checkpoints import api
 from torchgang._worker.context import context
 from torchgang.compat.ray_tune._analysis import number_in
 
@@ -61,7 +62,7 @@ def work(function: Callable[..., Any], config: dict[str, Any], session: Session)
     os.chdir(own)
     if session.group:
         _join(*session.group)
-    if saved := me.attempt and checkpoints.load_checkpoint():
+    if saved := me.attempt and api.load_checkpoint():
         session.restore = saved["files"]
     with contextlib.suppress(KeyError, ValueError):  # a folder from elsewhere has none of ours
         reached = json.loads((session.restore or {})[_METADATA])
@@ -159,7 +160,7 @@ def distributed_checkpoint_dir(step: int, disable: bool = False) -> Iterator[str
             )
             reached = {"iteration": _session.iteration + 1, "seconds": _session.seconds}
             files = {**pack(Path(folder)), _METADATA: json.dumps(reached).encode()}
-            if checkpoints.save_checkpoint({"name": name, "files": files}):
+            if api.save_checkpoint({"name": name, "files": files}):
                 _session.unreported = name
 
 
