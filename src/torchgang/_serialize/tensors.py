@@ -85,7 +85,7 @@ def where_it_was(saved_on: str) -> str:
 
 
 def is_dtensor(value: object) -> bool:
-    return "DTensor" in _distributed_bases(cast(Hashable, type(value)))
+    return "DTensor" in distributed_bases(cast(Hashable, type(value)))
 
 
 def is_part(value: Any) -> bool:
@@ -95,11 +95,11 @@ def is_part(value: Any) -> bool:
         return any(
             size > 1 and not how.is_replicate() for size, how in zip(sizes, value.placements, strict=True)
         )
-    return "ShardedTensor" in _distributed_bases(cast(Hashable, type(value)))
+    return "ShardedTensor" in distributed_bases(cast(Hashable, type(value)))
 
 
 @functools.lru_cache(256)
-def _distributed_bases(kind: Any) -> list[str]:
+def distributed_bases(kind: Any) -> list[str]:
     """By name, because these classes have moved between releases of torch."""
     return [base.__name__ for base in kind.__mro__ if str(base.__module__).startswith("torch.distributed.")]
 
