@@ -19,6 +19,7 @@ __all__ = [
     "Shard",
     "State",
     "Status",
+    "Steps",
     "Study",
     "Trial",
     "UsageError",
@@ -35,6 +36,7 @@ __all__ = [
     "save_checkpoint",
     "shard",
     "should_stop",
+    "steps",
     "submit",
     "uniform",
 ]
@@ -45,6 +47,7 @@ if _TYPE_CHECKING:
     from ._client.gang import Gang
     from ._client.job import Job, attach
     from ._data.shard import Shard, shard
+    from ._resume.steps import Steps, steps
     from ._spec.options import module
     from ._spec.status import State, Status
     from ._tuning.results import Study, Trial
@@ -60,6 +63,7 @@ else:
         **dict.fromkeys(("Study", "Trial"), "._tuning.results"),
         **dict.fromkeys(("loguniform", "randint", "uniform"), "._tuning.space"),
         **dict.fromkeys(("Shard", "shard"), "._data.shard"),
+        **dict.fromkeys(("Steps", "steps"), "._resume.steps"),
         "attach": "._client.job",
         "Context": "._worker.context",
         "Gang": "._client.gang",

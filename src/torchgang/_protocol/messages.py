@@ -388,6 +388,48 @@ class Loaded(CheckpointMessage):
 
 
 @frozen
+class OpenSnapshots(AttemptMessage):
+    """From a worker to its agent."""
+
+    rank: int
+    series: str
+
+
+@frozen
+class SnapshotFiles(AttemptMessage):
+    rank: int
+    node: str  # the same for workers that can open each other's paths
+    paths: list[str]
+
+
+@frozen
+class HeldSnapshot(Encodable):
+    series: str
+    label: str
+    ranks: int  # of which this is one
+
+
+@frozen
+class SnapshotsHeld(AttemptMessage):
+    """What the agent has, as an attempt ends."""
+
+    snapshots: list[HeldSnapshot]
+    has_new: bool  # from this attempt
+
+
+@frozen
+class StoreSnapshots(AttemptMessage):
+    """The job is over. Send these as the parts of checkpoints."""
+
+    labels: dict[str, str]  # by series
+
+
+@frozen
+class DropSnapshots(AttemptMessage):
+    series: str = ""  # empty: all of the job's
+
+
+@frozen
 class Collect(AttemptMessage):
     """The job is over. Send the new files that are asked for."""
 

@@ -22,6 +22,7 @@ from torchgang._protocol.link import Link
 from torchgang._protocol.window import Receipts, Sender
 from torchgang._runtime.placement import JobInputs, JobOwner
 from torchgang._runtime.renewal import Renewal
+from torchgang._runtime.snapshots import HeldSnapshots
 from torchgang._runtime.timeline import Timeline
 from torchgang._serialize import tables
 from torchgang._spec.status import State
@@ -53,6 +54,7 @@ class Transfers:
         self._peers: dict[Link, _Flow] = {}
         self._timeline = Timeline(self._publish_timeline)
         self._checkpoints = CheckpointService(inputs.checkpoints, reactor, self._tell, abort)
+        self._snapshots = HeldSnapshots(reactor, self._tell)
         self._renewal = inputs.renew_login and Renewal(
             inputs.renew_login, plan.inherited, reactor, self._send
         )
@@ -67,14 +69,15 @@ class Transfers:
 
     def receive(self, message: m.AttemptMessage, body: bytes, link: Link, host: str) -> bool:
         """Return whether the controller should hear the message too."""
-        if self.over:
+        if self.over and not self._snapshots.are_arriving:
             return False
         try:
+            self._snapshots.hear(message, link)
             self._timeline.hear(message, host)
             self._receive(message, body, link)
         except Exception as error:
             self._post(functools.partial(self._abort, error))
-        return not isinstance(message, m.Chunk | m.Output | m.WindowUpdate)
+        return not self.over and not isinstance(message, m.Chunk | m.Output | m.WindowUpdate)
 
     def resume(self, link: Link) -> None:
         if link in self._peers:
@@ -83,6 +86,7 @@ class Transfers:
     def publish(self, event: JobEvent) -> None:
         if isinstance(event, Began):
             self._once_recorded(self._checkpoints.begin_attempt, event.workers)
+            self._snapshots.begin_attempt(event.workers)
             self._timeline.begin(event.attempt, event.workers)
         elif isinstance(event, Retrying):
             self._end_attempt()
@@ -90,6 +94,7 @@ class Transfers:
 
     def hurry(self, at_once: bool) -> None:
         """Storage that is silent gets no longer than the workers."""
+        self._snapshots.hurry(at_once)
         grace = 0 if at_once else self.plan.options.grace_period
         self._checkpoints.longest_silence = min(self._checkpoints.longest_silence, max(2, grace))
 
@@ -110,13 +115,18 @@ class Transfers:
             self._disk.run(self._inputs.close)
             self._disk.after_all(conclude)
 
+        def close_checkpoints() -> None:
+            self._end_attempt()
+            if done.outcome.state is State.SUCCEEDED and not self.plan.options.checkpoint_dir:
+                self._once_recorded(self._checkpoints.drop_internal)
+            self._once_recorded(self._checkpoints.close, close_inputs)
+
         self.over = True
         if any(report.failure.kind == "timeout" for report in done.outcome.reports):
             self.hurry(at_once=False)
         self._end_attempt()
-        if done.outcome.state is State.SUCCEEDED and not self.plan.options.checkpoint_dir:
-            self._once_recorded(self._checkpoints.drop_internal)
-        self._once_recorded(self._checkpoints.close, close_inputs)
+        may_resume = done.outcome.state is State.FAILED or bool(self.plan.options.checkpoint_dir)
+        self._snapshots.finish(may_resume, close_checkpoints)
 
     def _once_recorded(self, action: Callable[..., object], *args: object) -> None:
         """So that the record has every report that came before a checkpoint, as a resumed trial needs."""

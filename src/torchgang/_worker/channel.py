@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import contextlib
 import os
+import queue
 import signal
 import struct
 import threading
@@ -110,6 +111,7 @@ class Channel(BlockingLink):
         super().__init__(fd, assignment.job, assignment.attempt, assignment.worker.rank)
         self.assignment = assignment
         self.released = threading.Event()
+        self._handlers: list[Handler] = []
         for own in (fd, assignment.payload_fd, assignment.pulse_fd, assignment.dump_fd):
             os.set_inheritable(own, False)
         signal.signal(PULSE, self._answer_pulse)
@@ -119,14 +121,25 @@ class Channel(BlockingLink):
         """Make this the current channel, and give each message to all the handlers."""
         global _current
         _current = self
+        self._handlers += handlers
 
         def dispatch(message: Message | None, body: bytes) -> None:
             if isinstance(message, Release | None):
                 self.released.set()
-            for handler in handlers:
+            for handler in list(self._handlers):
                 handler(message)
 
         self._listen(dispatch)
+
+    def ask(self, request: Message, kind: type[M]) -> M | None:
+        """Wait for the next message of that kind. None if the supervisor has gone."""
+        messages: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._handlers.append(messages.put)
+        try:
+            self.send(request)
+            return next((each for each in iter(messages.get, None) if isinstance(each, kind)), None)
+        finally:
+            self._handlers.remove(messages.put)
 
     def _answer_pulse(self, *_: object) -> None:
         with contextlib.suppress(OSError):

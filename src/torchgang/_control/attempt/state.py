@@ -120,6 +120,8 @@ class Attempt:
                 return self._hear_poll(node, message, now)
             case m.Preemption():
                 return self.drain(Report(Failure("preempted", message.signal), self._hosts[node]), now)
+            case m.SnapshotsHeld():
+                self.saved |= message.has_new
             case m.Counted():
                 self._drain.count(message)
                 return self._name_the_last_call()

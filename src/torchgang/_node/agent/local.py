@@ -10,6 +10,7 @@ import socket
 import sys
 from dataclasses import dataclass, field
 
+from torchgang._node.agent.snapshots import Snapshots
 from torchgang._node.forkserver.manager import ForkServer, ForkServers, spawn
 from torchgang._node.supervisor import nccl
 from torchgang._os import process_tree
@@ -20,11 +21,13 @@ from torchgang._protocol.messages import (
     DATA,
     AttemptMessage,
     Dismissed,
+    DropSnapshots,
     Ended,
     Failed,
     Failure,
     Hello,
     Message,
+    OpenSnapshots,
     Preemption,
     Prepare,
     Ready,
@@ -56,8 +59,9 @@ class _Supervised:
 class Agent:
     def __init__(self, connection: Connection) -> None:
         self._reactor = Reactor()
-        self._controller = Link(self._reactor, connection, self._from_controller, self._leave, self._throttle)
+        self._controller = Link(self._reactor, connection, self._receive, self._leave, self._throttle)
         self._servers = ForkServers(self._reactor, self._server_died)
+        self._snapshots = Snapshots(self._reactor, self._controller)
         self._runs: dict[tuple[str, int], _Supervised] = {}
         self._supervisors: set[int] = set()  # those still stopping their workers as the agent leaves
         self._leaving = False
@@ -80,6 +84,10 @@ class Agent:
     def _greet(self) -> None:
         self._controller.send(Hello(__version__, socket.gethostname()))
         self._controller.beat(LINK_TIMEOUT / BEATS, most_silent=sys.maxsize)  # the caller may be suspended
+
+    def _receive(self, message: Message, body: bytes) -> None:
+        if not self._snapshots.handle(message):
+            self._from_controller(message, body)
 
     def _from_controller(self, message: Message, body: bytes) -> None:
         if isinstance(message, Dismissed):
@@ -168,6 +176,12 @@ class Agent:
         if isinstance(message, Ended):
             self._close(run)
             return
+        if isinstance(message, OpenSnapshots):
+            run.link.send(self._snapshots.open(message, message.rank - min(run.ranks.values())))
+            return
+        if isinstance(message, DropSnapshots):
+            self._snapshots.handle(message)
+            return
         if isinstance(message, Ready):
             run.ready, run.pid = True, message.supervisor_pid
         elif isinstance(message, Started):
@@ -178,6 +192,7 @@ class Agent:
     def _throttle(self) -> None:
         for run in self._runs.values():
             run.link.pause(self._controller.congested)
+        self._snapshots.resume()
         self._leave_if_unused()
 
     def _supervisor_lost(self, run: _Supervised) -> None:
@@ -203,6 +218,7 @@ class Agent:
     def _close(self, run: _Supervised) -> None:
         run.link.close()
         del self._runs[run.order.job, run.order.attempt]
+        self._snapshots.report(run.order.job, run.order.attempt)
         self._controller.send(Ended(run.order.job, run.order.attempt))
         self._leave_if_unused()
 

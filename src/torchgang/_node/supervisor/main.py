@@ -79,6 +79,8 @@ class Supervisor:
                     self._workers.tell(reply.rank, reply)
             case messages.Saved() | messages.Found():
                 self._workers.tell(message.rank, message)
+            case messages.SnapshotFiles():
+                self._workers.tell(message.rank, message)
             case messages.CountStops() if not self._workers.are_python:
                 for worker in self._workers.alive.values():
                     self._uplink.send(messages.Counted(*self._key, worker.rank, 0))

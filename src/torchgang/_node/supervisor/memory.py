@@ -7,8 +7,8 @@ import signal
 import time
 from collections import deque
 from dataclasses import replace
-from pathlib import Path
 
+from torchgang._os import memory
 from torchgang._protocol.messages import Failure
 from torchgang._spec.sizes import show_size
 
@@ -18,28 +18,9 @@ _BLAMES_SHARED_MEMORY = re.compile(r"(?i)shared memory|bus error|</torch_\d|/dev
 _LOST_CHILD = re.compile(r"DataLoader worker \(pid.*(signal: Killed|exited unexpectedly)")
 
 
-def _own_group() -> Path | None:
-    """This process's memory cgroup. In a container, the root of the mount may be that."""
-    with contextlib.suppress(OSError, ValueError):
-        entries = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
-        version_1 = [("memory", path) for _, names, path in entries if "memory" in names.split(",")]
-        for mount, path in version_1 or [("", path) for _, names, path in entries if not names]:
-            root = Path("/sys/fs/cgroup", mount)
-            return own if (own := root / path.lstrip("/")).is_dir() else root
-    return None
-
-
-def _read(group: Path | None, names: tuple[str, str], pattern: str) -> int | None:
-    for name in names:
-        with contextlib.suppress(OSError):
-            if group and (found := re.search(pattern, (group / name).read_text())):
-                return int(found[1])
-    return None
-
-
 class MemoryWatch:
     def __init__(self) -> None:
-        self._group = _own_group()
+        self._group = memory.own_group()
         self._earlier_kills = deque([self._kills()], maxlen=3)
         self._forgot_at = time.monotonic()
         self._shared_was_full = False
@@ -65,7 +46,7 @@ class MemoryWatch:
         killed = failure.exit_code == -signal.SIGKILL
         if (killed or _LOST_CHILD.search(failure.traceback)) and self._kills() > self._earlier_kills[0]:
             facts = [f"Its peak was {show_size(peak)}."] if peak else ["The kernel killed a child of it."]
-            if limit := self._limit():
+            if limit := min(memory.limits().values(), default=None):
                 facts.append(f"The limit of its cgroup is {show_size(limit)}.")
             summary = "ran out of memory, and the kernel killed it" if killed else failure.summary
             return replace(failure, kind="out_of_memory", summary=summary, note=" ".join(facts), late=False)
@@ -75,12 +56,9 @@ class MemoryWatch:
         return failure
 
     def _kills(self) -> int:
-        return _read(self._group, ("memory.events", "memory.oom_control"), r"oom_kill (\d+)") or 0
-
-    def _limit(self) -> int | None:
-        groups = [self._group, *self._group.parents] if self._group else []
-        limits = (_read(group, ("memory.max", "memory.limit_in_bytes"), r"^(\d+)") for group in groups)
-        return min((limit for limit in limits if limit and limit < 1 << 60), default=None)
+        return (
+            memory.read_number(self._group, ("memory.events", "memory.oom_control"), r"oom_kill (\d+)") or 0
+        )
 
 
 def _shared_memory(surely_full: bool) -> str:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 from collections import Counter
 from typing import Any
 
@@ -15,6 +16,7 @@ from torchgang._worker.patches import frameworks
 _AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 _installed = False
 _store_port: str | None = None
+_ddp_models: list[weakref.ref[Any]] = []
 
 
 def install(store_port: str | None = None) -> None:
@@ -24,6 +26,11 @@ def install(store_port: str | None = None) -> None:
         _installed = True
         when_imported("torch", _patch)
         frameworks.install()
+
+
+def ddp_models() -> list[Any]:
+    """Those that live, in the order in which they were made."""
+    return [model for reference in _ddp_models if (model := reference()) is not None]
 
 
 def _patch() -> None:
@@ -155,5 +162,6 @@ def _let_group_outlive_reducer(parallel: Any) -> None:
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         self._group_after_reducer = _NotPickled(getattr(self, "process_group", None))
+        _ddp_models.append(weakref.ref(self))
 
     parallel.DistributedDataParallel.__init__ = init

@@ -1,0 +1,120 @@
+"""All that the objects given to `tg.steps` hold, with the gradients and DDP's own state."""
+
+import functools
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torchgang._resume import buckets, gradients, parts
+from torchgang._resume.packing import Packer, Section
+from torchgang._resume.replicas import ReplicatedState
+from torchgang._serialize import sharded
+from torchgang._spec.errors import UsageError
+
+_START_OVER = "To start from the beginning, give another checkpoint_dir."
+
+
+class TrainingState:
+    """It watches the optimizers until it is closed."""
+
+    def __init__(self, objects: Sequence[Any]) -> None:
+        found = [part for n, each in enumerate(objects, 2) for part in parts.parts_of(f"argument {n}", each)]
+        # Models load first, while the GPU has room for a second copy of them.
+        self._parts = sorted(found, key=lambda part: not isinstance(part, parts.Model))
+        optimizers = [part.stepping for part in found if isinstance(part, parts.Optimizer)]
+        self._watches = list(map(gradients.OptimizerWatch, optimizers))
+        given = {id(each): each for part in found for each in _parameters(part)}
+        loose = {id(each): each for watch in self._watches for each in watch.parameters()}
+        if others := [each for key, each in loose.items() if key not in given]:
+            self._parts.append(parts.Tensors("the optimizers' other parameters", others))
+        self._parameters = list((given | loose).values())
+        self.is_sharded = any(type(each) is not torch.nn.Parameter for each in self._parameters)
+        self.replicated = ReplicatedState(self._parameters, optimizers)
+
+    @property
+    def has_stepped(self) -> bool:
+        """Whether the latest batch has ended an optimizer's step. Without an optimizer, each does."""
+        return not self._watches or any(watch.stepped for watch in self._watches)
+
+    def begin_batch(self) -> None:
+        for watch in self._watches:
+            watch.begin_batch()
+
+    def close(self) -> None:
+        for watch in self._watches:
+            watch.close()
+
+    def pack(self, packer: Packer) -> None:
+        packer.add("kinds", self._kinds())
+        for part in self._parts:
+            try:
+                packer.add(part.name, part.get())
+            except (TypeError, AttributeError, pickle.PicklingError) as error:
+                raise UsageError(
+                    f"tg.steps cannot keep {part.name}, the {part.kind}: {error}. "
+                    "Give it only values that pickle can store."
+                ) from error
+        packer.add("gradients", gradients.pending(self._parameters, self._watches))
+        packer.add("clears", [watch.clears for watch in self._watches])
+        models = self.replicated.models
+        packer.add(
+            "ddp", [(tuple(buckets.order(ddp) or ()), ddp.require_forward_param_sync) for ddp in models]
+        )
+
+    def load(self, own: Section, others: Sequence[Section]) -> None:
+        """`others` has the rest of the old ranks, if the job has changed its size."""
+        if (kinds := own.get("kinds", copy=False)) != self._kinds():
+            saved, given = (", ".join(each.values()) or "nothing" for each in (kinds, self._kinds()))
+            raise UsageError(f"This loop was saved with: {saved}. Now tg.steps has: {given}. {_START_OVER}")
+        for part in self._parts:
+            theirs = [other.get(part.name, copy=False) for other in others]
+            if theirs and not _are_alike(part, [own.get(part.name, copy=False), *theirs]):
+                raise UsageError(
+                    f"The {part.kind} ({part.name} of tg.steps) differs from rank to rank, so this loop goes "
+                    f"on only with the {len(others) + 1} workers that saved it."
+                )
+            try:
+                part.set(parts.rebuild(own.get(part.name, copy=True), theirs, functools.cache(part.layout)))
+            except (RuntimeError, ValueError, KeyError, sharded.MismatchError) as error:
+                if isinstance(error, torch.cuda.OutOfMemoryError):
+                    raise
+                raise UsageError(
+                    f"What this loop has saved does not fit the {part.kind} ({part.name} of tg.steps). "
+                    f"{_START_OVER}\n{error}"
+                ) from None
+
+    def go_on_training(self, own: Section, others: Sequence[Section]) -> None:
+        """After `load`, so that the next step is that of an undisturbed run."""
+        for watch, clears in zip(self._watches, own.get("clears", copy=False), strict=True):
+            watch.clears = clears
+        theirs = [other.get("gradients", copy=False) for other in others]
+        saved = parts.rebuild(own.get("gradients", copy=True), theirs, lambda: self._parameters)
+        for number, parameter in enumerate(self._parameters):
+            parameter.grad = gradient = saved.get(number)
+            if others and type(gradient) is torch.Tensor:  # DDP would have taken the mean of all ranks
+                for other in (each[number] for each in theirs if number in each):
+                    gradient.add_(other.to(gradient.device))
+                gradient.div_(len(others) + 1)
+        for ddp, (order, syncs) in zip(self.replicated.models, own.get("ddp", copy=False), strict=False):
+            buckets.restore(ddp, buckets.Order(*order) if order else None)
+            ddp.require_forward_param_sync = syncs or bool(others)
+
+    def _kinds(self) -> dict[str, str]:
+        return {part.name: part.kind for part in self._parts}
+
+
+def _parameters(part: parts.Part) -> list[Any]:
+    if isinstance(part, parts.Model):
+        return list(part.value.parameters())
+    return [each for each in part.value if each.requires_grad] if isinstance(part, parts.Tensors) else []
+
+
+def _are_alike(part: parts.Part, states: list[Any]) -> bool:
+    first, *rest = ([each for each in part.trained(state) if torch.is_tensor(each)] for state in states)
+    return all(len(other) == len(first) and all(map(_is_same, first, other)) for other in rest)
+
+
+def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return bool(one.is_sparse or one.data_ptr() == other.data_ptr() or torch.equal(one, other))
