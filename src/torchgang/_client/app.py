@@ -108,7 +108,8 @@ def submit(
     **options: Unpack[JobWideOptions],
 ) -> Job[Any]:
     """Start an app and return at once. The options are those of `Gang` that hold for a whole job."""
-    return Job(launcher.submit(_request(app, on, profile, options)))
+    request = _request(app, on, profile, options)
+    return Job(launcher.submit(request), request.options.checkpoint_dir)
 
 
 def dry_run(

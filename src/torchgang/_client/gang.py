@@ -103,7 +103,7 @@ class Gang:
         with self._blocks.lock:
             if self._blocks.depth and not self._options.detach:
                 self._blocks.jobs = [*filter(_is_unfinished, self._blocks.jobs), job]
-        return Job(job)
+        return Job(job, self._options.checkpoint_dir)
 
     def tune(
         self,

@@ -9,7 +9,9 @@ from typing import Any, Generic, TypeVar
 from torchgang._client.display import status_line
 from torchgang._client.handle import JobHandle
 from torchgang._os.files import retried
+from torchgang._protocol.series import named
 from torchgang._spec.checks import Device, device_name
+from torchgang._spec.errors import Error
 from torchgang._spec.status import Status
 
 R_co = TypeVar("R_co", covariant=True)
@@ -20,8 +22,9 @@ class Job(Generic[R_co]):
 
     __module__ = "torchgang"
 
-    def __init__(self, handle: JobHandle) -> None:
+    def __init__(self, handle: JobHandle, checkpoint_dir: str | None = None) -> None:
         self._handle, self._record = handle, handle.record
+        self._checkpoint_dir = checkpoint_dir  # with the secrets that the record leaves out of a URL
         self._values: dict[tuple[int, str | None], R_co] = {}
 
     def __repr__(self) -> str:
@@ -74,6 +77,23 @@ class Job(Generic[R_co]):
         """Wait, and return the files that have come back from other machines, also after a failure."""
         self.wait(timeout)
         return [self._record.folder / path for path in self._record.facts["outputs"]]
+
+    def checkpoint(self, name: str | None = None, *, map_location: Device | None = None) -> Any:
+        """The newest checkpoint so far, or None. It does not wait. With `name`, the newest of that series.
+
+        Tensors are on the CPU, or on `map_location`. Sharded ones come back whole, in one state. A checkpoint
+        that was saved with `per_rank=True` and has none is a list of each rank's state.
+        """
+        from torchgang._records import checkpoints
+
+        series, device = named(name), device_name("map_location", map_location) or "cpu"
+        self.status()  # brings a copy of the record up to date
+        chosen = self._checkpoint_dir or self._record.facts["options"].get("checkpoint_dir")
+        if chosen and "://" not in chosen and not Path(chosen).exists() and self._record.ended:
+            raise Error(
+                f"The checkpoints of job {self.id} are in {chosen}, which this machine does not have."
+            )
+        return checkpoints.newest(chosen or str(self._record.checkpoints), series, device)
 
     def metrics(self) -> list[dict[str, float]]:
         """What `tg.report` has been given so far, in order, each with its `step`."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torchgang._protocol.series import named
 from torchgang._spec.checks import Device, device_name
 from torchgang._spec.errors import Error, UsageError
 from torchgang._tuning import table
@@ -76,20 +77,12 @@ class Trial:
             return []  # a record with outputs is never tidied away
         return [record.folder / path for path in record.facts["outputs"]]
 
-    def checkpoint(self) -> Any:
-        """What it has saved last, on the CPU, or None. After `per_rank=True`, a list of each rank's."""
-        from torchgang._checkpoint.store import Checkpoints, Policy
-        from torchgang._serialize import tensors
+    def checkpoint(self, name: str | None = None, *, map_location: Device | None = None) -> Any:
+        """What it has saved last, or None, as with `Job.checkpoint`."""
+        from torchgang._records import checkpoints
 
-        policy = Policy(self.checkpoint_dir or "", {}, keep=1, force=True)
-        found = Checkpoints(policy).newest(lambda text: None) if self.checkpoint_dir else None
-        if found is None:
-            return None
-        states = []
-        for file, _ in found.parts:
-            with file:
-                states.append(tensors.load_on_cpu(file))
-        return states if found.per_rank else states[0]
+        series, device = named(name), device_name("map_location", map_location) or "cpu"
+        return checkpoints.newest(self.checkpoint_dir, series, device) if self.checkpoint_dir else None
 
 
 class Trials(tuple[Trial, ...]):

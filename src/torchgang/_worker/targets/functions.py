@@ -20,7 +20,8 @@ from torchgang._worker.targets import children, restore, scripts
 _FIXES = {
     values.Unpicklable: " Return plain data, such as a state_dict, instead.\n"
     "The rest of it is in this error's `__cause__.result`.",
-    values.Partial: " For that part, use to_local(). Or return the full state dict:\n"
+    values.Partial: " For that part, use to_local(). For the whole, save it with "
+    "tg.save_checkpoint(state, per_rank=True) and call job.checkpoint(), or return the full state dict:\n"
     + tensors.FULL_STATE_DICT,
 }
 
