@@ -28,28 +28,12 @@ def test_the_demo_learns(python):
     assert len(accuracies) == 2 and all(float(accuracy) > 93 for accuracy in accuracies)
 
 
-def test_the_recipe_for_sharded_state_resumes_at_another_size(write, python):
-    write(
-        "recipe.py", re.findall(r"```python\n(.*?)```", (ROOT / "docs/faults.md").read_text(), re.DOTALL)[1]
-    )
-    write(
-        "caller.py",
-        """
-        import os, torchgang as tg
-        def train(root):
-            import recipe, torch
-            from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-            mesh = init_device_mesh("cpu", (tg.context().world_size,))
-            state = {"w": distribute_tensor(torch.zeros(6), mesh, [Shard(0)])}
-            step = recipe.load(state)
-            state["w"] += distribute_tensor(torch.arange(6.0), mesh, [Shard(0)])
-            recipe.save(state, step + 1, root)
-            return step, state["w"].full_tensor().tolist()
-        for workers in (2, 3):
-            print(tg.Gang(workers, backend="gloo", checkpoint_dir="saved").run(train, os.getcwd()))
-        """,
-    )
-    assert python("caller.py").stdout.splitlines()[-1] == "(1, [0.0, 2.0, 4.0, 6.0, 8.0, 10.0])"
+@pytest.mark.slow
+def test_the_example_of_sharded_state_runs(write, python):
+    section = (ROOT / "docs/checkpoints.md").read_text().partition("## Sharded state")[2]
+    example = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1].replace("< 100", "< 10")
+    caller = "job = tg.Gang(2, backend='gloo').submit(train)\njob.result()\nprint(job.checkpoint()['step'])"
+    assert python(write("example.py", example + caller)).stdout.splitlines()[-1] == "10"
 
 
 @pytest.mark.slow

@@ -116,6 +116,26 @@ def test_each_ranks_part_of_a_dtensor_comes_back_on_its_gpu():
     assert results == [(own(number), own(number), [number] * 2) for number in range(2)]
 
 
+def test_a_state_is_filled_on_its_gpu():
+    def train():
+        mesh, device = init_device_mesh("cuda", (2,)), tg.context().device
+
+        def spread(value):
+            return DTensor.from_local(torch.full([2], value).to(device), mesh, [Shard(0)])
+
+        saved = {"part": spread(rank() + 1.0), "new": torch.ones(1).to(device), "host": torch.ones(1)}
+        assert tg.save_checkpoint({**saved, "whole": saved["part"]}, per_rank=True)
+        state = tg.load_checkpoint(
+            into={"part": spread(0.0), "whole": torch.zeros(4).to(device), "new": None}
+        )
+        devices = str(state["new"].device), str(state["host"].device)
+        return state["part"].to_local().tolist(), state["whole"].tolist(), *devices
+
+    job = tg.Gang(2, backend="auto").submit(train)
+    assert job.results() == [([number + 1] * 2, [1, 1, 2, 2], own(number), "cpu") for number in range(2)]
+    assert job.checkpoint()["part"].device.type == "cpu"
+
+
 MEASURES = """
     import resource, torch, torchgang as tg
 
