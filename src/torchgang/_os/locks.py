@@ -1,4 +1,4 @@
-"""Locks on folders, which end with the process that holds them."""
+"""Locks on folders and files, which end with the process that holds them."""
 
 import contextlib
 import fcntl
@@ -9,15 +9,25 @@ _held: set[int] = set()
 
 def lock_folder(path: str | os.PathLike[str], wait: bool = True) -> int | None:
     """Return the lock's descriptor, or None if another has it. Some file systems grant every lock."""
-    _held.add(fd := os.open(path, os.O_RDONLY))
+    fd = os.open(path, os.O_RDONLY)
     try:
-        fcntl.flock(fd, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        lock(fd, wait)
     except BlockingIOError:
         hand_over(fd)
         return None
-    except OSError:
-        pass
     return fd
+
+
+def lock(fd: int, wait: bool = True) -> bool:
+    """Return False if the file system has no such locks. Raises BlockingIOError if another has it."""
+    _held.add(fd)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise
+    except OSError:
+        return False
+    return True
 
 
 def unlock(fd: int) -> None:

@@ -5,7 +5,6 @@ docs/tuning.md describes the format.
 
 import contextlib
 import errno
-import fcntl
 import hashlib
 import os
 import re
@@ -14,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+from torchgang._os import locks
 from torchgang._os.files import NO_APPENDING, can_append
 from torchgang._os.lease import Entry, Lease
 from torchgang._records import spare_home
@@ -67,19 +67,14 @@ class _FileLock:
 
     def acquire(self) -> bool:
         self._fd = os.open(self._path, os.O_RDWR)
-        may_repair, self._is_first = self._is_first, False
-        with contextlib.suppress(OSError):  # without such locks, a half line may be another writer's
-            fcntl.flock(self._fd, fcntl.LOCK_EX)
-            may_repair = True
-        if may_repair:
+        is_first, self._is_first = self._is_first, False
+        if locks.lock(self._fd) or is_first:  # without such locks, a half line may be another writer's
             with contextlib.suppress(OSError):  # it is empty
                 self._drop_torn_line()
         return True
 
     def release(self) -> None:
-        with contextlib.suppress(OSError):
-            fcntl.flock(self._fd, fcntl.LOCK_UN)
-        os.close(self._fd)
+        locks.unlock(self._fd)
 
     def _drop_torn_line(self) -> None:
         """Remove what a kill or a full disk has left, or the next line would be lost with it."""
@@ -268,15 +263,12 @@ class Store:
     def _lock_file(self) -> bool:
         name = hashlib.sha256(self._name.encode(errors="replace")).hexdigest()[:8]
         fd = os.open(self.folder / f".lock-{name}", os.O_RDWR | os.O_CREAT, 0o666)
-        self._stack.callback(os.close, fd)
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._locked = locks.lock(fd, wait=False)
         except BlockingIOError:
+            locks.hand_over(fd)
             return False
-        except OSError:
-            return True  # a file system without such locks
-        self._stack.callback(fcntl.flock, fd, fcntl.LOCK_UN)  # forked children share the lock
-        self._locked = True
+        self._stack.callback(locks.unlock, fd)
         return True
 
     def _start_anew(self, facts: dict[str, Any], identity: Identity) -> dict[str, Any]:
