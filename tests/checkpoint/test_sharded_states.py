@@ -29,8 +29,9 @@ def test_parts_are_saved_per_rank_and_never_taken_for_the_whole():
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
         assert tg.save_checkpoint(state, per_rank=True)
         if rank() == 0:
-            with pytest.raises(tg.UsageError, match=r"rank 0's part. Call .*per_rank=True"):
-                tg.save_checkpoint(state)
+            for parts in (state, model):
+                with pytest.raises(tg.UsageError, match=r"rank 0's part. Call .*per_rank=True"):
+                    tg.save_checkpoint(parts)
         for place in (None, "cpu"):
             (other, its_optimizer), saved = sharded(2), tg.load_checkpoint(map_location=place)
             other.load_state_dict(saved["model"])

@@ -215,10 +215,12 @@ def with_children(container: Any, new: dict[Any, Any]) -> Any:
 
 
 def leaves(value: Any, seen: set[int] | None = None) -> Iterator[Any]:
+    """What the containers hold, less numbers and texts, of which there may be millions."""
     seen = set() if seen is None else seen
     if (inner := children(value)) is None:
         yield value
     elif id(value) not in seen:
         seen.add(id(value))
         for each in inner.values():
-            yield from leaves(each, seen)
+            if type(each) not in (int, float, str):
+                yield from leaves(each, seen)

@@ -88,6 +88,10 @@ def is_dtensor(value: object) -> bool:
     return "DTensor" in distributed_bases(cast(Hashable, type(value)))
 
 
+def is_sharded_model(value: object) -> bool:
+    return "FSDPModule" in distributed_bases(cast(Hashable, type(value)))
+
+
 def is_part(value: Any) -> bool:
     """Whether it is one rank's part of a tensor that is spread over several."""
     if is_dtensor(value):

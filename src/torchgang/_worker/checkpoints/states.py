@@ -33,7 +33,7 @@ class _ToOwnDevice(dict[Any, Any]):
 
 class _RefusesParts(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
-        if tensors.is_part(value):
+        if tensors.is_part(value) or tensors.is_sharded_model(value):
             raise UsageError(
                 "This state has sharded tensors, so every rank would load rank 0's part. Call "
                 "save_checkpoint(state, per_rank=True) on every rank, or save the full state dict:\n"
