@@ -11,7 +11,7 @@ from torchgang._node.forkserver import server
 from torchgang._protocol import stacks
 from torchgang._protocol.messages import View
 from torchgang._serialize import reducers
-from torchgang._worker import entry, group, watch
+from torchgang._worker import auto_resume, entry, group, watch
 
 
 @pytest.mark.parametrize("module", _boot._ROLES.values())
@@ -24,6 +24,12 @@ def test_each_role_has_a_main(module):
 @pytest.mark.parametrize("module", server._OPTIONAL)
 def test_what_a_fork_server_preloads_exists(module):
     importlib.import_module(module)
+
+
+def test_auto_resume_finds_its_modules():
+    hooks = importlib.import_module(auto_resume.MODULE)
+    for _, _, name in hooks.TRAINERS:
+        assert callable(importlib.import_module(f"{hooks.__package__}.{name}").run)
 
 
 def test_the_wait_for_a_back_end_is_known_for_one():

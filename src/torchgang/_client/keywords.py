@@ -39,6 +39,7 @@ class JobWideOptions(TypedDict, total=False):
     checkpoint_dir: str | os.PathLike[str] | None
     keep_checkpoints: int
     force_resume: bool
+    auto_resume: bool
     detach: bool
     log_to: str | Sequence[str] | None
     map_location: Device | None

@@ -36,7 +36,7 @@ from torchgang.engines._local import Local
 
 # Time for torch's agent to finish after it has given its workers their grace period.
 _AGENT_EXIT_TIME = 5
-_CHECKPOINT_OPTIONS = ("checkpoint_dir", "keep_checkpoints", "force_resume")
+_CHECKPOINT_OPTIONS = ("checkpoint_dir", "keep_checkpoints", "force_resume", "auto_resume")
 _OPTIONS_OF_TORCHS_AGENT = ("max_restarts", "grace_period", "code", "outputs", *_CHECKPOINT_OPTIONS)
 
 
@@ -45,6 +45,8 @@ def run(flags: argparse.Namespace, by_hand: bool = False) -> None:
     settings = configure(flags, by_hand)
     engine = choose_engine(flags, settings)
     target = target_of(flags, engine.remote)
+    if target.program.kind == "executable" and "auto_resume" in flags.given:
+        raise UsageError("--auto-resume works inside Python, and cannot with --no-python. Name the script.")
     endpoint = rendezvous.find_endpoint(flags)
     if flags.shutdown_timeout is None:
         flags.shutdown_timeout = int(setting("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30))
@@ -157,6 +159,7 @@ def _run_under_torchs_agent(
         # Before 2.14, torch's agent knows neither the flag nor this macro.
         env[PREFIX_VARIABLE] = template.replace("${hostname}", socket.gethostname())
     options = JobOptions(grace_period=flags.shutdown_timeout + _AGENT_EXIT_TIME, warm=False, env=env)
+    options = replace(options, auto_resume=kept.auto_resume, max_disruptions=0)
     request = JobRequest(Local(), options, agent, LaunchOptions(returning=1, ranked=False), job_id=job_id)
     try:
         job = supervise(flags.signals_to_handle, lambda: launcher.start(request))

@@ -208,6 +208,7 @@ class Prepare(AttemptMessage):
     ports: list[int] | None = None  # the lowest and highest for the store
     nccl_interface: str = ""  # for NCCL_SOCKET_IFNAME, unless the node's own settings name one
     window: int = 1 << 62  # the bytes of output that may be on their way before a `WindowUpdate`
+    auto_resume: bool = False
 
 
 @frozen

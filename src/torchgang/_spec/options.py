@@ -201,7 +201,7 @@ class JobOptions:
         None,
         _count,
         "How often all workers start again after a lost or preempted node",
-        f"{_DISRUPTIONS} with `max_restarts`, `checkpoint_dir` or a range of workers, else 0",
+        f"{_DISRUPTIONS} with `max_restarts`, `checkpoint_dir`, `auto_resume` or a range of workers, else 0",
         flag=int,
     )
     hang_timeout: float | None = _option(
@@ -219,6 +219,13 @@ class JobOptions:
     keep_checkpoints: int = _option(3, whole, "So many of the newest checkpoints are kept", flag=int)
     force_resume: bool = _option(
         False, switch, "Resume even from the checkpoints of another target or other arguments", flag=bool
+    )
+    auto_resume: bool = _option(
+        False,
+        switch,
+        "Lightning's and Hugging Face's trainers save by themselves, and "
+        "[go on where they were](resuming.md#lightning-and-hugging-face)",
+        flag=bool,
     )
     timeout: float | None = _option(None, positive, "Seconds for the whole job, from submission", flag=float)
     grace_period: float = _option(
@@ -298,7 +305,8 @@ class JobOptions:
         """By default a job runs again only if its options show that it is written for that."""
         if self.max_disruptions is not None:
             return self.max_disruptions
-        return _DISRUPTIONS if self.max_restarts or self.fewest_workers or self.checkpoint_dir else 0
+        resumes = self.max_restarts or self.fewest_workers or self.checkpoint_dir or self.auto_resume
+        return _DISRUPTIONS if resumes else 0
 
     def node_sizes(self) -> list[int]:
         """The number of workers on each node. Only the last node may have fewer."""

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from torchgang._protocol.messages import EXCEPTION, Assignment, Failed, Finished, UsesCuda
-from torchgang._worker import failures, gpu, group, imports, shutdown, stops, watch
+from torchgang._worker import auto_resume, failures, gpu, group, imports, shutdown, stops, watch
 from torchgang._worker.channel import Channel, receive
 from torchgang._worker.checkpoints import requests
 from torchgang._worker.patches import pytorch
@@ -97,7 +97,10 @@ def _run_and_report(channel: Channel) -> int:
     """Returns the exit code."""
     try:
         try:
-            _run_target(channel)
+            # Torch's elastic agent is no rank, and leaves that to its workers.
+            is_rank = "RANK" in channel.assignment.worker.env
+            with auto_resume.if_wanted() if is_rank else contextlib.nullcontext():
+                _run_target(channel)
         except SystemExit as error:
             if failures.exit_code(error) == 0 and channel.mine:
                 gpu.synchronize()

@@ -7,15 +7,15 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from torchgang._os.unnamed_file import UnnamedFile
+from torchgang._resume.auto import program
+from torchgang._resume.auto.lightning_loop import Loop
 from torchgang._spec.errors import Error, require
 from torchgang._worker import channel, metrics, stops
 from torchgang._worker.checkpoints import api, transfer
-from torchgang.integrations import _lightning_epochs as epochs
 
 __all__ = ["GangCallback", "last_checkpoint"]
 
@@ -30,15 +30,16 @@ _random_states: list[dict[str, Any]] = []
 class GangCallback:
     """Reports what the model logs, and saves and stops when `tg.should_stop()` says so.
 
+    With `auto_resume` it only reports.
+
     Args:
         save_each_epoch: Also save at the end of each epoch, for a restart after a crash.
     """
 
     # On the class, because a callback that an earlier release has pickled may lack them.
     _reports = 0
-    _stopped = _ends_early = _in_epoch = False
-    _epoch_start: dict[str, Any] | None = None  # the random state with which this epoch's loaders started
-    _resumed: dict[str, Any] | None = None
+    _stopped = _ends_early = False
+    _loop: Loop | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """A trainer takes only the callbacks of its own package."""
@@ -51,7 +52,11 @@ class GangCallback:
         self._save_each_epoch = save_each_epoch
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return GangCallback.__new__, (type(self).__bases__[0],), {**vars(self), "_handler": None}
+        return (
+            GangCallback.__new__,
+            (type(self).__bases__[0],),
+            {**vars(self), "_handler": None, "_loop": None},
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {"reports": self._reports, "ends_early": self._ends_early}
@@ -64,7 +69,8 @@ class GangCallback:
         """A ModelCheckpoint saves before the epoch's end, whose report a resumed run does not make."""
         progress = trainer.fit_loop.epoch_progress.total
         if (state := checkpoint.get("callbacks", {}).get(self.state_key)) is not None:  # type: ignore[attr-defined]
-            state["reports"] += int(progress.processed > progress.completed and self._in_epoch)
+            in_epoch = self._loop is not None and self._loop.in_epoch
+            state["reports"] += int(progress.processed > progress.completed and in_epoch)
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         if stage == "fit":
@@ -77,29 +83,24 @@ class GangCallback:
         # Lightning's own handler would end each rank at another step, and save nothing.
         if channel.current() and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._handler)
-        states, _random_states, self._resumed = _random_states, [], None
-        if trainer.ckpt_path == _resumed_from.path and len(states) == trainer.world_size:
-            self._resumed = states[trainer.global_rank]
-            epochs.set_random_state(self._resumed["now"])
+        states, _random_states = _random_states, []
+        resumes = trainer.ckpt_path == _resumed_from.path and len(states) == trainer.world_size
+        resumed = states[trainer.global_rank] if resumes and not program.has_resumed else None
         trainer.should_stop |= self._ends_early
         self._ends_early = False
-        # No hook comes after all that ends a batch or an epoch: other hooks, validation and the schedulers.
-        loop = trainer.fit_loop
         self.on_train_end(trainer, module)
-        loop.advance = functools.partial(self._run_epoch, trainer, loop.advance)
-        loop.on_advance_end = functools.partial(self._end_epoch, trainer, loop.on_advance_end)
-        batches = loop.epoch_loop
-        batches.on_advance_end = functools.partial(self._end_batch, trainer, batches.on_advance_end)
+        self._loop = Loop(
+            trainer, resumed, lambda: self._end_batch(trainer), lambda: self._end_epoch(trainer)
+        )
 
     def on_train_end(self, trainer: Any, *_: Any) -> None:
-        for name in ("advance", "on_advance_end"):
-            vars(trainer.fit_loop).pop(name, None)
-        vars(trainer.fit_loop.epoch_loop).pop("on_advance_end", None)
+        if loop := vars(self).pop("_loop", None):
+            loop.close()
 
     on_exception = on_train_end
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        self._stopped = stops.should_stop()
+        self._stopped = not program.training and stops.should_stop()
         if self._stopped and trainer.fit_loop._should_accumulate():
             self._stopped = False  # the gradients so far would be lost
 
@@ -111,46 +112,25 @@ class GangCallback:
     def on_test_end(self, trainer: Any, module: Any) -> None:
         self._report(trainer)
 
-    def _run_epoch(self, trainer: Any, run: Callable[[], None]) -> None:
-        resumed, self._resumed, loop = self._resumed, None, trainer.fit_loop
-        halfway = resumed and resumed["epoch_start"]
-        if halfway:
-            epochs.set_random_state(halfway["random"])
-        self._epoch_start, self._in_epoch = epochs.random_state(), True
-        if resumed:
-            epochs.replay_epoch(trainer, halfway["done"] if halfway else 0)
-            loop._restarting = False  # or this epoch's end would leave out the schedulers
-            if halfway:
-                epochs.set_random_state(resumed["now"])
-            else:
-                loop.epoch_loop.restarting = False  # with max_steps, it would end the last epoch again
-        run()
-
-    def _end_batch(self, trainer: Any, end: Callable[..., None], *args: Any) -> None:
-        end(*args)
-        if self._stopped and not trainer.fit_loop.epoch_loop._is_training_done and not trainer.should_stop:
+    def _end_batch(self, trainer: Any) -> None:
+        if self._stopped and self._loop and not self._loop.ends_epoch and not trainer.should_stop:
             self._save_and_leave(trainer)
 
-    def _end_epoch(self, trainer: Any, end: Callable[[], None]) -> None:
-        end()
-        self._in_epoch = False
+    def _end_epoch(self, trainer: Any) -> None:
         self._report(trainer)
         self._ends_early = trainer.should_stop
-        is_last = trainer.should_stop or trainer.max_epochs == trainer.current_epoch
-        if self._stopped and not is_last and trainer.max_steps != trainer.global_step:
+        if self._stopped and self._loop and not self._loop.ends_training and not trainer.should_stop:
             self._save_and_leave(trainer)
         if self._save_each_epoch:
             self._save(trainer)
         self._ends_early = False
 
     def _save(self, trainer: Any) -> None:
-        if transfer.link() is None:
+        if transfer.link() is None or self._loop is None or program.training:
             return
         import torch
 
-        done = trainer.fit_loop.epoch_loop.batch_progress.current.completed
-        start = {"random": self._epoch_start, "done": done} if self._in_epoch else None
-        states = [own := {"now": epochs.random_state(), "epoch_start": start}]
+        states = [own := self._loop.place()]
         if trainer.world_size > 1:
             torch.distributed.all_gather_object(states := [own] * trainer.world_size, own)
         with tempfile.TemporaryDirectory() as folder:

@@ -47,6 +47,7 @@ def preparation(plan: JobPlan, attempt: int, node: NodePlan, workers_on_machine:
         manifest=plan.manifest,
         nccl_interface=_nccl_interface(plan, node),
         window=plan.window,
+        auto_resume=plan.options.auto_resume,
     )
 
 

@@ -7,9 +7,12 @@ or the fork server has been killed.
 
 import functools
 import os
+import shutil
 import signal
 import socket
+import tempfile
 import traceback
+from dataclasses import replace
 from typing import NoReturn
 
 from torchgang._node.supervisor.inputs import Inputs
@@ -24,6 +27,7 @@ from torchgang._os.processes import describe_exit
 from torchgang._os.reactor import Reactor
 from torchgang._protocol import messages
 from torchgang._protocol.messages import INTERRUPT, Failure, Message, Prepare
+from torchgang._worker import auto_resume
 from torchgang._worker.channel import receive
 from torchgang._worker.stops import NOTICES
 
@@ -44,6 +48,7 @@ class Supervisor:
         self._workers.on_polled = self._sampler.answer
         self._stopper = WorkerStopper(reactor, self._workers, order)
         self._store: StoreServer | None = None
+        self._trainers_folder = ""
         self._started = self._released = self._closing = self._ended = False
 
     def run(self) -> None:
@@ -104,6 +109,10 @@ class Supervisor:
 
     def _start(self, plans: list[messages.WorkerPlan]) -> None:
         self._started = True
+        if self._order.auto_resume:
+            folder = tempfile.mkdtemp(prefix="torchgang-", dir=self._order.env.get("TMPDIR") or None)
+            self._trainers_folder = folder = os.path.abspath(folder)
+            plans = [replace(plan, env={**plan.env, auto_resume.VARIABLE: folder}) for plan in plans]
         for plan in plans:
             self._workers.start(plan, self._preloaded)
         if self._store and self._preloaded:
@@ -162,6 +171,8 @@ class Supervisor:
 
     def _end(self) -> None:
         self._ended = True
+        if self._trainers_folder:
+            shutil.rmtree(self._trainers_folder, ignore_errors=True)
         for output in self._uplink.outputs:
             output.drain()
         self._uplink.send(messages.Ended(*self._key))

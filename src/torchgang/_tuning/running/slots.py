@@ -112,7 +112,7 @@ class TrialSlots:
         request, options = self._request, self.options
         warm = request.target.program.kind == "function" if options.warm is None else options.warm
         bare: dict[str, Any] = dict.fromkeys(("backend", "timeout", "checkpoint_dir", "outputs"))
-        options = replace(options, warm=warm, max_restarts=0, code=(), **bare)
+        options = replace(options, warm=warm, max_restarts=0, auto_resume=False, code=(), **bare)
         target = resolve.function(int, (), {})
         return replace(request, options=options, target=target, launch=LaunchOptions(), facts={})
 

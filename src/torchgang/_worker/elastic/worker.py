@@ -8,7 +8,7 @@ import sys
 import time
 
 from torchgang._protocol.messages import Failed, encode
-from torchgang._worker import failures, shutdown
+from torchgang._worker import auto_resume, failures, shutdown
 from torchgang._worker.checkpoints import requests
 from torchgang._worker.elastic.link import RelayLink
 from torchgang._worker.patches import pytorch
@@ -29,7 +29,8 @@ def main(args: list[str]) -> None:
             stream.reconfigure(write_through=False, line_buffering=True)
     try:
         scripts.prepare(kind, name, script_args)
-        scripts.run(kind, name)
+        with auto_resume.if_wanted():
+            scripts.run(kind, name)
     except BaseException as error:
         if failures.exit_code(error) == 0:
             return
