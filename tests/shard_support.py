@@ -6,7 +6,7 @@ import pyarrow
 import pytest
 
 import torchgang as tg
-from torchgang._data import part, spool
+from torchgang._data import order, spool
 
 
 def numbered(rows, first=0):
@@ -39,6 +39,6 @@ def small_windows(size=800):
     """A small table is then read in as many pieces as a large one."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(spool, "_BATCH_BYTES", size // 4)
-        patch.setattr(part, "_SHUFFLED_BYTES", size)
-        patch.setattr(part, "_ORDERED_BYTES", size // 2)
+        patch.setattr(order, "_SHUFFLED_BYTES", size)
+        patch.setattr(order, "_ORDERED_BYTES", size // 2)
         yield

@@ -9,10 +9,9 @@ import numpy
 import pyarrow
 
 from torchgang._data import columns, refusals
+from torchgang._data.order import windows
 from torchgang._serialize.tables import Stream, joined
 
-_SHUFFLED_BYTES, _ORDERED_BYTES = 16 << 20, 2 << 20  # in a window
-_RUNS = 512  # of rows in a shuffled window
 _RUNS_AT_ONCE = 64  # the system maps far more than a run's own pages
 
 Batch = dict[str, Any]
@@ -62,20 +61,24 @@ class TablePart:
         return self._completed({name: columns.convert(array, shapes[name]) for name, array in arrays.items()})
 
     def batches(
-        self, sizes: Iterable[int], wanted: Iterable[bool], seed: Sequence[int] | None
+        self,
+        sizes: Iterable[int],
+        wanted: Iterable[bool],
+        seed: Sequence[int] | None,
+        skip: int = 0,
+        keep: Any = None,
     ) -> Iterator[Batch]:
         """Those that are wanted of a run of batches. It starts over if they take more rows than there are."""
-        random = None if seed is None else numpy.random.default_rng(seed)
-        windows, order = self._windows(random), numpy.arange(0)  # of the window's rows that are left
+        coming = windows(self.rows, self.size, seed, skip, keep)
+        order = numpy.arange(0)  # of the window's rows that are left
         window: Any = None
         for size, is_wanted in zip(sizes, wanted, strict=False):
             while (left := len(order)) < size:
                 pickers: dict[str, Any] = {}
-                window = joined([window.take(order), *next(windows)] if left else next(windows))
+                runs, added = next(coming)
+                window = joined([window.take(order), *self._pieces(runs)] if left else self._pieces(runs))
                 self._stream.let_go()
-                order = numpy.arange(len(window))
-                if random:
-                    random.shuffle(order[left:])
+                order = numpy.concatenate([numpy.arange(left), left + added])
             if is_wanted:
                 pickers = pickers or {
                     name: columns.picker(window.column(name), self._shapes[name]) for name in self._readable
@@ -90,24 +93,10 @@ class TablePart:
         unreadable = {name: refusals.Unreadable(name, problem) for name, problem in self._problems.items()}
         return refusals.Guarded(dict.fromkeys(self.names) | batch | unreadable)
 
-    def _windows(self, random: Any) -> Iterator[list[Any]]:
-        """The batches that make each. A shuffled one has a run of rows from every stretch of the part."""
-        count = min(self.rows, -(-self.size // (_SHUFFLED_BYTES if random else _ORDERED_BYTES)))
-        while count:
-            if not random or count == 1:
-                for number in range(count):
-                    rows = range(self.rows * number // count, self.rows * (number + 1) // count)
-                    yield list(self._slices([rows], self._readable))
-                continue
-            run = max(1, self.rows // (count * _RUNS))
-            stretches = numpy.arange(0, self.rows, run * count)
-            shifts = random.integers(count, size=len(stretches))
-            for number in random.permutation(count):
-                starts = (stretches + (shifts + number) % count * run).tolist()
-                runs = [range(start, min(start + run, self.rows)) for start in starts if start < self.rows]
-                yield [
-                    self._copied(runs[at : at + _RUNS_AT_ONCE]) for at in range(0, len(runs), _RUNS_AT_ONCE)
-                ]
+    def _pieces(self, runs: list[range]) -> list[Any]:
+        if len(runs) == 1:
+            return list(self._slices(runs, self._readable))
+        return [self._copied(runs[at : at + _RUNS_AT_ONCE]) for at in range(0, len(runs), _RUNS_AT_ONCE)]
 
     def _copied(self, runs: Sequence[range]) -> Any:
         table = pyarrow.Table.from_batches(self._slices(runs, self._readable))

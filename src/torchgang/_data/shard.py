@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torchgang._data.opening import OpenShard
     from torchgang._data.sources.base import Source
     from torchgang._data.sources.frames import Frame
+    from torchgang._data.unread import Unread
 
 _ROWS_AT_ONCE = 64
 _Item = TypeVar("_Item")
@@ -89,8 +90,7 @@ class Shard(Dataset[dict[str, Any]]):
         return self._open().part.take(rows)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        sizes = steps.aligned_sizes(len(self), _ROWS_AT_ONCE, -(-len(self) // _ROWS_AT_ONCE))
-        return itertools.chain.from_iterable(map(_rows, self._read(sizes, None)))
+        return self._rows_from(0)
 
     def __deepcopy__(self, memo: object) -> Shard:
         return self
@@ -154,11 +154,20 @@ class Shard(Dataset[dict[str, Any]]):
         made._opened, made._epochs = self._open().regrouped(together), self._epochs
         return made
 
-    def _read(self, sizes: Iterable[int], key: Sequence[int] | None) -> Iterator[dict[str, Any]]:
+    def _rows_from(self, first: int) -> Iterator[dict[str, Any]]:
+        sizes = steps.aligned_sizes(len(self), _ROWS_AT_ONCE, -(-len(self) // _ROWS_AT_ONCE))
+        batches = self._read(sizes, None, first // _ROWS_AT_ONCE)
+        rows = itertools.chain.from_iterable(map(_rows, batches))
+        return itertools.islice(rows, first % _ROWS_AT_ONCE, None)
+
+    def _read(
+        self, sizes: Iterator[int], key: Sequence[int] | None, first: int = 0, keep: Any = None
+    ) -> Iterator[dict[str, Any]]:
         """The children of a DataLoader take turns, as it does with them, so the order is the same."""
         opened, (child, children, _) = self._open(), _own_turn()
-        turns = (turn % children == child for turn in itertools.count())
-        return opened.part.batches(sizes, turns, key and [*key, opened.rank])
+        turns = (turn % children == child for turn in itertools.count(first))
+        skip = sum(itertools.islice(sizes, first))
+        return opened.part.batches(sizes, turns, key and [*key, opened.rank], skip, keep)
 
     def _check_plan(self, plan: steps.Plan, how: str) -> None:
         """Refuse an epoch that cannot be, and say once if it does not have every row once."""
@@ -197,6 +206,7 @@ class Passes(Dataset[dict[str, Any]]):
     padding: Literal["none", "least", "even"] = "none"
     is_copy = False  # another rank has the same rows, and counts them
     given_epoch: Any = None  # a DataLoader's children find here, as item 0, what their parent has counted
+    passed_over = 0  # batches that a pass which is being resumed will not give
 
     def __init__(self, rows: Shard, size: int, drop_last: bool, seed: int | None) -> None:
         self.shard, self.size, self.drop_last, self.seed = rows, size, drop_last, seed
@@ -222,16 +232,24 @@ class Passes(Dataset[dict[str, Any]]):
         rows = max(self.shard._open().counts) if self.padding == "even" else len(self.shard)
         return steps.aligned_sizes(rows, self.size, self.plan.steps)
 
-    def _batches(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return self._batches()
+
+    def go_on(self, first: int, unread: Unread | None = None) -> Iterator[dict[str, Any]]:
+        """A pass from that batch on, over all rows or only the unread ones."""
+        sizes, keep = (unread.sizes(self.size), unread.keep) if unread else (self.sizes(), None)
         if self.seed is None:
-            yield from self.shard._read(self.sizes(), None)
-        elif self.given_epoch is not None:
-            yield from self.shard._read(self.sizes(), [self.seed, int(self.given_epoch[0]), 0])
-        else:
-            # What a child counts is lost with it, so its loader's seed makes the order new.
-            epochs, (_, _, loaders_seed) = self.shard._epochs, _own_turn()
-            batches = self.shard._read(self.sizes(), [self.seed, epochs.begin(), loaders_seed])
-            yield from epochs.follow(batches, self.plan.steps)
+            return self.shard._read(sizes, None, first, keep)
+        if self.given_epoch is not None:
+            return self.shard._read(sizes, [self.seed, int(self.given_epoch[0]), 0], first, keep)
+        # What a child counts is lost with it, so its loader's seed makes the order new.
+        epochs, (_, _, loaders_seed) = self.shard._epochs, _own_turn()
+        batches = self.shard._read(sizes, [self.seed, epochs.begin(), loaders_seed], first, keep)
+        return epochs.follow(batches, (unread or self.plan).steps - first)
+
+    def _batches(self) -> Iterator[dict[str, Any]]:
+        """An epoch is counted only once a batch is asked for."""
+        yield from Passes.go_on(self, 0)
 
 
 class Batches(Passes):
@@ -257,9 +275,6 @@ class Batches(Passes):
     def __len__(self) -> int:
         return self.plan.steps
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return self._batches()
-
     @property
     def sampler(self) -> Batches:
         """Lightning tells a loader's sampler the epoch."""
@@ -283,6 +298,9 @@ class LoaderRows(Passes):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return Rows(map(_rows, self._batches()))
+
+    def go_on(self, first: int, unread: Unread | None = None) -> Iterator[dict[str, Any]]:
+        return Rows(map(_rows, super().go_on(first, unread)))
 
 
 class Rows(Iterator[Any]):

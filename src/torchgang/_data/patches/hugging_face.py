@@ -79,11 +79,11 @@ def _noting_steps(original: Any, loader: Any) -> Iterator[Any]:
         repeated = max(opened.counts) * len(opened.counts) - sum(opened.counts)
         dataset.shard._check_plan(dataset.plan._replace(repeated=repeated), "Accelerate")
     loader.iteration = counter.upcoming  # its own count starts at 0 in a run that resumes
-    batches = original(loader)
+    batches, skipped = original(loader), loader.skip_batches + dataset.passed_over
     if dataset.seed is not None:
-        batches = counter.follow(batches, dataset.plan.steps - loader.skip_batches)
+        batches = counter.follow(batches, dataset.plan.steps - skipped)
     spans = itertools.pairwise(itertools.accumulate(dataset.sizes(), initial=0))
-    left = itertools.islice(spans, loader.skip_batches, None)
+    left = itertools.islice(spans, skipped, None)
     try:
         for batch, (start, stop) in zip(batches, left, strict=False):
             own = range(0 if dataset.is_copy else opened.part.rows)[start:stop]
