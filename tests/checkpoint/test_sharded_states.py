@@ -120,6 +120,7 @@ def resume(form, name, shard=True):
 def one_more_step():
     from torchgang._worker.checkpoints.transfer import Stored
 
+    older_kind_of_shards()
     seen = []
     for form, name in [(dict, None), (as_dicts, "dicts"), (by_torch, "torch"), (dict, "plain")]:
         state = resume(form, name)
@@ -142,6 +143,20 @@ def one_more_step():
     return seen, after
 
 
+def older_kind_of_shards():
+    from torch.distributed._shard import sharded_tensor, sharding_spec
+
+    places = [f"rank:{number}/cpu" for number in range(tg.context().world_size)]
+    tensor = sharded_tensor.zeros(sharding_spec.ChunkShardingSpec(0, places), 6, 2)
+    (shard,) = tensor.local_shards()
+    rows = torch.arange(12.0).view(6, 2).chunk(len(places))[rank()]
+    if tg.load_checkpoint(into=[tensor], name="shards"):
+        assert torch.equal(shard.tensor, rows)
+    torch.distributed.barrier()
+    shard.tensor.copy_(rows)
+    assert tg.save_checkpoint([tensor], per_rank=True, name="shards")
+
+
 @pytest.mark.slow
 def test_a_sharded_state_goes_on_at_any_world_size(tmp_path):
     plain = network(1, shard=False)
@@ -156,4 +171,5 @@ def test_a_sharded_state_goes_on_at_any_world_size(tmp_path):
             assert type(saved["model"]["0.weight"]) is torch.Tensor
             found = saved["model"], saved["optimizer"]["state"], saved["step"]
             torch.testing.assert_close(found, (last["model"], last["moments"], last["step"]), rtol=0, atol=0)
+        assert job.checkpoint("shards")[0].flatten().tolist() == list(range(12))
     assert job.checkpoint("plain")["step"] == 3 and job.checkpoint("other") is None

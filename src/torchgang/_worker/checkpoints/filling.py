@@ -11,7 +11,7 @@ import torch
 from torchgang._serialize import sharded
 from torchgang._serialize.parts import ABSENT, Saved, children, is_stateful, is_tensor, leaves, with_children
 from torchgang._serialize.sharded import MismatchError, Pieces
-from torchgang._serialize.tensors import is_dtensor
+from torchgang._serialize.tensors import is_dtensor, is_part
 from torchgang._worker.context import tell_user
 
 Step = Callable[[], Any]  # changes one place in the state, and returns what belongs there
@@ -67,7 +67,8 @@ class _Plan:
             raise saved.misfit(error) from None
         if any(here.is_meta for here, _ in copies):
             raise saved.misfit("it is on the meta device, which holds no data. Call to_empty() first")
-        self._targets[_form(saved.value)].append(target)
+        if is_dtensor(target) or not is_part(target):  # a ShardedTensor cannot be a pattern for new ones
+            self._targets[_form(saved.value)].append(target)
         self._compare(saved)
 
         def step() -> Any:
