@@ -84,7 +84,7 @@ class Job(Generic[R_co]):
         Tensors are on the CPU, or on `map_location`. Sharded ones come back whole, in one state. A checkpoint
         that was saved with `per_rank=True` and has none is a list of each rank's state.
         """
-        from torchgang._records import checkpoints
+        from torchgang._checkpoint import opening
 
         series, device = named(name), device_name("map_location", map_location) or "cpu"
         self.status()  # brings a copy of the record up to date
@@ -93,7 +93,7 @@ class Job(Generic[R_co]):
             raise Error(
                 f"The checkpoints of job {self.id} are in {chosen}, which this machine does not have."
             )
-        return checkpoints.newest(chosen or str(self._record.checkpoints), series, device)
+        return opening.newest(chosen or str(self._record.checkpoints), series, device)
 
     def metrics(self) -> list[dict[str, float]]:
         """What `tg.report` has been given so far, in order, each with its `step`."""

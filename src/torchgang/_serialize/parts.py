@@ -32,6 +32,10 @@ class Parts:
             self._opened[index] = self._load(self._path(index))
         return self._opened[index]
 
+    def close(self) -> None:
+        """Let go of the files now. The garbage collector may not come by for long."""
+        self._opened.clear()
+
     def device_for(self, tensor: Any) -> str:
         with contextlib.suppress(RuntimeError):  # sparse tensors have no storage
             return self._place(self._saved_on.get(tensor.untyped_storage().data_ptr(), "cpu"))

@@ -79,10 +79,10 @@ class Trial:
 
     def checkpoint(self, name: str | None = None, *, map_location: Device | None = None) -> Any:
         """What it has saved last, or None, as with `Job.checkpoint`."""
-        from torchgang._records import checkpoints
+        from torchgang._checkpoint import opening
 
         series, device = named(name), device_name("map_location", map_location) or "cpu"
-        return checkpoints.newest(self.checkpoint_dir, series, device) if self.checkpoint_dir else None
+        return opening.newest(self.checkpoint_dir, series, device) if self.checkpoint_dir else None
 
 
 class Trials(tuple[Trial, ...]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from typing import Any, Literal, overload
 
@@ -108,7 +109,8 @@ def _fill(state: Any, stored: Stored, device: str | None) -> Any:
     order = sorted(range(stored.parts), key=lambda index: abs(index - middle))
     parts = Parts(stored.path, order, lambda saved_on: device or gpu.own_device_for(saved_on))
     other = stored.parts - 1 if own is None and stored.parts > 1 else None
-    return filling.fill(state, Saved(parts, own or 0, "state", parts.open), other)
+    with contextlib.closing(parts):
+        return filling.fill(state, Saved(parts, own or 0, "state", parts.open), other)
 
 
 def _with_state_dicts(state: Any) -> Any:

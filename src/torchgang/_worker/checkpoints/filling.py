@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -23,8 +23,8 @@ def fill(state: Any, saved: Saved, other: int | None) -> Any:
     """At a new world size, `other` is a part to compare with the one that gives all that is not sharded."""
     plan = _Plan(saved, other)
     step = plan.visit(state, saved)
-    for make in plan.new_values:
-        make()
+    while plan.new_values:
+        plan.new_values.popleft()()
     if plan.left_out:
         tell_user(f"`into` has no place for {_some(plan.left_out)}, which the checkpoint has. It is left out")
     if plan.differing:
@@ -34,7 +34,7 @@ def fill(state: Any, saved: Saved, other: int | None) -> Any:
 
 class _Plan:
     def __init__(self, root: Saved, other: int | None) -> None:
-        self.new_values: list[Callable[[], object]] = []  # made last, when all layouts are known
+        self.new_values: deque[Callable[[], object]] = deque()  # made last, when all layouts are known
         self.left_out: list[str] = []
         self.differing: list[str] = []
         self._root, self._other = root, other

@@ -29,6 +29,7 @@ def newest(location: str, series: str, device: str) -> Any:
         files = [stack.enter_context(file) for file, _ in found.parts]
         # By descriptor, since a job that still runs may remove the checkpoint meanwhile.
         parts = Parts(lambda index: f"/dev/fd/{files[index].fileno()}", range(len(files)), lambda _: device)
+        stack.callback(parts.close)
         opened = [parts.open(index) for index in parts.order]
         if parts.has_pieces:
             return Saved(parts, 0, "state", opened.__getitem__).copy(merge=True)
