@@ -1,14 +1,17 @@
-"""Trains digits on two test hosts through a seeded series of faults: `chaos.py [FAULTS [SEED]]`.
+"""Trains digits with tg.steps on two test hosts, through a seeded series of faults: `chaos.py [FAULTS [SEED]]`.
 
-It fails unless the final weights are those of an undisturbed run, bit for bit, and nothing is left.
+It fails unless no fault costs more than one step, the final weights are those of a plain loop that met no
+fault, bit for bit, and nothing is left running.
 """
 
 import collections
 import contextlib
+import itertools
+import math
 import os
 import random
-import re
 import signal
+import statistics
 import sys
 import tempfile
 import threading
@@ -17,53 +20,84 @@ from pathlib import Path
 
 import psutil
 import torch
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import torchgang as tg
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/clusters"))
 import lab
 
-KINDS = ("worker kill", "segfault", "hang", "agent kill", "cut link", "kill during a save")
-STEPS_AN_ATTEMPT = 12
-# Every host sees these. They are the test's own means, and the job shares no other file.
-DIE_IN_SAVE, LAST_FAULT_DONE = lab.ROOT / "die-in-save", lab.ROOT / "last-fault-done"
+# How often each comes. Those that take seconds to notice are rare, so that a run ends within half an hour.
+KINDS = {
+    "worker killed": 45,
+    "segfault": 15,
+    "all workers killed": 15,
+    "killed during a snapshot": 15,
+    "agent killed": 4,
+    "preemption": 2,
+    "worker stopped": 2,
+    "link cut": 2,
+}
+SIGNALS = {"worker killed": signal.SIGKILL, "segfault": signal.SIGSEGV, "worker stopped": signal.SIGSTOP}
+RANKS = 4
+# Every host sees this folder. It is the test's own means, and the job shares no other file.
+SHARED = lab.ROOT / "chaos"
 
 
-def train(images, labels, steps, die_in_save, may_finish):
+class Ballast:
+    """On request it makes a snapshot slow, and kills its rank meanwhile."""
+
+    def __init__(self, order):
+        self.order = order
+
+    def state_dict(self):
+        if not self.order.exists():
+            return {}
+        ballast, delay = torch.ones(3_000_000), float(self.order.read_text())
+        self.order.unlink()
+        threading.Timer(delay, os.kill, [os.getpid(), signal.SIGKILL]).start()
+        return {"ballast": ballast}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def plain_steps(loader):
+    for epoch in itertools.count():
+        loader.sampler.set_epoch(epoch)
+        yield from loader
+
+
+def train(images, labels, shared, last_step=None):
+    """With `last_step` it is the plain loop. Else it trains until the faults are over."""
     me = tg.context()
     torch.manual_seed(0)
-    layers = torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Dropout(0.1), torch.nn.Linear(64, 10)
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
-    optimizer, step = torch.optim.Adam(model.parameters(), lr=0.01), 0
-    if saved := tg.load_checkpoint():
-        step = saved["step"]
-        model.module.load_state_dict(saved["model"])
-        optimizer.load_state_dict(saved["optimizer"])
-    print(f"<{me.attempt} {me.rank} {os.getpid()}>")
-    while step < steps:
-        # Training is rationed, so that it lasts for all the faults, and each of them meets real work.
-        free = torch.tensor(int(may_finish.exists()))
-        torch.distributed.broadcast(free, 0)
-        if free or step < min(steps - 1, (me.attempt + 1) * STEPS_AN_ATTEMPT):
-            torch.manual_seed(2 * step + me.rank)
-            batch = torch.randint(len(images), (32,))
+    layers = nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 10)
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
+    torch.manual_seed(me.rank)
+    data = TensorDataset(images, labels)
+    loader = DataLoader(data, 32, sampler=DistributedSampler(data), drop_last=True)
+    ballast = Ballast(shared / f"die-{me.rank}")
+    steps = tg.steps(loader, model, optimizer, scheduler, ballast, epochs=math.inf)
+    with open(shared / f"steps-{me.attempt}-{me.rank}", "wb", buffering=0) as done:
+        for count, (inputs, targets) in enumerate(steps if last_step is None else plain_steps(loader)):
+            step = steps.step if last_step is None else count
             optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
+            nn.functional.cross_entropy(model(inputs), targets).backward()
             optimizer.step()
-            step += 1
-        state = {"step": step, "model": model.module.state_dict(), "optimizer": optimizer.state_dict()}
-        if me.rank == 0 and die_in_save.exists():
-            state["ballast"] = torch.zeros(20_000_000)
-            threading.Timer(float(die_in_save.read_text()), os.kill, [os.getpid(), signal.SIGKILL]).start()
-            die_in_save.unlink()
-        if step % 3 == 0 or "ballast" in state:
-            tg.save_checkpoint(state)
-        time.sleep(0.005)
-    return model
+            os.pwrite(done.fileno(), b"%d %d %d" % (os.getpid(), step - count, step + 1), 0)
+            scheduler.step()
+            is_over = torch.tensor(int(step == last_step or (last_step is None and (shared / "over").exists())))
+            torch.distributed.broadcast(is_over, 0)
+            if is_over:
+                return model.module, step
 
 
 def wait_until(condition, job=None):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 180
     while not (value := condition()):
         if job and job.status().state == "failed":
             job.result()
@@ -72,28 +106,36 @@ def wait_until(condition, job=None):
     return value
 
 
+def marks(attempt):
+    """The process, the first step and the steps done, of each rank that has done any in that attempt."""
+    texts = (path.read_text() for rank in range(RANKS) if (path := SHARED / f"steps-{attempt}-{rank}").exists())
+    return [list(map(int, text.split())) for text in texts if text]
+
+
 def running_workers(job, after):
     """The attempt's number and its processes, once all its ranks train."""
-    found = re.findall(r"<(\d+) \d (\d+)>", job.logs())
-    if len(found) == 2 and found[0][0] == found[1][0] and int(found[0][0]) > after:
+    attempt = job.status().attempt
+    if attempt > after and len(found := marks(attempt)) == RANKS:
         with contextlib.suppress(psutil.NoSuchProcess):
-            return int(found[0][0]), [psutil.Process(int(pid)) for _, pid in found]
+            return attempt, [psutil.Process(pid) for pid, _, _ in found]
     return None
 
 
-def inject(kind, worker, node, job, attempt, dice):
-    if kind == "cut link":
-        with node.unplugged():
+def inject(kind, workers, victim, job, attempt, dice):
+    if kind == "link cut":
+        with lab.nodes()[victim * 2 // RANKS].unplugged():
             wait_until(lambda: job.status().attempt > attempt, job)
-    elif kind == "kill during a save":
-        DIE_IN_SAVE.with_suffix(".new").write_text(str(dice.uniform(0.02, 0.3)))
-        DIE_IN_SAVE.with_suffix(".new").rename(DIE_IN_SAVE)
-    elif kind == "agent kill":
-        worker.parents()[2].kill()
+    elif kind == "killed during a snapshot":
+        (SHARED / "order").write_text(str(dice.uniform(0, 0.015)))
+        (SHARED / "order").rename(SHARED / f"die-{victim}")
+    elif kind in SIGNALS:
+        workers[victim].send_signal(SIGNALS[kind])
+    elif kind == "all workers killed":
+        for worker in workers:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.kill()
     else:
-        worker.send_signal(
-            {"worker kill": signal.SIGKILL, "segfault": signal.SIGSEGV, "hang": signal.SIGSTOP}[kind]
-        )
+        workers[victim].parents()[2].send_signal(signal.SIGTERM if kind == "preemption" else signal.SIGKILL)
 
 
 def leftovers():
@@ -103,43 +145,51 @@ def leftovers():
     return [process for process, line in lines if "torchgang-bundle" in line]
 
 
-def main(faults=100, seed=0):
+def disturb(job, kinds, dice):
+    """Returns the seconds and the steps that each fault has cost, by kind."""
+    costs = collections.defaultdict(list)
+    attempt, workers = wait_until(lambda: running_workers(job, -1), job)
+    for kind in kinds:
+        time.sleep(dice.uniform(0.02, 0.2))
+        before, start = attempt, time.monotonic()
+        inject(kind, workers, dice.randrange(RANKS), job, attempt, dice)
+        attempt, workers = wait_until(lambda after=attempt: running_workers(job, after), job)
+        repeated = max(done for _, _, done in marks(before)) - marks(attempt)[0][1]
+        costs[kind].append((time.monotonic() - start, repeated))
+    return costs
+
+
+def main(faults=1000, seed=0):
     from sklearn.datasets import load_digits
 
     digits, dice = load_digits(), random.Random(seed)
     data = torch.tensor(digits.data, dtype=torch.float32) / 16, torch.tensor(digits.target)
-    arguments = (*data, (faults + 1) * STEPS_AN_ATTEMPT, DIE_IN_SAVE, LAST_FAULT_DONE)
     engine = tg.engines.SSH(["n1", "n2"], config=lab.ssh_config())
-    kinds = [KINDS[number % len(KINDS)] for number in range(faults)]
+    kinds = [*KINDS, *dice.choices(list(KINDS), list(KINDS.values()), k=faults)][:faults]
     dice.shuffle(kinds)
+    SHARED.mkdir()
     options = {"max_restarts": 2 * faults, "max_disruptions": 2 * faults, "hang_timeout": 4}
-    with tg.Gang(2, on=engine, backend="gloo", code=[], **options) as gang:
-        LAST_FAULT_DONE.touch()
-        undisturbed = gang.run(train, *arguments)
-        LAST_FAULT_DONE.unlink()
-        job, attempt, took = gang.submit(train, *arguments), -1, collections.defaultdict(list)
-        attempt, workers = wait_until(lambda: running_workers(job, attempt), job)
-        for kind in kinds:
-            time.sleep(dice.uniform(0, 0.25))
-            victim, start = dice.randrange(2), time.monotonic()
-            inject(kind, workers[victim], lab.nodes()[victim], job, attempt, dice)
-            attempt, workers = wait_until(lambda after=attempt: running_workers(job, after), job)
-            took[kind].append(time.monotonic() - start)
-        LAST_FAULT_DONE.touch()
+    with tg.Gang(RANKS, on=engine, backend="gloo", code=[], **options) as gang:
+        job = gang.submit(train, *data, SHARED)
+        costs = disturb(job, kinds, dice)
+        (SHARED / "over").touch()
         with (
             open(os.devnull, "w") as quiet,
             contextlib.redirect_stdout(quiet),
             contextlib.redirect_stderr(quiet),
         ):
-            model = job.result()
-    assert all(map(torch.equal, model.parameters(), undisturbed.parameters())), "the weights differ"
+            model, last_step = job.result()
+        undisturbed, _ = gang.run(train, *data, SHARED, last_step)
+    print("| Fault | Count | Median time until all ranks train again | Most steps repeated |\n|---|---|---|---|")
+    for kind in filter(costs.get, KINDS):
+        times, repeated = zip(*costs[kind], strict=True)
+        print(f"| {kind.capitalize()} | {len(times)} | {statistics.median(times):.1f} s | {max(repeated)} |")
+    torch.testing.assert_close(model.state_dict(), undisturbed.state_dict(), rtol=0, atol=0)
+    assert all(repeated <= 1 for each in costs.values() for _, repeated in each), "a fault cost several steps"
     wait_until(lambda: not leftovers())
     accuracy = (model.eval()(data[0]).argmax(1) == data[1]).float().mean()
-    print(f"{faults} faults, {job.status().attempt + 1} attempts, training accuracy {accuracy:.1%}.")
-    print("The weights equal those of the undisturbed run, bit for bit, and no process is left.\n")
-    print("| Fault | Count | Median seconds until all ranks train again |\n|---|---|---|")
-    for kind, times in sorted(took.items()):
-        print(f"| {kind} | {len(times)} | {sorted(times)[len(times) // 2]:.1f} |")
+    print(f"\n{faults} faults, {job.status().attempt + 1} attempts, {last_step + 1} steps, accuracy {accuracy:.1%}.")
+    print("The weights equal those of the plain loop, bit for bit, and no process is left.")
 
 
 if __name__ == "__main__":
