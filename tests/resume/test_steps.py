@@ -1,5 +1,14 @@
+import os
+import resource
+import signal
+import time
+from pathlib import Path
+
+import psutil
 import pytest
-from loops import assert_equal, logged, train
+import torch
+from loops import ROWS, assert_equal, fault, log, logged, network, train
+from support import wait_until
 
 import torchgang as tg
 
@@ -7,26 +16,172 @@ pytestmark = pytest.mark.slow
 
 
 def results(function, *args, workers=2, options=None, **kwargs):
-    job = tg.Gang(workers, backend="gloo", **(options or {})).submit(function, *args, **kwargs)
-    return job.results()
+    options = {"backend": "gloo", "force_resume": True, **(options or {})}
+    return tg.Gang(workers, **options).submit(function, *args, **kwargs).results()
 
 
-@pytest.mark.parametrize(("workers", "accumulate"), [(2, 1), (3, 1), (3, 2)])
-def test_a_killed_rank_costs_one_step_and_changes_no_bit(workers, accumulate):
-    everyone = list(range(workers))
+def first_steps(folder):
+    """Of each attempt."""
+    return list({attempt: step for attempt, step, *_ in reversed(logged(folder))}.values())[::-1]
+
+
+def snapshot_files():
+    """Of the agents below this process."""
+    paths = (path for child in psutil.Process().children() for path in Path(f"/proc/{child.pid}/fd").iterdir())
+    return [path for path in paths if "torchgang-snapshot" in os.path.realpath(path)]
+
+
+@pytest.mark.parametrize(("workers", "accumulate"), [(2, 1), (3, 2)])
+def test_a_killed_rank_costs_one_step_and_changes_no_bit(workers, accumulate, capsys):
     faults = [
         (2, "top", [0]),
         (4, "backward", [1]),
         (5, "step", [0]),
         (7, "step", [1]),
-        (9, "step", everyone),
+        (9, "step", list(range(workers))),
         (12, "top", [workers - 1]),
         (None, "end", [0]),
     ]
     plain = results(train, "plain", accumulate=accumulate, plain=True, workers=workers)
     options = {"max_restarts": len(faults)}
     assert_equal(results(train, "hit", faults, accumulate, workers=workers, options=options), plain)
-    lines = logged("hit")
-    for attempt, (step, _, _) in enumerate(faults, 1):
-        reached = lines[-1][1] if step is None else step
-        assert min(line[1] for line in lines if line[0] == attempt) >= reached - accumulate
+    reached = [logged("plain")[-1][1] if step is None else step for step, _, _ in faults]
+    for step, first in zip(reached, first_steps("hit")[1:], strict=True):
+        assert 0 <= step - first <= accumulate
+    said = capsys.readouterr().err
+    assert "from a snapshot in memory" in said and "keeps failing" not in said and "stay in" not in said
+    wait_until(lambda: not snapshot_files())
+
+
+def test_a_preemption_in_the_midst_of_an_accumulation_repeats_nothing():
+    def notice(step):
+        if step == 4 and tg.context().attempt == 0:
+            os.kill(os.getpid(), signal.SIGTERM)
+        if step >= 4 and tg.context().attempt == 0:
+            time.sleep(0.2)  # so that the loop lasts until the notice has gone round
+
+    plain = results(train, "plain", accumulate=20, plain=True)
+    hit = results(train, "hit", accumulate=20, hook=notice, options={"checkpoint_dir": "saved"})
+    assert_equal(hit, plain)
+    assert [line[1] for line in logged("hit")] == list(range(27)) and 4 < first_steps("hit")[1] < 20
+
+
+def test_a_new_job_goes_on_from_a_failed_one_and_a_wrong_model_costs_nothing():
+    options = {"checkpoint_dir": "saved"}
+    with pytest.raises(tg.JobFailed, match="To resume"):
+        results(train, "first", [(11, "backward", [0])], options=options)
+    with pytest.raises(tg.JobFailed, match=r"(?s)does not fit the model \(argument 2.*size mismatch"):
+        results(train, "wide", width=20, options=options)
+    assert_equal(results(train, "second", options=options), plain := results(train, "plain", plain=True))
+    assert first_steps("second") == [11]
+    assert_equal(results(train, "third", options=options), plain)
+    assert not os.listdir("third")
+    assert_equal(results(train, "more", epochs=4, options=options), results(train, "all", epochs=4, plain=True))
+
+
+def test_no_row_is_skipped_when_the_world_size_changes():
+    options = {"checkpoint_dir": "saved"}
+    for workers, step in ((2, 3), (3, 5)):
+        with pytest.raises(tg.JobFailed):
+            results(train, "rows", [(step, "backward", [1])], workers=workers, options=options, epochs=1)
+    results(train, "rows", workers=1, options=options, epochs=1)
+    steps = {(line[1], rank): line[3:] for rank in range(3) for line in logged("rows", rank)}
+    # What was read in a step that failed does not count.
+    trained = [row for (step, rank), rows in steps.items() if step < 5 or not rank for row in rows]
+    assert sorted(trained) == list(range(ROWS))
+
+
+def train_sharded(folder, faults=()):
+    from torch.distributed.fsdp import fully_shard
+
+    os.makedirs(folder, exist_ok=True)
+    model = fully_shard(torch.nn.Sequential(*network(7)[::3]))
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in tg.steps(range(24), model, optimizer):
+        fault(faults, step, "top")
+        log(folder, tg.context().attempt, step)
+        model(torch.full((2, 8), step / 10)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if faults and not tg.context().attempt:
+            time.sleep(0.05)  # time that pays for snapshots
+    return [parameter.full_tensor() for parameter in model.parameters()]
+
+
+def test_fsdp_goes_back_to_a_snapshot_and_loads_at_another_size():
+    plain = results(train_sharded, "plain")
+    assert_equal(results(train_sharded, "hit", [(22, "top", [0, 1])], options={"max_restarts": 1}), plain)
+    assert first_steps("hit")[1] > 0
+    options = {"checkpoint_dir": "saved"}
+    with pytest.raises(tg.JobFailed):
+        results(train_sharded, "two", [(22, "top", [1])], options=options)
+    torch.testing.assert_close(results(train_sharded, "three", workers=3, options=options)[0], plain[0])
+    assert first_steps("three")[0] > 0
+
+
+def test_rounds_of_an_outer_loop_and_a_second_model_go_on_too():
+    def phases(folder, faults=()):
+        os.makedirs(folder, exist_ok=True)
+        models = [torch.nn.parallel.DistributedDataParallel(network(width)) for width in (4, 6)]
+        for phase, model in enumerate(models):
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+            scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+            for epoch in range(3):
+                for step in tg.steps(range(4), model, optimizer, scheduler):
+                    fault(faults, count := 12 * phase + 4 * epoch + step, "top")
+                    log(folder, tg.context().attempt, count)
+                    optimizer.zero_grad()
+                    model(torch.randn(3, 8)).square().mean().backward()
+                    optimizer.step()
+                    tg.report(count=count)
+                scheduler.step()
+        return [model.state_dict() for model in models]
+
+    job = tg.Gang(2, backend="gloo", max_restarts=2).submit(phases, "hit", [(6, "top", [0]), (22, "top", [1])])
+    assert_equal(job.results(), results(phases, "plain"))
+    assert first_steps("hit") in ([0, 6, 22], [0, 5, 22], [0, 6, 21], [0, 5, 21])
+
+
+def test_ranks_that_go_around_ddp_keep_their_own_weights():
+    def apart(faults):
+        model = torch.nn.parallel.DistributedDataParallel(network())
+        optimizer = torch.optim.Adam(model.parameters())
+        torch.manual_seed(tg.context().rank)
+        for step in tg.steps(range(20), model, optimizer):
+            torch.distributed.barrier()
+            fault(faults, step, "top")
+            model.module(torch.randn(3, 8)).sum().backward()  # and never cleared
+            optimizer.step()
+            time.sleep(0.03 if faults and not tg.context().attempt else 0)
+        return model.state_dict()
+
+    assert_equal(results(apart, [(18, "top", [0])], options={"max_restarts": 1}), results(apart, []))
+
+
+def test_a_damaged_snapshot_is_named_and_never_loaded_or_stored(capsys):
+    def damage(step):
+        if step == 6 + tg.context().attempt * 4 and tg.context().rank == 0:
+            mine = [each.path for each in tg._resume.loop._latest[0]._files._files]
+            for path in mine:
+                with open(path, "r+b") as file:
+                    file.seek(1100)
+                    file.write(b"damage")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    options = {"checkpoint_dir": "saved", "max_restarts": 1}
+    with pytest.raises(tg.JobFailed):
+        results(train, "hit", hook=damage, options=options)
+    said = capsys.readouterr().err
+    assert "rank 0: skipping a snapshot in this node's memory, which is damaged" in said
+    assert "rank 0's last snapshot is damaged" in said and first_steps("hit") == [0, 0]
+    assert_equal(results(train, "again", options=options), results(train, "plain", plain=True))
+
+
+def test_without_room_for_snapshots_training_goes_on_and_says_so(capsys):
+    def cramped():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+        return train("cramped")
+
+    assert_equal(results(cramped), results(train, "plain", plain=True))
+    said = capsys.readouterr().err
+    assert said.count("rank 1: tg.steps has no room for a snapshot (File too large)") == 1

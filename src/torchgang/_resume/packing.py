@@ -56,7 +56,7 @@ class Packer:
         if value.layout != torch.strided or value.is_quantized or value.is_meta or value.is_nested:
             return NotImplemented
         number, replica = self._replicas.get(value.data_ptr(), (0, None))
-        if replica is not None and _is_alias(value, replica):
+        if replica is value or (replica is not None and _is_alias(value, replica)):
             return _tensor, (number, True)
         return _tensor, (self.add_tensor(value), False)
 
