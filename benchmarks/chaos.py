@@ -90,7 +90,9 @@ def train(images, labels, shared, last_step=None):
             optimizer.step()
             os.pwrite(done.fileno(), b"%d %d %d" % (os.getpid(), step - count, step + 1), 0)
             scheduler.step()
-            is_over = torch.tensor(int(step == last_step or (last_step is None and (shared / "over").exists())))
+            is_over = torch.tensor(
+                int(step == last_step or (last_step is None and (shared / "over").exists()))
+            )
             torch.distributed.broadcast(is_over, 0)
             if is_over:
                 return model.module, step
@@ -108,7 +110,9 @@ def wait_until(condition, job=None):
 
 def marks(attempt):
     """The process, the first step and the steps done, of each rank that has done any in that attempt."""
-    texts = (path.read_text() for rank in range(RANKS) if (path := SHARED / f"steps-{attempt}-{rank}").exists())
+    texts = (
+        path.read_text() for rank in range(RANKS) if (path := SHARED / f"steps-{attempt}-{rank}").exists()
+    )
     return [list(map(int, text.split())) for text in texts if text]
 
 
@@ -180,7 +184,9 @@ def main(faults=1000, seed=0):
         ):
             model, last_step = job.result()
         undisturbed, _ = gang.run(train, *data, SHARED, last_step)
-    print("| Fault | Count | Median time until all ranks train again | Most steps repeated |\n|---|---|---|---|")
+    print(
+        "| Fault | Count | Median time until all ranks train again | Most steps repeated |\n|---|---|---|---|"
+    )
     for kind in filter(costs.get, KINDS):
         times, repeated = zip(*costs[kind], strict=True)
         print(f"| {kind.capitalize()} | {len(times)} | {statistics.median(times):.1f} s | {max(repeated)} |")
@@ -188,7 +194,9 @@ def main(faults=1000, seed=0):
     assert all(repeated <= 1 for each in costs.values() for _, repeated in each), "a fault cost several steps"
     wait_until(lambda: not leftovers())
     accuracy = (model.eval()(data[0]).argmax(1) == data[1]).float().mean()
-    print(f"\n{faults} faults, {job.status().attempt + 1} attempts, {last_step + 1} steps, accuracy {accuracy:.1%}.")
+    print(
+        f"\n{faults} faults, {job.status().attempt + 1} attempts, {last_step + 1} steps, accuracy {accuracy:.1%}."
+    )
     print("The weights equal those of the plain loop, bit for bit, and no process is left.")
 
 

@@ -88,7 +88,9 @@ def train(folder, how, between_faults=0):
 
 def steps_of(folder, rank):
     with contextlib.suppress(FileNotFoundError):
-        return [Step(*map(float, line.split())) for line in Path(folder, str(rank)).read_text().split("\n")[:-1]]
+        return [
+            Step(*map(float, line.split())) for line in Path(folder, str(rank)).read_text().split("\n")[:-1]
+        ]
     return []
 
 

@@ -27,7 +27,9 @@ def first_steps(folder):
 
 def snapshot_files():
     """Of the agents below this process."""
-    paths = (path for child in psutil.Process().children() for path in Path(f"/proc/{child.pid}/fd").iterdir())
+    paths = (
+        path for child in psutil.Process().children() for path in Path(f"/proc/{child.pid}/fd").iterdir()
+    )
     return [path for path in paths if "torchgang-snapshot" in os.path.realpath(path)]
 
 
@@ -76,7 +78,9 @@ def test_a_new_job_goes_on_from_a_failed_one_and_a_wrong_model_costs_nothing():
     assert first_steps("second") == [11]
     assert_equal(results(train, "third", options=options), plain)
     assert not os.listdir("third")
-    assert_equal(results(train, "more", epochs=4, options=options), results(train, "all", epochs=4, plain=True))
+    assert_equal(
+        results(train, "more", epochs=4, options=options), results(train, "all", epochs=4, plain=True)
+    )
 
 
 def test_no_row_is_skipped_when_the_world_size_changes():
@@ -137,7 +141,9 @@ def test_rounds_of_an_outer_loop_and_a_second_model_go_on_too():
                 scheduler.step()
         return [model.state_dict() for model in models]
 
-    job = tg.Gang(2, backend="gloo", max_restarts=2).submit(phases, "hit", [(6, "top", [0]), (22, "top", [1])])
+    job = tg.Gang(2, backend="gloo", max_restarts=2).submit(
+        phases, "hit", [(6, "top", [0]), (22, "top", [1])]
+    )
     assert_equal(job.results(), results(phases, "plain"))
     assert first_steps("hit") in ([0, 6, 22], [0, 5, 22], [0, 6, 21], [0, 5, 21])
 

@@ -1,45 +1,53 @@
-"""Which gradients are state: those that an optimizer has yet to use, or that are never cleared."""
+"""Optimizers' steps, and which gradients are state: those that a later step will use."""
 
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-class OptimizerWatch:
-    """Notes an optimizer's steps, and whether the loop clears its gradients between two of them."""
 
-    def __init__(self, optimizer: Any) -> None:
-        self.stepped = False  # since the batch began
-        self.clears: bool | None = None  # None until that has been seen
-        self._optimizer = optimizer
-        self._left: tuple[Any, weakref.ref[Any]] | None = None  # a parameter and its gradient, after a step
-        self._hook = optimizer.register_step_pre_hook(self._before_step)
+class StepWatch:
+    """Sees the step of every optimizer until it is closed, as the user's may leave that to one inside it."""
 
-    def parameters(self) -> list[Any]:
-        return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
+    def __init__(self, optimizers: Sequence[Any]) -> None:
+        self.has_stepped = not optimizers  # in the latest batch. Without an optimizer, each batch is a step
+        self.clears: list[bool | None] = [None] * len(optimizers)  # whether the loop does, once that is seen
+        self._optimizers = optimizers
+        self._stepped: set[int] = set()
+        self._left: dict[int, tuple[Any, weakref.ref[Any]]] = {}  # a parameter and its gradient, after a step
+        self._hook = register_optimizer_step_pre_hook(self._before_step)
 
     def begin_batch(self) -> None:
-        if self.stepped:
-            left = next((each for each in self.parameters() if each.grad is not None), None)
-            self._left = None if left is None else (left, weakref.ref(left.grad))
-        self.stepped = False
+        for number in self._stepped:
+            for parameter in parameters_of(self._optimizers[number]):
+                if parameter.grad is not None:
+                    self._left[number] = parameter, weakref.ref(parameter.grad)
+                    break
+        self.has_stepped, self._stepped = not self._optimizers, set()
+
+    def pending(self, parameters: Sequence[Any]) -> dict[int, Any]:
+        """The gradients to keep, by the number of their parameter."""
+        cleared = (self._optimizers[number] for number in self._stepped if self.clears[number])
+        used = {id(parameter) for optimizer in cleared for parameter in parameters_of(optimizer)}
+        return {
+            number: parameter.grad
+            for number, parameter in enumerate(parameters)
+            if id(parameter) not in used and parameter.grad is not None
+        }
 
     def close(self) -> None:
         self._hook.remove()
 
-    def _before_step(self, *_: object) -> None:
-        """Gradients that are zeroed in place look like those that are kept, and so count as state."""
-        if self._left and self.clears is not False:
-            parameter, gradient = self._left
-            self.clears = gradient() is None or gradient() is not parameter.grad
-        self.stepped, self._left = True, None
+    def _before_step(self, optimizer: Any, *_: object) -> None:
+        self.has_stepped = True
+        if optimizer in self._optimizers:
+            self._stepped.add(number := self._optimizers.index(optimizer))
+            if (left := self._left.pop(number, None)) and self.clears[number] is not False:
+                # Gradients that are zeroed in place look like those that stay, and so are kept.
+                parameter, gradient = left
+                self.clears[number] = gradient() is None or gradient() is not parameter.grad
 
 
-def pending(parameters: Sequence[Any], watches: Sequence[OptimizerWatch]) -> dict[int, Any]:
-    """The gradients that a later step will use, by the number of their parameter."""
-    used = {id(each) for watch in watches if watch.stepped and watch.clears for each in watch.parameters()}
-    return {
-        number: parameter.grad
-        for number, parameter in enumerate(parameters)
-        if id(parameter) not in used and parameter.grad is not None
-    }
+def parameters_of(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -39,7 +39,7 @@ def run(
         yield from _Loop(_series_of(objects, link), state, data, epochs).batches(counts)
     finally:
         _running = False
-        state.close()
+        state.watch.close()
 
 
 def _series_of(objects: Sequence[Any], link: BlockingLink) -> Series:
@@ -84,7 +84,7 @@ class _Loop:
         while self._epoch < count:
             began = self._step if rest is None else None
             for batch in self._begin() if rest is None else rest:
-                self._state.begin_batch()
+                self._state.watch.begin_batch()
                 counts.epoch, counts.step = self._epoch, self._step
                 yield batch
                 self._step += 1
@@ -106,7 +106,7 @@ class _Loop:
             set_epoch(self._data, self._epoch)
 
     def _after_batch(self, is_last: bool) -> None:
-        has_stepped = self._state.has_stepped
+        has_stepped = self._state.watch.has_stepped
         # FSDP keeps the gradients of an unfinished step to itself.
         if not is_last and should_stop() and (has_stepped or not self._state.is_sharded):
             self._take()

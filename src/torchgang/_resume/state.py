@@ -17,34 +17,23 @@ _START_OVER = "To start from the beginning, give another checkpoint_dir."
 
 
 class TrainingState:
-    """It watches the optimizers until it is closed."""
+    """Its `watch` must be closed."""
 
     def __init__(self, objects: Sequence[Any]) -> None:
         found = [part for n, each in enumerate(objects, 2) for part in parts.parts_of(f"argument {n}", each)]
         # Models load first, while the GPU has room for a second copy of them.
         self._parts = sorted(found, key=lambda part: not isinstance(part, parts.Model))
         optimizers = [part.stepping for part in found if isinstance(part, parts.Optimizer)]
-        self._watches = list(map(gradients.OptimizerWatch, optimizers))
         given = {id(each): each for part in found for each in _parameters(part)}
-        loose = {id(each): each for watch in self._watches for each in watch.parameters()}
+        loose = {id(each): each for optimizer in optimizers for each in gradients.parameters_of(optimizer)}
         if others := [each for key, each in loose.items() if key not in given]:
             self._parts.append(parts.Tensors("the optimizers' other parameters", others))
         self._parameters = list((given | loose).values())
-        self.is_sharded = any(type(each) is not torch.nn.Parameter for each in self._parameters)
+        self.is_sharded = any(
+            sharded.split(each) or hasattr(each, "_fsdp_flattened") for each in self._parameters
+        )
         self.replicated = ReplicatedState(self._parameters, optimizers)
-
-    @property
-    def has_stepped(self) -> bool:
-        """Whether the latest batch has ended an optimizer's step. Without an optimizer, each does."""
-        return not self._watches or any(watch.stepped for watch in self._watches)
-
-    def begin_batch(self) -> None:
-        for watch in self._watches:
-            watch.begin_batch()
-
-    def close(self) -> None:
-        for watch in self._watches:
-            watch.close()
+        self.watch = gradients.StepWatch(optimizers)
 
     def pack(self, packer: Packer) -> None:
         packer.add("kinds", self._kinds())
@@ -56,8 +45,8 @@ class TrainingState:
                     f"tg.steps cannot keep {part.name}, the {part.kind}: {error}. "
                     "Give it only values that pickle can store."
                 ) from error
-        packer.add("gradients", gradients.pending(self._parameters, self._watches))
-        packer.add("clears", [watch.clears for watch in self._watches])
+        packer.add("gradients", self.watch.pending(self._parameters))
+        packer.add("clears", self.watch.clears)
         models = self.replicated.models
         packer.add(
             "ddp", [(tuple(buckets.order(ddp) or ()), ddp.require_forward_param_sync) for ddp in models]
@@ -87,8 +76,7 @@ class TrainingState:
 
     def go_on_training(self, own: Section, others: Sequence[Section]) -> None:
         """After `load`, so that the next step is that of an undisturbed run."""
-        for watch, clears in zip(self._watches, own.get("clears", copy=False), strict=True):
-            watch.clears = clears
+        self.watch.clears = own.get("clears", copy=False)
         theirs = [other.get("gradients", copy=False) for other in others]
         saved = parts.rebuild(own.get("gradients", copy=True), theirs, lambda: self._parameters)
         for number, parameter in enumerate(self._parameters):

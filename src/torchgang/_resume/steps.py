@@ -23,7 +23,7 @@ def steps(data: Iterable[Batch], /, *state: Any, epochs: float | None = None) ->
     """
     from torchgang._resume.parts import is_keepable
 
-    if not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
+    if hasattr(data, "named_parameters") or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise UsageError(
             f"tg.steps takes the data first, and got a {type(data).__name__}. "
             "Write tg.steps(loader, model, optimizer), or range(1000) for so many steps."

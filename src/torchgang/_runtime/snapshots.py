@@ -30,6 +30,7 @@ class HeldSnapshots:
 
     def begin_attempt(self, workers: int) -> None:
         self._workers = workers
+        self._held = {link: message for link, message in self._held.items() if not link.closed}
 
     def hurry(self, at_once: bool) -> None:
         """A cancelled job still stores them, unless it is killed or cancelled again."""
@@ -38,9 +39,7 @@ class HeldSnapshots:
     def hear(self, message: m.AttemptMessage, link: Link) -> None:
         self._silence = 0
         if isinstance(message, m.SnapshotsHeld):
-            self._held = {each: held for each, held in self._held.items() if not each.closed} | {
-                link: message
-            }
+            self._held[link] = message
         elif isinstance(message, m.Save):
             self._saved[message.series] = message.label
             if link in self._awaited:
