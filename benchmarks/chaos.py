@@ -1,4 +1,4 @@
-"""Trains digits with tg.steps on two test hosts, through a seeded series of faults: `chaos.py [FAULTS [SEED]]`.
+"""Trains digits with tg.steps on two test hosts, through seeded faults: `chaos.py [FAULTS [SEED]]`.
 
 It fails unless no fault costs more than one step, the final weights are those of a plain loop that met no
 fault, bit for bit, and nothing is left running.
@@ -95,7 +95,8 @@ def train(images, labels, shared, last_step=None):
             )
             torch.distributed.broadcast(is_over, 0)
             if is_over:
-                return model.module, step
+                break
+    return model.module, step
 
 
 def wait_until(condition, job=None):
@@ -193,10 +194,8 @@ def main(faults=1000, seed=0):
     torch.testing.assert_close(model.state_dict(), undisturbed.state_dict(), rtol=0, atol=0)
     assert all(repeated <= 1 for each in costs.values() for _, repeated in each), "a fault cost several steps"
     wait_until(lambda: not leftovers())
-    accuracy = (model.eval()(data[0]).argmax(1) == data[1]).float().mean()
-    print(
-        f"\n{faults} faults, {job.status().attempt + 1} attempts, {last_step + 1} steps, accuracy {accuracy:.1%}."
-    )
+    assert (model.eval()(data[0]).argmax(1) == data[1]).float().mean() > 0.5, "it has learned nothing"
+    print(f"\n{faults} faults, {job.status().attempt + 1} attempts, {last_step + 1} steps.")
     print("The weights equal those of the plain loop, bit for bit, and no process is left.")
 
 

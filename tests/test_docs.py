@@ -37,6 +37,12 @@ def test_the_example_of_sharded_state_runs(write, python):
 
 
 @pytest.mark.slow
+def test_the_example_of_steps_runs(write, python):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/resuming.md").read_text(), re.DOTALL)[1]
+    assert python(write("example.py", example + "print(model)")).stdout.startswith("Linear(in_features=8")
+
+
+@pytest.mark.slow
 def test_the_tuning_pages_example_runs(write, python):
     example = re.search(r"```python\n(.*?)```", (ROOT / "docs/tuning.md").read_text(), re.DOTALL)[1]
     assert re.search(

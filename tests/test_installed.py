@@ -47,3 +47,26 @@ def test_shards_loaders_checkpoints_and_a_hang():
         [[0, 2], [4]],
         [[1, 3], [5]],
     ]
+
+
+def test_steps_goes_on_after_a_killed_rank():
+    def work(die_at):
+        import os
+
+        import torch
+
+        torch.manual_seed(0)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        optimizer, me = torch.optim.Adam(model.parameters()), tg.context()
+        loader = torch.utils.data.DataLoader(torch.rand(8, 2) + me.rank, 2, shuffle=True, num_workers=1)
+        for batch in (steps := tg.steps(loader, model, optimizer, epochs=2)):
+            optimizer.zero_grad()
+            model(batch).square().sum().backward()
+            if (steps.step, me.rank, me.attempt) == (die_at, 0, 0):
+                os._exit(1)
+            optimizer.step()
+        return model.module.weight.tolist()
+
+    gang = tg.Gang(2, backend="gloo", max_restarts=1)
+    job = gang.submit(work, 6)
+    assert job.result() == gang.run(work, None) and "going on at step 6" in job.logs()

@@ -69,7 +69,7 @@ def test_a_preempted_host_is_logged_in_to_again(hosts, nodes):
 
 def test_a_short_chaos_run():
     offline, chaos = Path(__file__).with_name("offline.sh"), lab.CHECKOUT / "benchmarks/chaos.py"
-    done = subprocess.run([offline, sys.executable, chaos, "6"], capture_output=True, text=True)
+    done = subprocess.run([offline, sys.executable, chaos, "8"], capture_output=True, text=True)
     assert done.returncode == 0 and "bit for bit" in done.stdout, done.stderr
 
 

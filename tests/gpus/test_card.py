@@ -79,6 +79,25 @@ def test_nccl_carries_cuda_and_cpu_tensors():
     assert on_nccl(work).results() == [(RANKS**2, RANKS, list(range(RANKS)))] * RANKS
 
 
+def test_steps_goes_on_from_a_snapshot_under_nccl():
+    def work(die_at):
+        torch.manual_seed(0)
+        model = DistributedDataParallel(torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 1)).cuda())
+        optimizer, first = torch.optim.Adam(model.parameters()), None
+        for step in tg.steps(range(40), model, optimizer):
+            first = step if first is None else first
+            if (step, rank(), tg.context().attempt) == (die_at, 0, 0):
+                os.kill(os.getpid(), signal.SIGKILL)
+            optimizer.zero_grad()
+            model(torch.randn(8, 4, device="cuda")).square().mean().backward()
+            optimizer.step()
+            time.sleep(0.05)  # time that pays for snapshots
+        return first, model.module[1].weight.tolist()
+
+    first, weights = on_nccl(lambda: work(38), max_restarts=1).result()
+    assert first > 0 and weights == on_nccl(lambda: work(None)).result()[1]
+
+
 def test_every_card_trains_with_nccl():
     backend, _, model = tg.Gang(CARDS, gpus_per_worker=1, backend="nccl").run(train)
     assert backend == "nccl" and model(torch.ones(4, device="cuda")).isfinite()

@@ -25,6 +25,23 @@ def test_warm_workers_start_after_the_caller_has_used_cuda():
     assert results.get() == [1, 1]
 
 
+def test_steps_brings_cuda_tensors_back_to_each_ranks_own_gpu():
+    def work():
+        model, values = torch.nn.Linear(2, 2).cuda(), {}
+        for step in tg.steps(range(2), model, values):
+            model.bias.data.copy_(torch.tensor([step, 7.0]))
+            values["step"] = torch.tensor([step]).cuda()
+        dist.barrier()
+        return model.bias.tolist(), values["step"].tolist(), str(values["step"].device), "step" in locals()
+
+    workers = min(2, torch.cuda.device_count())
+    gang = tg.Gang(workers, gpus_per_worker=1, backend="nccl", checkpoint_dir="saved")
+    for has_trained in (True, False):
+        assert gang.submit(work).results() == [
+            ([1, 7], [1], f"cuda:{n}", has_trained) for n in range(workers)
+        ]
+
+
 def test_gloo_does_not_start_cuda():
     def work():
         dist.barrier()

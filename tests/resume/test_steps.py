@@ -1,5 +1,6 @@
 import os
 import resource
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -83,6 +84,17 @@ def test_a_new_job_goes_on_from_a_failed_one_and_a_wrong_model_costs_nothing():
     )
 
 
+def test_a_loop_that_was_stored_in_format_1_goes_on():
+    """The sample is from `train` on two ranks, which failed in step 11."""
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/steps-v1", "saved")
+    resumed = results(train, "resumed", options={"checkpoint_dir": "saved"})
+    assert first_steps("resumed") == [11]
+    # Another processor may round differently, and Adam enlarges that for the biases before a BatchNorm.
+    for one, other in zip(resumed, results(train, "plain", plain=True), strict=True):
+        assert_equal(one[-1], other[-1])
+        torch.testing.assert_close(one[0]["3.weight"], other[0]["3.weight"], atol=1e-3, rtol=0)
+
+
 def test_no_row_is_skipped_when_the_world_size_changes():
     options = {"checkpoint_dir": "saved"}
     for workers, step in ((2, 3), (3, 5)):
@@ -146,6 +158,7 @@ def test_rounds_of_an_outer_loop_and_a_second_model_go_on_too():
     )
     assert_equal(job.results(), results(phases, "plain"))
     assert first_steps("hit") in ([0, 6, 22], [0, 5, 22], [0, 6, 21], [0, 5, 21])
+    assert all(report["step"] == report["count"] for report in job.metrics())
 
 
 def test_ranks_that_go_around_ddp_keep_their_own_weights():

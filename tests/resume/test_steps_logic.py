@@ -2,7 +2,6 @@ import collections
 import math
 import random
 import sys
-from pathlib import Path
 
 import numpy
 import pytest
@@ -12,10 +11,10 @@ from hypothesis import strategies as st
 from loops import assert_equal, network
 
 import torchgang as tg
-from torchgang._protocol.snapshots import MIRROR, OWN, STRIPE, Header, read_header
-from torchgang._resume import files, schedule, sources
-from torchgang._resume.packing import Packer, Section
+from torchgang._protocol.snapshots import MIRROR, OWN, STRIPE, Header
 from torchgang._resume.peers import empty
+from torchgang._resume.snapshots import schedule, sources
+from torchgang._resume.snapshots.packing import Packer, Section
 from torchgang._resume.state import TrainingState
 
 
@@ -190,14 +189,3 @@ def test_snapshots_stay_within_their_budget_and_do_come(per_step, stall, review)
         since_snapshot, since_store = 0 if snapshot else since_snapshot, 0 if store else since_store
         snapshots, stores = snapshots + snapshot, stores + store
     assert spent / trained < 0.02 + 10 * review / trained and snapshots >= 4 and stores >= 2
-
-
-def test_a_snapshot_of_format_1_opens():
-    (folder,) = (Path(__file__).parents[1] / "fixtures/steps-v1").glob("*/torchgang-*")
-    parts = []
-    for path in sorted(folder.glob("rank-*")):
-        with path.open("rb") as file:
-            parts.append(files.sections(path, read_header(file.fileno())))
-    own = Section(parts[1][OWN])
-    own.use_stripes([Section(part[STRIPE]) for part in parts])
-    assert own.get("argument 3", copy=True)["state"][0]["step"] == 11

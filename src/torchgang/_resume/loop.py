@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from torchgang._resume.data.reader import Reader, set_epoch
-from torchgang._resume.packing import Packer, Section
 from torchgang._resume.random_state import random_state, set_random_state
-from torchgang._resume.series import Series
-from torchgang._resume.sources import Snapshot
+from torchgang._resume.snapshots.packing import Packer, Section
+from torchgang._resume.snapshots.series import Series
+from torchgang._resume.snapshots.sources import Snapshot
 from torchgang._resume.state import TrainingState
 from torchgang._spec.errors import UsageError
 from torchgang._worker import carried

@@ -1,12 +1,12 @@
 """The ranks that run a loop together. They talk over gloo, so no GPU waits for them."""
 
+import ctypes
 import pickle
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from torchgang._resume.packing import to_bytes
 from torchgang._spec.errors import UsageError
 from torchgang._worker.context import context
 
@@ -68,6 +68,10 @@ class Peers:
 
 def empty(size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+
+def to_bytes(memory: torch.Tensor) -> bytes:
+    return ctypes.string_at(memory.data_ptr(), len(memory))
 
 
 def _gloo_group() -> Any:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from torchgang._resume import buckets, gradients, parts
-from torchgang._resume.packing import Packer, Section
-from torchgang._resume.replicas import ReplicatedState
+from torchgang._resume.snapshots.packing import Packer, Section
+from torchgang._resume.snapshots.replicas import ReplicatedState
 from torchgang._serialize import sharded
 from torchgang._spec.errors import UsageError
 

@@ -1,11 +1,10 @@
 """`tg.report`."""
 
-import contextlib
 import itertools
 import operator
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, SupportsFloat
 
 from torchgang._protocol.frames import MAX_BODY
@@ -19,7 +18,6 @@ _MOST_RETURNED = 1000
 _next_step = 0
 _saves_ahead = 0  # how many more saves than reports there have been
 _saves_since_load: int | None = None  # None once it has reported
-_unpaired = False
 
 
 def report(
@@ -79,22 +77,14 @@ def as_number(value: Any) -> float | None:
     return None
 
 
-@contextlib.contextmanager
-def unpaired() -> Iterator[None]:
-    """Around a save of torchgang's own, which says nothing of whether the user saves before they report."""
-    global _unpaired
-    _unpaired = True
-    try:
-        yield
-    finally:
-        _unpaired = False
+def count_save() -> None:
+    """Before a `save_checkpoint` of the user's, in the series from which the job resumes."""
+    global _saves_ahead, _saves_since_load
+    _saves_ahead += 1
+    _saves_since_load = None if _saves_since_load is None else _saves_since_load + 1
 
 
 def _at_save() -> dict[str, int]:
-    global _saves_ahead, _saves_since_load
-    if not _unpaired:
-        _saves_ahead += 1
-        _saves_since_load = None if _saves_since_load is None else _saves_since_load + 1
     return {"next_step": _next_step, "saves_ahead": _saves_ahead}
 
 

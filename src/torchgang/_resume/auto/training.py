@@ -15,7 +15,7 @@ from torchgang._resume.auto.archive import Label
 from torchgang._resume.auto.choice import UsersCheckpoint
 from torchgang._resume.auto.pace import Pace
 from torchgang._spec.errors import Error, logged
-from torchgang._worker import carried, channel, metrics, stops
+from torchgang._worker import carried, channel, stops
 from torchgang._worker.checkpoints import transfer
 from torchgang._worker.context import context, tell_user
 
@@ -155,13 +155,12 @@ class Training:
             files, problem = self._gather_files(Path(folder))
             problem = next(filter(None, ranks.gather(problem)), "")
             if not problem:
-                with metrics.unpaired():
-                    self._saving = transfer.save(
-                        lambda file: archive.pack(files, file),
-                        series=self._series,
-                        per_rank=True,
-                        label=self._label.text(),
-                    )
+                self._saving = transfer.save(
+                    lambda file: archive.pack(files, file),
+                    series=self._series,
+                    per_rank=True,
+                    label=self._label.text(),
+                )
             elif problem != self._problem:
                 tell_user(problem)
         self._problem = problem

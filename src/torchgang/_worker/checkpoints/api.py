@@ -9,7 +9,7 @@ from typing import Any, Literal, overload
 from torchgang._protocol.series import named
 from torchgang._spec.checks import Device, device_name
 from torchgang._spec.errors import Error, UsageError
-from torchgang._worker import carried, gpu
+from torchgang._worker import carried, gpu, metrics
 from torchgang._worker.checkpoints import states, transfer
 from torchgang._worker.checkpoints.transfer import Saving, Stored
 
@@ -49,6 +49,8 @@ def save_checkpoint(
         saving = transfer.leave_to_another_rank(series)
     else:
         state = _with_state_dicts(state) if per_rank else state
+        if not series:
+            metrics.count_save()
         saving = transfer.save(
             lambda file: states.write(state, file, whole=not per_rank), series=series, per_rank=per_rank
         )

@@ -13,8 +13,8 @@ import torch
 
 from torchgang._os.memory import available
 from torchgang._protocol.snapshots import HEADER_SIZE, MIRROR, DamagedSnapshot, Header, Progress, read_header
-from torchgang._resume.packing import Packer, checksum, to_bytes
-from torchgang._resume.peers import empty
+from torchgang._resume.peers import empty, to_bytes
+from torchgang._resume.snapshots.packing import Packer, checksum
 from torchgang._spec.sizes import show_size
 
 _SLACK = 1 << 16  # pickles grow a little, and each growth maps the file anew

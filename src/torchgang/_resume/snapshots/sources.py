@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 
 from torchgang._protocol.snapshots import MIRROR, OWN, STRIPE, Header, Progress, progress_of, read_header
-from torchgang._resume import files
-from torchgang._resume.packing import Section
 from torchgang._resume.peers import Peers
+from torchgang._resume.snapshots import files
+from torchgang._resume.snapshots.packing import Section
 from torchgang._spec.errors import Error
 from torchgang._worker.checkpoints import transfer
 

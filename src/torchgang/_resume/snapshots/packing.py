@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from torchgang._resume.peers import to_bytes
 from torchgang._serialize import old_names, sharded
 from torchgang._worker import gpu
 
@@ -126,10 +127,6 @@ class Section:
 def checksum(memory: torch.Tensor) -> int:
     """A sum, which runs at the speed of memory. A CRC would take twice as long as the copy."""
     return int(memory.view(torch.int64).sum()) if len(memory) else 0
-
-
-def to_bytes(memory: torch.Tensor) -> bytes:
-    return ctypes.string_at(memory.data_ptr(), len(memory))
 
 
 def _same(value: object) -> object:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torchgang._resume.packing import Packer, Replicas, to_bytes
+from torchgang._resume.peers import to_bytes
+from torchgang._resume.snapshots.packing import Packer, Replicas
 from torchgang._worker.patches import pytorch
 
 _SAMPLED = 256  # elements

@@ -10,11 +10,11 @@ from typing import Any
 
 from torchgang._protocol import messages, snapshots
 from torchgang._protocol.snapshots import OWN, Header, Progress
-from torchgang._resume import schedule, sources
-from torchgang._resume.files import SnapshotFiles
-from torchgang._resume.packing import Packer, checksum
 from torchgang._resume.peers import Peers, empty
-from torchgang._resume.replicas import ReplicatedState
+from torchgang._resume.snapshots import schedule, sources
+from torchgang._resume.snapshots.files import SnapshotFiles
+from torchgang._resume.snapshots.packing import Packer, checksum
+from torchgang._resume.snapshots.replicas import ReplicatedState
 from torchgang._serialize import tensors
 from torchgang._worker import channel, gpu
 from torchgang._worker.checkpoints import transfer

@@ -1,0 +1,1 @@
+"""Taking, keeping and finding the snapshots of `tg.steps`."""
