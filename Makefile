@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 LANES := lane-schedulers lane-others
 VERSIONS := oldest newest-torch newest-python
-.PHONY: test-control coverage bench-simulation demo docs test test-slow test-gpu test-simulated-gpus test-clusters test-versions lint bench bench-clusters bench-scale chaos $(LANES) $(VERSIONS)
+.PHONY: test-control coverage bench-simulation demo docs test test-slow test-gpu test-simulated-gpus test-clusters test-versions lint bench bench-clusters bench-scale bench-goodput chaos $(LANES) $(VERSIONS)
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/digits.py
@@ -91,6 +91,9 @@ bench-simulation: $(VENV)/.dev
 chaos: $(VENV)/.clusters
 	tests/clusters/install.sh
 	tests/clusters/offline.sh $(BIN)/python benchmarks/chaos.py
+
+bench-goodput: $(VENV)/.dev
+	$(BIN)/python benchmarks/goodput.py $(ONLY)
 
 $(VENV)/.dev: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
