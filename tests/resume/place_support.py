@@ -144,9 +144,12 @@ def undisturbed(make, epochs, sets_epoch):
     return seen
 
 
-def disturbed(make, epochs, sets_epoch, stops):
-    """Starts anew after each of those numbers of batches. One that is there twice is resumed twice."""
-    seen, stops, saved = [], sorted(stops), None
+def disturbed(make, epochs, sets_epoch, stops, rounds=False):
+    """Starts anew after each of those numbers of batches. One that is there twice is resumed twice.
+
+    With `rounds`, each epoch has a reader of its own, and it also starts anew after each epoch's end.
+    """
+    seen, stops, saved, ends = [], sorted(stops), None, set(range(epochs) if rounds else ())
 
     def attempt():
         nonlocal saved
@@ -155,6 +158,7 @@ def disturbed(make, epochs, sets_epoch, stops):
         for epoch in range(saved[0] if saved else 0, epochs):
             if sets_epoch:
                 set_epoch(data, epoch)
+            reader = Reader(data, 0, 1) if rounds else reader
             if saved:
                 batches = reader.resume(saved[1])
                 set_random_state(saved[2])
@@ -169,6 +173,10 @@ def disturbed(make, epochs, sets_epoch, stops):
                 if (batch := next(batches, None)) is None:
                     break
                 seen.append((epoch, plain(batch), noise()))
+            if epoch in ends:
+                ends.remove(epoch)
+                saved = epoch, stored(reader), random_state()
+                return False
         return True
 
     while not attempt():

@@ -113,12 +113,16 @@ OTHERS = {
 
 def check(make, seed, stops):
     chance = random.Random(seed)
-    sets_epoch = chance.random() < 0.5
+    sets_epoch, rounds = chance.random() < 0.5, chance.random() < 0.5 or stops == 3
     with small_windows():
         expected = undisturbed(make, 3, sets_epoch)
         count = len(expected)
         chosen = range(count + 1) if stops is None else chance.choices(range(count + 1), k=stops)
-        assert disturbed(make, 3, sets_epoch, [*chosen, *chosen[:1]]) == expected, (sets_epoch, chosen)
+        assert disturbed(make, 3, sets_epoch, [*chosen, *chosen[:1]], rounds) == expected, (
+            sets_epoch,
+            rounds,
+            chosen,
+        )
 
 
 @pytest.mark.parametrize("name", LOADERS | OTHERS)
@@ -141,6 +145,14 @@ def test_persistent_children_may_have_served_a_plain_loop():
         return loader
 
     assert disturbed(make, 2, False, [0, 1, 7]) == undisturbed(make, 2, False)
+
+
+@pytest.mark.slow
+def test_children_that_are_spawned_report_too():
+    def make():
+        return LOADERS["shuffled"](num_workers=1, multiprocessing_context="spawn")
+
+    assert disturbed(make, 1, False, [3]) == undisturbed(lambda: LOADERS["shuffled"](num_workers=1), 1, False)
 
 
 def generated():

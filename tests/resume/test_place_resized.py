@@ -159,6 +159,11 @@ def test_a_pass_whose_rest_is_unknown_starts_again(make, capsys):
     assert "from 2 to 3 workers" in capsys.readouterr().err
 
 
+def test_a_stream_that_has_ended_does_not_start_again():
+    list((reader := Reader(iter("ab"), 0, 1)).begin())
+    assert not list(Reader(iter("a"), 0, 2).resume_resized([stored(reader)]))
+
+
 def test_a_pass_that_was_over_does_not_start_again():
     def make(rank, ranks):
         return range(rank, 12, ranks)

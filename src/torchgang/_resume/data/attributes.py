@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from torchgang._data.shard import Passes, Shard
-from torchgang._resume.data.layers import fields, is_a, layers
+from torchgang._resume.data.layers import fields, is_a, layers, notes
 
 Values = dict[tuple[int, str], bytes]  # by layer and name
 
@@ -19,16 +19,20 @@ _MOST_BYTES = 1 << 20  # of one value. They are stored at every step
 
 
 class Attributes:
-    """Only what has changed since it was made is kept. The program makes the rest again."""
+    """Only what has changed since the first loop over it began is kept. The program makes the rest again."""
 
     def __init__(self, data: Any) -> None:
         self._layers = layers(data)
-        self._first = {key: (kind, zlib.crc32(value)) for key, kind, value in self._values()}
+        self._first: list[dict[str, tuple[type, int]]] = []
+        for layer in self._layers:
+            if "attributes" not in (noted := notes(layer)):
+                noted["attributes"] = {name: (kind, zlib.crc32(value)) for name, kind, value in _of(layer)}
+            self._first.append(noted["attributes"])
 
     def changed(self) -> Values:
         found = {}
         for key, kind, value in self._values():
-            first_kind, digest = self._first.get(key, (None, 0))
+            first_kind, digest = self._first[key[0]].get(key[1], (None, 0))
             if key[1] in _ALWAYS or (kind is first_kind and digest != zlib.crc32(value)):
                 found[key] = value
         return found
@@ -52,14 +56,19 @@ class Attributes:
 
     def _values(self) -> Iterator[tuple[tuple[int, str], type, bytes]]:
         for number, layer in enumerate(self._layers):
-            remembers = _remembers(layer)
-            for name, value in list(fields(layer).items()):
-                if type(value) is int if name in _ALWAYS else remembers and _is_data(value):
-                    try:
-                        _DataPickler(file := _Limited()).dump(value)
-                    except (pickle.PicklingError, RuntimeError, TypeError):
-                        continue
-                    yield (number, name), type(value), file.getvalue()
+            yield from (((number, name), kind, value) for name, kind, value in _of(layer))
+
+
+def _of(layer: Any) -> Iterator[tuple[str, type, bytes]]:
+    remembers = _remembers(layer)
+    for name, value in list(fields(layer).items()):
+        is_kept = type(value) is int if name in _ALWAYS else remembers and _is_data(value)
+        if is_kept:
+            try:
+                _DataPickler(file := _Limited()).dump(value)
+            except (pickle.PicklingError, RuntimeError, TypeError):
+                continue
+            yield name, type(value), file.getvalue()
 
 
 def _remembers(layer: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torchgang._data.patches.wrapping import wrap
 from torchgang._resume.data import own_state
-from torchgang._resume.data.attributes import Attributes
+from torchgang._resume.data.attributes import COUNTS, Attributes
 from torchgang._resume.data.generators import Generators, changed
 
 
@@ -74,7 +74,7 @@ class _Child:
         self._generators.find()
         self._attributes = Attributes(fetcher.dataset)
         self._seeded = self._generators.all() if is_new else {}  # as the next new child will have them
-        self._has_read = False
+        self._is_unused, self._has_read = is_new, False  # the second is of this pass
         self._values = self._attributes.changed()  # a persistent child has an epoch of its own
         self._start = None if is_new else self._report(is_start=True)
         self._place = DatasetPlace(fetcher)
@@ -98,8 +98,9 @@ class _Child:
         return Answer(None, self._number, report or self._start)
 
     def fetch(self, original: Any, fetcher: Any, task: Task) -> Answer:
-        if not self._has_read and task.reports and (report := task.reports.get(self._number)):
-            self._take(report)
+        if self._is_unused and task.reports and (report := task.reports.get(self._number)):
+            self._take(report, only=COUNTS)  # the loader has restored the rest
+        self._is_unused = False
         batch = original(fetcher, task.index)
         if not self._has_read:
             self._has_read = True
@@ -111,9 +112,9 @@ class _Child:
         generators = changed(self._generators.all(), self._seeded)
         return pickle.dumps({"generators": generators, "attributes": self._values, **more})
 
-    def _take(self, report: bytes) -> Any:
+    def _take(self, report: bytes, only: tuple[str, ...] | None = None) -> Any:
         given = pickle.loads(report)
-        self._attributes.restore(given["attributes"])
+        self._attributes.restore(given["attributes"], only)
         self._generators.restore(given["generators"])
         self._values = given["attributes"]
         return given

@@ -107,8 +107,9 @@ def _kind(value: Any) -> str | None:
         return "python"
     if type(value) is Epochs:  # a shard's count of epochs seeds its order
         return "epochs"
-    if is_a(value, "torch", "Generator"):
-        return "torch"
+    if is_a(value, "torch", "Generator"):  # a loader's child may not touch its parent's GPU
+        is_child = sys.modules["torch.utils.data"].get_worker_info() is not None
+        return None if is_child and value.device.type != "cpu" else "torch"
     if is_a(value, "numpy.random", "RandomState"):
         return "numpy"
     return "bits" if is_a(value, "numpy.random", "Generator") else None

@@ -1,9 +1,12 @@
 """The objects that a loop's data is made of: a loader, its samplers and its dataset."""
 
+import contextlib
 import sys
+import weakref
 from typing import Any
 
 _INNER = ("iterable", "base_dataloader", "batch_sampler", "sampler", "dataset")
+_notes: dict[int, dict[str, Any]] = {}
 
 
 def layers(data: Any) -> list[Any]:
@@ -24,6 +27,15 @@ def fields(value: Any) -> dict[str, Any]:
     except AttributeError:
         return {}
     return found if isinstance(found, dict) else {}
+
+
+def notes(value: Any) -> dict[str, Any]:
+    """Ours about it, for as long as it lives. A program may start a new loop over it for each epoch."""
+    if id(value) not in _notes:
+        with contextlib.suppress(TypeError):
+            weakref.finalize(value, _notes.pop, id(value), None)
+            _notes[id(value)] = {}
+    return _notes.get(id(value), {})
 
 
 def is_a(value: Any, module: str, name: str) -> bool:

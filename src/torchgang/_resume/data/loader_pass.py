@@ -10,6 +10,7 @@ from typing import Any
 
 from torchgang._resume.data.fetching import Answer, DatasetPlace, Greeting, Sent, Task
 from torchgang._resume.data.indices import Indices
+from torchgang._resume.data.layers import notes
 
 
 @dataclass
@@ -51,6 +52,7 @@ class LoaderPass:
 
     def attach(self, iterator: Any) -> None:
         self.seed, self._iterator = iterator._base_seed, weakref.ref(iterator)
+        notes(iterator)["reports"] = self.reports
         iterator._num_yielded = self.passed
         if self.greets:  # one for each child, and more until it is the right child's turn
             self._unsent = self._unanswered = self.workers + self.turn
@@ -84,7 +86,7 @@ class LoaderPass:
         if not (self.workers and self.asks):
             return index
         self._sent += 1
-        reports_due = self.hands_over and self.is_new and self._sent <= self.workers
+        reports_due = self.hands_over and self._sent <= self.workers
         return Sent(Task(index, self.keeps_state, dict(self.reports) if reports_due else None))
 
     def next_data(self, iterator: Any) -> Any:

@@ -11,7 +11,7 @@ from torchgang._resume.data import orders, own_state
 from torchgang._resume.data.attributes import Attributes
 from torchgang._resume.data.generators import Generators
 from torchgang._resume.data.indices import Indices
-from torchgang._resume.data.layers import fields, is_a, iterates_as, length
+from torchgang._resume.data.layers import fields, is_a, iterates_as, length, notes
 from torchgang._resume.data.loader_pass import LoaderPass
 from torchgang._resume.data.place import Old, Place, Stateful, misfit
 from torchgang._resume.data.shards import ShardBatches
@@ -102,6 +102,10 @@ class Loader(Place):
         finally:
             del told["passed_over"]
 
+    def finish(self, batches: Iterator[Any]) -> None:
+        with self.starting():
+            (self._stateful or super()).finish(batches)
+
     def handed_out(self) -> None:
         assert self._pass
         self._pass.handed_out()
@@ -168,10 +172,11 @@ class Loader(Place):
                 # A first batch that is read again needs its child as it was before.
                 this.reports = dict(own["reports"]) if skipped == taken or not self._skips else {}
                 this.turn = own["turn"] if skipped and self._keeps_state else this.turn
-        elif not is_new and self._pass:
+        elif not is_new:
             # Until the children have spoken, what they said in the last pass is the best there is.
-            this.seed = self._pass.seed
-            this.reports = dict(self._pass.reports) if self._is_indexed or self._stateful else {}
+            this.seed = loader._iterator._base_seed
+            if self._is_indexed or self._stateful:
+                this.reports = dict(notes(loader._iterator).get("reports", {}))
         if self._stateful:
             this.asks = this.hands_over = self._is_indexed or own_state.has_state(loader.dataset)
         else:

@@ -16,6 +16,8 @@ def has_whole_state(data: Any) -> bool:
 
 
 def going_on(data: Any, state: Any) -> Iterator[Any]:
+    if isinstance(state, dict) and state.get("_iterator_finished"):
+        state["_iterator_finished"] = False  # or torchdata would go on with the next pass
     data.load_state_dict(state)
     return _once(data) if _is_stream(data) else iter(data)
 

@@ -46,6 +46,10 @@ class Place:
         """Around the asking for the first item."""
         return contextlib.nullcontext()
 
+    def finish(self, batches: Iterator[Any]) -> None:
+        """Come to the end of a pass that had been seen to end, as data may prepare its next one there."""
+        next(batches, None)
+
     def handed_out(self) -> None:
         """The loop has got a batch."""
 
@@ -109,6 +113,12 @@ class Stateful(Place):
     def open(self, taken: int, own: Any, rest: Any) -> tuple[Iterator[Any], int]:
         self._opened = taken, own
         return own_state.going_on(self.data, copy.deepcopy(own)) if taken else iter(self.data), 0
+
+    def finish(self, batches: Iterator[Any]) -> None:
+        """The state is either that of the end, or already that of the next pass's start."""
+        for _ in batches:
+            self.data.load_state_dict(copy.deepcopy(self._opened[1]))
+            break
 
     def own(self, taken: int) -> Any:
         """Until they have given a batch, many still have the state of their last pass."""

@@ -16,7 +16,7 @@ from torchgang._data.shard import Batches, Shard
 from torchgang._resume.data import own_state
 from torchgang._resume.data.attributes import COUNTS, Attributes
 from torchgang._resume.data.generators import Generators, States, changed
-from torchgang._resume.data.layers import fields, is_a, layers
+from torchgang._resume.data.layers import fields, is_a, layers, notes
 from torchgang._resume.data.loaders import Loader, inner_loader
 from torchgang._resume.data.place import Indexed, Old, Place, Rows, Stateful, ended_early, misfit
 from torchgang._resume.data.shards import ShardBatches
@@ -45,8 +45,9 @@ class Reader:
         self._generators.find()
         torch = sys.modules.get("torch")
         seeds = torch and torch.initial_seed(), self._generators.own()
-        self._origin = zlib.crc32(repr(seeds).encode())  # equal on ranks that the program seeds alike
-        self._has_begun = False
+        # Equal on ranks that the program seeds alike.
+        self._origin = notes(data).setdefault("origin", zlib.crc32(repr(seeds).encode()))
+        self._has_begun = self._has_ended = False
         self._start, self._rest, self._taken = b"", None, 0
         self._length: int | None = None
         self._opened: States = {}
@@ -55,7 +56,7 @@ class Reader:
 
     @property
     def left(self) -> int | None:
-        """Batches in this pass, if that can be known."""
+        """Batches left in this pass, if that can be known."""
         return None if self._length is None or self._length < self._taken else self._length - self._taken
 
     def begin(self) -> Iterator[Any]:
@@ -67,6 +68,7 @@ class Reader:
             "format": _FORMAT,
             "start": self._start,
             "taken": self._taken,
+            "has_ended": self._has_ended,
             "generators": self._generators.own(),
             "before_first": self._before_first,
             "before_latest": self._before_latest,
@@ -85,7 +87,7 @@ class Reader:
                 raise misfit(f"its {name} was {was}, and is {fit.get(name)}")
         self._start, self._length, self._rest = state["start"], start["length"], start["rest"]
         self._before_first, self._before_latest = state["before_first"], state["before_latest"]
-        batches = self._open(state["taken"], state["own"])
+        batches = self._open(state["taken"], state["own"], has_ended=state["has_ended"])
         self._generators.restore(state["generators"])
         return batches
 
@@ -104,7 +106,7 @@ class Reader:
         )
         if goes_on and is_alike:
             return self.resume(states[like])
-        is_over = all(start["length"] == taken for start in starts)
+        is_over = all(start["length"] == taken for start in starts) or all(at["has_ended"] for at in states)
         self._attributes.restore(starts[like]["attributes"], only=COUNTS)
         found = states[like]["generators"] if is_over else starts[like]["generators"]
         self._generators.restore_own(
@@ -154,14 +156,19 @@ class Reader:
         self._generators.restore(changed(before, self._generators.all()))
         return fit, length
 
-    def _open(self, taken: int, own: Any, *, must_have_items: bool = False) -> Iterator[Any]:
-        self._has_begun, self._taken = True, taken
+    def _open(
+        self, taken: int, own: Any, *, has_ended: bool = False, must_have_items: bool = False
+    ) -> Iterator[Any]:
+        self._has_begun, self._has_ended, self._taken = True, has_ended, taken
         if self._rest == _NOTHING:
             return iter(())
         batches, unwanted = self._place.open(taken, own, self._rest)
         self._opened = self._generators.all() if self._place.draws else {}
         if unwanted:
             self._throw_away(batches, unwanted)
+        if has_ended:
+            self._place.finish(batches)
+            return iter(())
         counted = self._counted(batches, must_have_items)
         return counted if self._bar is None else _shown(self._bar, counted, taken)
 
@@ -199,6 +206,7 @@ class Reader:
             place.handed_out()
             yield batch
             del batch  # a plain loop does not hold it either
+        self._has_ended = True
         if must_have_items and not self._taken:
             raise _used_up(self._data)
 
