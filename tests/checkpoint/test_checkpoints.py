@@ -207,13 +207,13 @@ def test_a_script_resumes_from_the_command_line(write, cli):
     assert "differed in its arguments" in cli("--checkpoint-dir=saved", "train.py", "--lr=2", code=2).stderr
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_sample_still_opens_and_a_newer_format_is_refused(version):
     shutil.copytree(FIXTURES / f"checkpoints-v{version}", "saved")
     assert gang().run(count, 2, lr=0.5) == (2, [4, 4])
     manifest = Path("saved/torchgang-000004/manifest.json")
-    manifest.write_text(json.dumps({"format": 3}))
-    with pytest.raises(tg.UsageError, match=r"has format 3\. Upgrade torchgang"):
+    manifest.write_text(json.dumps({"format": 4}))
+    with pytest.raises(tg.UsageError, match=r"has format 4\. Upgrade torchgang"):
         Checkpoints(Policy(os.path.abspath("saved"), {}, 3, True)).claim()
 
 

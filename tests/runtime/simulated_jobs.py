@@ -40,8 +40,10 @@ class Storage:
         if self.job.storage_is == "failing":
             raise OSError("the bucket is gone")
 
-    def drop_internal(self):
+    def drop_internal(self, *args):
         pass
+
+    end_attempt = prune = drop_internal
 
     def reason(self, error):
         return str(error)

@@ -2,28 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import hashlib
 import itertools
-import json
-import tempfile
-from collections import deque
 from collections.abc import Callable, Iterator
-from typing import IO
 
-from torchgang._checkpoint.store import Checkpoints, Found, PartFile
+from torchgang._checkpoint.loads import Loads
+from torchgang._checkpoint.saves import Saves
+from torchgang._checkpoint.store import LONGEST_SILENCE, Checkpoints
 from torchgang._os.reactor import Callback, Reactor, Timer
 from torchgang._protocol import messages as m
-from torchgang._protocol.frames import pieces
-from torchgang._protocol.messages import CHECKPOINT, CheckpointMessage, Chunk, Find, Load, Loaded, Save, Saved
 from torchgang._protocol.window import Sender
 
-LONGEST_SILENCE = 60.0  # of storage, after which a job that has ended stops waiting for it
 _SILENCE_TO_TELL, _WAIT_TO_TELL = 30, 2  # seconds: while the job runs, and at its end
-_STAYS = "The one before it stands"
-
-_Offer = tuple[Save, IO[bytes] | OSError, Sender]
 
 
 class CheckpointService:
@@ -35,13 +25,16 @@ class CheckpointService:
         reactor: Reactor,
         tell: Callable[[str], object],
         on_error: Callable[[Exception], object],
+        on_progress: Callback = lambda: None,
     ) -> None:
+        """`on_progress` is called now and then while storage is at work."""
+        self._on_progress = on_progress
         self._workers = 1
         self.longest_silence = LONGEST_SILENCE
         self._checkpoints, self._reactor, self._tell = checkpoints, reactor, tell
         self._executor = reactor.executor("checkpoints", on_error)
-        self._blocking = _Blocking(checkpoints, reactor.post, tell)
-        self._used = False
+        self._loads, self._saves = self._for_an_attempt()
+        self._used = self._closed = False
         self._tasks = self._silence = self._moved = self._closing_for = 0
         self._timer: Timer | None = None
         self._on_closed: Callback | None = None
@@ -49,16 +42,29 @@ class CheckpointService:
     def begin_attempt(self, workers: int) -> None:
         self._workers = workers
 
-    def receive(self, chunk: Chunk, body: bytes, then: Callback | None = None) -> None:
-        self._run(functools.partial(self._blocking.receive, chunk.rank, body), then)
+    def receive(self, chunk: m.Chunk, body: bytes, then: Callback | None = None) -> None:
+        self._run(functools.partial(self._saves.receive, chunk.rank, body), then)
 
-    def answer(self, request: CheckpointMessage, sender: Sender) -> None:
-        if isinstance(request, Save):
-            self._run(functools.partial(self._blocking.save, request, sender, self._workers))
-        elif isinstance(request, Find):
-            self._run(functools.partial(self._blocking.find, request, sender, self._workers))
-        elif isinstance(request, Load):
-            self._run(functools.partial(self._blocking.load, request, sender))
+    def answer(self, request: m.CheckpointMessage, sender: Sender) -> None:
+        def reply(message: m.CheckpointMessage, bodies: Iterator[bytes] | None = None) -> None:
+            self._reactor.post(functools.partial(_send, sender, message, bodies))
+
+        loads, saves, workers = self._loads, self._saves, self._workers
+        match request:
+            case m.Save():
+                self._run(lambda: saves.save(request, reply, workers))
+            case m.Locate():
+                self._run(lambda: saves.locate(request, reply))
+            case m.MakeRoom():
+                self._run(lambda: saves.make_room(request, reply))
+            case m.Find():
+                self._run(lambda: loads.find(request, reply, workers))
+            case m.Load():
+                self._run(lambda: loads.load(request, reply))
+            case m.Confirm():
+                self._run(lambda: loads.confirm(request, reply))
+            case m.Forget():
+                self._run(lambda: loads.forget(request))
 
     def drop_internal(self) -> None:
         """The job has succeeded, and no other can resume from its folder."""
@@ -67,7 +73,9 @@ class CheckpointService:
 
     def end_attempt(self) -> None:
         if self._used:
-            self._run(self._blocking.end_attempt)
+            self._run(self._loads.end)
+            self._run(self._saves.end)
+            self._loads, self._saves = self._for_an_attempt()
 
     def close(self, then: Callback) -> None:
         """`then` is called once all has been stored, or no byte has moved for `longest_silence`."""
@@ -76,6 +84,18 @@ class CheckpointService:
             self._run(self._checkpoints.release)
         else:
             self._finish()
+
+    def _for_an_attempt(self) -> tuple[Loads, Saves]:
+        """Their methods are for the executor's thread."""
+
+        def tell(text: str) -> None:
+            self._reactor.post(functools.partial(self._tell, text))
+
+        def later(work: Callback) -> None:
+            self._reactor.post(lambda: None if self._closed else self._run(work))
+
+        loads = Loads(self._checkpoints, tell, later)
+        return loads, Saves(self._checkpoints, loads, tell)
 
     def _run(self, work: Callback, then: Callback | None = None) -> None:
         self._used, self._tasks = True, self._tasks + 1
@@ -95,6 +115,8 @@ class CheckpointService:
         self._timer = self._reactor.later(1, self._watch) if self._tasks else None
         moved, self._moved = self._moved != self._checkpoints.pieces_moved, self._checkpoints.pieces_moved
         self._silence = 0 if moved or not self._tasks else self._silence + 1
+        if moved and self._tasks:
+            self._on_progress()
         self._closing_for += bool(self._on_closed)
         storage = f"the checkpoint storage at {self._checkpoints.where}"
         if self._on_closed and self._silence >= self.longest_silence:
@@ -107,111 +129,15 @@ class CheckpointService:
 
     def _finish(self) -> None:
         if then := self._on_closed:
-            self._on_closed = None
+            self._on_closed, self._closed = None, True
             self._executor.close()
             if self._timer:
                 self._timer.cancel()
             then()
 
 
-class _Blocking:
-    """The part that may block."""
-
-    def __init__(
-        self, checkpoints: Checkpoints, post: Callable[[Callback], object], tell: Callable[[str], object]
-    ) -> None:
-        self._checkpoints, self._post = checkpoints, post
-        self._tell: Callable[[str], object] = lambda text: post(functools.partial(tell, text))
-        self._arriving: dict[int, IO[bytes] | OSError] = {}
-        self._waiting: dict[tuple[str, str], dict[int, deque[_Offer]]] = {}  # for the other ranks' parts
-        self._found: dict[str, Found | None] = {}
-        self._lent: dict[str, Found] = {}  # its files close with their last reference
-        self._announced = ""
-
-    def receive(self, rank: int, data: bytes) -> None:
-        try:
-            if rank not in self._arriving:
-                self._arriving[rank] = tempfile.TemporaryFile()  # noqa: SIM115 (closed by _commit)
-            if not isinstance(spool := self._arriving[rank], OSError):
-                spool.write(data)
-                spool.flush()
-        except OSError as error:
-            _close(self._arriving.get(rank))
-            self._arriving[rank] = OSError(f"{error.strerror} in {tempfile.gettempdir()}, where it waits")
-
-    def save(self, request: Save, sender: Sender, workers: int) -> None:
-        spool = self._arriving.pop(request.rank, OSError("nothing of it arrived"))
-        if request.abandoned:
-            _close(spool)
-            spool = OSError(f"rank {request.rank} could not write its part")
-        if request.per_rank:
-            waiting = self._waiting.pop(key := (request.series, request.label), {})
-            waiting.setdefault(request.rank, deque()).append((request, spool, sender))
-            if len(waiting) == workers:
-                self._commit([waiting[rank].popleft() for rank in range(workers)])
-            if left := {rank: later for rank, later in waiting.items() if later}:
-                self._waiting[key] = left
-        elif not request.abandoned:
-            self._commit([(request, spool, sender)])
-
-    def find(self, request: Find, sender: Sender, workers: int) -> None:
-        key, where = (request.job, request.attempt, request.rank, request.id), self._checkpoints.where
-        reply = m.Found(*key)
-        try:
-            if request.series not in self._found:
-                self._found[request.series] = self._checkpoints.newest(self._tell, request.series)
-        except Exception as error:  # each of fsspec's file systems has errors of its own
-            reply = m.Found(*key, problem=f"{where}: {self._checkpoints.reason(error)}")
-        if found := self._found.get(request.series):
-            self._lent[found.name] = found
-            checksums, carried = [each for _, each in found.parts], list(map(json.dumps, found.carried))
-            reply = m.Found(*key, found.name, "", found.label, found.per_rank, checksums, carried, workers)
-            if self._announced != found.name and request.attempt:
-                self._announced = found.name
-                self._tell(f"resuming from {where}/{found.name}")
-        self._post(functools.partial(sender.send, reply))
-
-    def load(self, request: Load, sender: Sender) -> None:
-        reply = Loaded(request.job, request.attempt, request.rank, request.id)
-        bodies = pieces(self._lent[request.name].parts[request.index][0])
-        self._post(functools.partial(_answer, sender, reply, bodies))
-
-    def end_attempt(self) -> None:
-        queues = (offers for waiting in self._waiting.values() for offers in waiting.values())
-        if spools := [*self._arriving.values(), *(spool for offers in queues for _, spool, _ in offers)]:
-            self._tell(f"a checkpoint was cut short. {_STAYS}")
-        for spool in spools:
-            _close(spool)
-        self._arriving, self._waiting, self._found, self._lent, self._announced = {}, {}, {}, {}, ""
-
-    def _commit(self, offers: list[_Offer]) -> None:
-        first, parts, stored = offers[0][0], list[PartFile](), False
-        try:
-            for _, spool, _ in offers:
-                if isinstance(spool, OSError):
-                    raise spool
-                digest = hashlib.sha256()
-                for piece in pieces(spool):
-                    digest.update(piece)
-                parts.append((spool, digest.hexdigest()))
-            self._checkpoints.commit(parts, first, [json.loads(each.carried) for each, _, _ in offers])
-            stored = True
-            self._found.pop(first.series, None)
-        except Exception as error:
-            where, reason = self._checkpoints.where, self._checkpoints.reason(error)
-            self._tell(f"a checkpoint could not be stored in {where}: {reason}. {_STAYS}")
-        for request, spool, sender in offers:
-            _close(spool)
-            reply = Saved(request.job, request.attempt, request.rank, request.id, stored)
-            self._post(functools.partial(sender.send, reply))
-
-
-def _answer(sender: Sender, reply: Loaded, bodies: Iterator[bytes]) -> None:
-    sender.stream(zip(itertools.repeat(Chunk(reply.job, reply.attempt, CHECKPOINT, reply.rank)), bodies))
+def _send(sender: Sender, reply: m.CheckpointMessage, bodies: Iterator[bytes] | None) -> None:
+    if bodies:
+        chunk = m.Chunk(reply.job, reply.attempt, m.CHECKPOINT, reply.rank)
+        sender.stream(zip(itertools.repeat(chunk), bodies))
     sender.send(reply)
-
-
-def _close(spool: IO[bytes] | OSError | None) -> None:
-    if spool is not None and not isinstance(spool, OSError):
-        with contextlib.suppress(OSError):
-            spool.close()

@@ -9,6 +9,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable
+from pathlib import PurePath
 from typing import IO, Any, Protocol
 
 from torchgang._os import locks
@@ -18,6 +19,16 @@ from torchgang._spec.errors import logged
 _LOCK = "torchgang-lock-"
 # What a mount of an object store answers to a call that it lacks.
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
+_FLUSH_EVERY, _SYNC_EVERY = 8 << 20, 1 << 30
+
+
+class NewFile(Protocol):
+    def write(self, data: bytes | memoryview, /) -> object: ...
+    def close(self) -> None:
+        """The file is safe on return."""
+
+    def discard(self) -> None:
+        """Close it with no more work. It may or may not be there."""
 
 
 class Storage(Protocol):
@@ -27,8 +38,22 @@ class Storage(Protocol):
     def open(self, name: str) -> IO[bytes]:
         """A file on this machine."""
 
+    def stream(self, name: str) -> IO[bytes]:
+        """For reading it once, with no copy on this machine."""
+
+    def path(self, name: str) -> str:
+        """Empty if it is no file of this machine's."""
+
+    def size(self, name: str) -> int: ...
     def write(self, name: str, pieces: Iterable[bytes]) -> None:
         """The file appears whole or not at all, and is safe on return."""
+
+    def make_folder(self, name: str) -> None: ...
+    def create(self, name: str) -> NewFile:
+        """In a folder that exists."""
+
+    def move(self, name: str, to: str) -> None:
+        """Into a folder that exists. It is safe after the next `write` there."""
 
     def remove(self, name: str) -> None:
         """A file, or a folder with all that is in it."""
@@ -43,8 +68,15 @@ class Storage(Protocol):
 
 
 def storage_at(location: str) -> Storage:
-    location = location.removeprefix("file://")
-    return _Url(location) if "://" in location else _Folder(location)
+    return _Url(location) if is_url(location) else _Folder(location.removeprefix("file://"))
+
+
+def is_url(location: str) -> bool:
+    return "://" in location.removeprefix("file://")
+
+
+def is_full(error: Exception) -> bool:
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
 
 
 class _Folder:
@@ -58,15 +90,34 @@ class _Folder:
     def open(self, name: str) -> IO[bytes]:
         return open(os.path.join(self._path, name), "rb")
 
+    stream = open
+
+    def path(self, name: str) -> str:
+        return os.path.join(self._path, name)
+
+    def size(self, name: str) -> int:
+        return os.path.getsize(self.path(name))
+
+    def make_folder(self, name: str) -> None:
+        os.makedirs(self.path(name), exist_ok=True)
+
+    def create(self, name: str) -> NewFile:
+        return _NewLocalFile(self.path(name))
+
+    def move(self, name: str, to: str) -> None:
+        os.rename(self.path(name), self.path(to))
+
     def write(self, name: str, pieces: Iterable[bytes]) -> None:
-        path = os.path.join(self._path, name)
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(f"{path}.part", "wb") as file:
-            file.writelines(pieces)
-            file.flush()
-            _sync(file)
-        os.rename(f"{path}.part", path)
-        for folder in (os.path.dirname(path), self._path):
+        self.make_folder(os.path.dirname(name))
+        file = self.create(f"{name}.part")
+        try:
+            for piece in pieces:
+                file.write(piece)
+            file.close()
+        finally:
+            file.discard()
+        self.move(f"{name}.part", name)
+        for folder in map(self.path, map(str, PurePath(name).parents)):
             with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # not every file system can
                 stack.callback(os.close, fd := os.open(folder, os.O_RDONLY))
                 os.fsync(fd)
@@ -94,12 +145,53 @@ class _Folder:
             self._lock = None
 
 
-def _sync(file: IO[bytes]) -> None:
-    try:
-        os.fsync(file.fileno())
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:  # such a mount stores a file as it is closed
-            raise
+class _NewLocalFile:
+    def __init__(self, path: str) -> None:
+        self._file = open(path, "wb", buffering=0)  # noqa: SIM115
+        self._size = self._flushed = self._synced = 0
+
+    def write(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._file.write(rest) :]
+        self._size += len(data)
+        if self._size - self._synced >= _SYNC_EVERY:  # or the last one could be taken for silence
+            self._sync()
+        elif self._size - self._flushed >= _FLUSH_EVERY:
+            with contextlib.suppress(AttributeError, OSError):  # it has the disk start on these bytes
+                size = self._size - self._flushed
+                os.posix_fadvise(self._file.fileno(), self._flushed, size, os.POSIX_FADV_DONTNEED)
+            self._flushed = self._size
+
+    def close(self) -> None:
+        with self._file:
+            self._sync()
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+
+    def _sync(self) -> None:
+        self._synced = self._size
+        try:
+            os.fsync(self._file.fileno())
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:  # such a mount stores a file as it is closed
+                raise
+
+
+class _NewObject:
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._file.write(bytes(data))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def discard(self) -> None:
+        self._file.close()  # or an upload in parts would stay open, and be paid for
 
 
 class _Url:
@@ -124,12 +216,32 @@ class _Url:
             failed.pop_all()
         return copy
 
-    def write(self, name: str, pieces: Iterable[bytes]) -> None:
-        path = f"{self._root}/{name}"
+    def stream(self, name: str) -> IO[bytes]:
+        self._system.invalidate_cache()
+        file: IO[bytes] = self._system.open(f"{self._root}/{name}", "rb")
+        return file
+
+    def path(self, name: str) -> str:
+        return ""
+
+    def size(self, name: str) -> int:
+        self._system.invalidate_cache()
+        return int(self._system.size(f"{self._root}/{name}"))
+
+    def make_folder(self, name: str) -> None:
         with logged("make a folder"):  # an object store has no folders
-            self._system.makedirs(path.rpartition("/")[0], exist_ok=True)
+            self._system.makedirs(f"{self._root}/{name}".rstrip("/"), exist_ok=True)
+
+    def create(self, name: str) -> NewFile:
+        return _NewObject(self._system.open(f"{self._root}/{name}", "wb"))
+
+    def move(self, name: str, to: str) -> None:
+        self._system.mv(f"{self._root}/{name}", f"{self._root}/{to}")
+
+    def write(self, name: str, pieces: Iterable[bytes]) -> None:
+        self.make_folder(name.rpartition("/")[0])
         # A manifest that is cut short fails to parse, so a store without atomic writes does no harm.
-        with self._system.open(path, "wb") as file:
+        with self._system.open(f"{self._root}/{name}", "wb") as file:
             for piece in pieces:
                 file.write(piece)
 

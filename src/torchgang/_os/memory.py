@@ -48,3 +48,9 @@ def available() -> int:
         )
         rooms.append(limit - (read_number(group, _USE, r"^(\d+)") or 0) + sum(cached))
     return min(rooms)
+
+
+def spare() -> int:
+    """What is available beyond a tenth of all that there is. Negative when memory is short."""
+    total = min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits().values()])
+    return available() - total // 10

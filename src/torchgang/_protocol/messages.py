@@ -7,8 +7,13 @@ One attempt of a job, on one node:
 
 While its workers run:
 
-    down  Poll                 CountStops         StopAt                         Saved      Chunk* Loaded
-    up         Polled   Notice            Counted          Chunk(checkpoint)* Save    Load
+    down  Poll                 CountStops         StopAt
+    up         Polled   Notice            Counted
+
+A save and a load. A node that reaches the storage itself sends no chunks and no `Load`:
+
+    down         Located                         Saved        Found      Chunk* Loaded         Loaded
+    up    Locate         Chunk(checkpoint)* Save         Find       Load               Confirm        Forget
 
 Around the attempts of a job on other machines:
 
@@ -174,6 +179,7 @@ class Assignment(Message):
     payload_fd: int
     pulse_fd: int
     dump_fd: int
+    buffer_fd: int  # for the parts of checkpoints
     tables: str = ""  # the path of the node's file of them
 
 
@@ -339,6 +345,46 @@ class CheckpointMessage(AttemptMessage):
     rank: int
     id: int  # a reply has that of its request
 
+    @property
+    def key(self) -> tuple[str, int, int, int]:
+        return self.job, self.attempt, self.rank, self.id
+
+
+@frozen
+class Filled(CheckpointMessage):
+    """From a worker to its supervisor: the buffer has so much of a part. With an id, it awaits `Drained`."""
+
+    series: str
+    per_rank: bool
+    size: int
+    full: bool  # the part goes on at the buffer's start
+
+
+@frozen
+class Drained(CheckpointMessage):
+    """The worker may write into its buffer again."""
+
+
+@frozen
+class Locate(CheckpointMessage):
+    """A node asks where the storage is, to see whether it reaches that itself."""
+
+
+@frozen
+class Located(CheckpointMessage):
+    location: str  # without its secrets
+    staging: str  # the attempt's folder there for parts. Empty: it could not be made
+
+
+@frozen
+class MakeRoom(CheckpointMessage):
+    series: str
+
+
+@frozen
+class RoomMade(CheckpointMessage):
+    removed: bool
+
 
 @frozen
 class Save(CheckpointMessage):
@@ -350,6 +396,9 @@ class Save(CheckpointMessage):
     label: str = ""
     carried: str = "{}"  # torchgang's own state, as JSON
     abandoned: bool = False  # forget the chunks
+    problem: str = ""  # why, if its worker does not know
+    checksum: str = ""  # chunks need none
+    staged: str = ""  # in the place of chunks: a file in the staging folder
 
 
 @frozen
@@ -358,9 +407,25 @@ class Saved(CheckpointMessage):
 
 
 @frozen
+class StillStoring(AttemptMessage):
+    """The controller is slow to answer because it is storing earlier parts, and bytes do move."""
+
+
+@frozen
+class HurrySaves(AttemptMessage):
+    """The job is being cancelled, and a node's saves have so long to leave it."""
+
+    seconds: float
+
+
+@frozen
 class Find(CheckpointMessage):
+    """What is found is held, and so not deleted, until a `Forget` with the same id."""
+
     bulk = True  # follows the rank's saves
     series: str = ""
+    first: bool = False  # the rank has neither loaded nor saved in this series
+    moment: int = 0  # the collectives that it has been through
 
 
 @frozen
@@ -376,9 +441,20 @@ class Found(CheckpointMessage):
 
 @frozen
 class Load(CheckpointMessage):
+    hold: int  # the id of the `Find`
     name: str
     index: int
     checksum: str
+    per_rank: bool
+    early: int = 0  # the id for a further `Loaded`, which may have the path before that is verified
+
+
+@frozen
+class Confirm(CheckpointMessage):
+    """The rank has these parts. `Loaded` comes once all others are known to be whole too."""
+
+    hold: int
+    indices: list[int]
 
 
 @frozen
@@ -386,6 +462,12 @@ class Loaded(CheckpointMessage):
     bulk = True
     problem: str = ""
     path: str = ""  # set on the node
+    damaged: bool = False
+
+
+@frozen
+class Forget(CheckpointMessage):
+    pass
 
 
 @frozen

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from torchgang._checkpoint.service import LONGEST_SILENCE
+from torchgang._checkpoint.store import LONGEST_SILENCE
 from torchgang._os.reactor import Callback, Reactor
 from torchgang._protocol import messages as m
 from torchgang._protocol.link import Link

@@ -53,12 +53,20 @@ class Transfers:
         self._reader = reactor.executor("inputs", abort)  # it may hang on storage, so nothing waits for it
         self._peers: dict[Link, _Flow] = {}
         self._timeline = Timeline(self._publish_timeline)
-        self._checkpoints = CheckpointService(inputs.checkpoints, reactor, self._tell, abort)
         self._snapshots = HeldSnapshots(reactor, self._tell)
+        self._checkpoints = CheckpointService(
+            inputs.checkpoints,
+            reactor,
+            self._tell,
+            abort,
+            lambda: self._tell_nodes(m.StillStoring(plan.id, self._attempt)),
+        )
         self._renewal = inputs.renew_login and Renewal(
             inputs.renew_login, plan.inherited, reactor, self._send
         )
         self.over = self._closed = False
+        self._attempt, timeout = 0, plan.options.timeout
+        self._timer = None if timeout is None else reactor.later(timeout, lambda: self.hurry(at_once=False))
         self._error: Exception | None = None  # the first of the job's thread
 
     def send(self, message: m.AttemptMessage, link: Link) -> None:
@@ -87,6 +95,7 @@ class Transfers:
         if isinstance(event, Began):
             self._once_recorded(self._checkpoints.begin_attempt, event.workers)
             self._snapshots.begin_attempt(event.workers)
+            self._attempt = event.attempt
             self._timeline.begin(event.attempt, event.workers)
         elif isinstance(event, Retrying):
             self._end_attempt()
@@ -97,6 +106,7 @@ class Transfers:
         self._snapshots.hurry(at_once)
         grace = 0 if at_once else self.plan.options.grace_period
         self._checkpoints.longest_silence = min(self._checkpoints.longest_silence, max(2, grace))
+        self._tell_nodes(m.HurrySaves(self.plan.id, self._attempt, 0 if at_once else max(2, grace)))
 
     def finish(self, done: Done, on_nodes_free: Callback, on_finished: Callback) -> None:
         """Publish the last event, once all before it and the last checkpoint are stored."""
@@ -122,11 +132,17 @@ class Transfers:
             self._once_recorded(self._checkpoints.close, close_inputs)
 
         self.over = True
+        if self._timer:
+            self._timer.cancel()
         if any(report.failure.kind == "timeout" for report in done.outcome.reports):
             self.hurry(at_once=False)
         self._end_attempt()
         may_resume = done.outcome.state is State.FAILED or bool(self.plan.options.checkpoint_dir)
         self._snapshots.finish(may_resume, close_checkpoints)
+
+    def _tell_nodes(self, message: m.AttemptMessage) -> None:
+        for link in self._peers:
+            link.send(message)
 
     def _once_recorded(self, action: Callable[..., object], *args: object) -> None:
         """So that the record has every report that came before a checkpoint, as a resumed trial needs."""

@@ -112,7 +112,7 @@ class Channel(BlockingLink):
         self.assignment = assignment
         self.released = threading.Event()
         self._handlers: list[Handler] = []
-        for own in (fd, assignment.payload_fd, assignment.pulse_fd, assignment.dump_fd):
+        for own in (fd, assignment.payload_fd, assignment.pulse_fd, assignment.dump_fd, assignment.buffer_fd):
             os.set_inheritable(own, False)
         signal.signal(PULSE, self._answer_pulse)
         signal.siginterrupt(PULSE, False)

@@ -10,7 +10,7 @@ from typing import NoReturn
 from torchgang._protocol.messages import EXCEPTION, Assignment, Failed, Finished, UsesCuda
 from torchgang._worker import auto_resume, failures, gpu, group, imports, shutdown, stops, watch
 from torchgang._worker.channel import Channel, receive
-from torchgang._worker.checkpoints import requests
+from torchgang._worker.checkpoints import transfer
 from torchgang._worker.patches import pytorch
 from torchgang._worker.targets import links, scripts, warm
 
@@ -81,7 +81,7 @@ def _run(channel: Channel) -> None:
     assignment = channel.assignment
     shutdown.mark_start()
     faulthandler.enable(file=2)
-    channel.listen([stops.handle, requests.handle, watch.Watcher(channel).handle])
+    channel.listen([stops.handle, transfer.handle, watch.Watcher(channel).handle])
     pytorch.install(store_port=os.environ.get("MASTER_PORT") if "RANK" in assignment.worker.env else None)
     imports.when_imported("torch", lambda: _set_up_torch(channel))
     if code := _run_and_report(channel):

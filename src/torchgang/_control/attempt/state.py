@@ -125,7 +125,7 @@ class Attempt:
             case m.Counted():
                 self._drain.count(message)
                 return self._name_the_last_call()
-        self.saved |= isinstance(message, m.Save)
+        self.saved |= isinstance(message, m.Save) and not message.abandoned
         return []
 
     def drain(self, cause: Report, now: float) -> list[Effect]:

@@ -42,14 +42,14 @@ class Supervisor:
         self._key = order.job, order.attempt
         self._reactor = reactor = Reactor()
         self._uplink = Uplink(reactor, fd, order, self._handle, self._orphaned)
-        self._inputs = Inputs(self._uplink.send)
+        self._inputs = Inputs()
         self._workers = Workers(reactor, order, self._uplink, self._inputs)
         self._sampler = Sampler(reactor, self._workers, self._uplink.send)
         self._workers.on_polled = self._sampler.answer
         self._stopper = WorkerStopper(reactor, self._workers, order)
         self._store: StoreServer | None = None
         self._trainers_folder = ""
-        self._started = self._released = self._closing = self._ended = False
+        self._started = self._released = self._closing = self._ending = self._ended = False
 
     def run(self) -> None:
         process_tree.adopt_orphans()
@@ -73,19 +73,20 @@ class Supervisor:
         match message:
             case Prepare():
                 self._prepare(message)
+            case messages.Chunk(stream=messages.CHECKPOINT) | messages.CheckpointMessage():
+                self._workers.checkpoints.from_controller(message, body)
             case messages.Chunk():
                 self._inputs.write(message.stream, body)
             case messages.Start():
                 self._start(message.workers)
             case messages.WindowUpdate():
                 self._uplink.acknowledge(message)
-            case messages.Loaded():
-                for reply in self._inputs.checkpoints.finish(message):
-                    self._workers.tell(reply.rank, reply)
-            case messages.Saved() | messages.Found():
-                self._workers.tell(message.rank, message)
             case messages.SnapshotFiles():
                 self._workers.tell(message.rank, message)
+            case messages.StillStoring():
+                self._workers.checkpoints.note_progress()
+            case messages.HurrySaves():
+                self._workers.checkpoints.hurry(message.seconds)
             case messages.CountStops() if not self._workers.are_python:
                 for worker in self._workers.alive.values():
                     self._uplink.send(messages.Counted(*self._key, worker.rank, 0))
@@ -139,6 +140,7 @@ class Supervisor:
             self._reactor.stop()
         else:
             self._uplink.throttle()
+            self._workers.checkpoints.hurry(0)  # no one is left to commit them
             # An agent that leaves in good order has sent Stop. After any other, a new attempt is near.
             abrupt = self._order.replaceable and not self._stopper.begun
             self._stop(signal.SIGKILL if abrupt else signal.SIGTERM)
@@ -170,6 +172,11 @@ class Supervisor:
             self._end()
 
     def _end(self) -> None:
+        if not self._ending:
+            self._ending = True
+            self._workers.checkpoints.finish(self._say_ended)
+
+    def _say_ended(self) -> None:
         self._ended = True
         if self._trainers_folder:
             shutil.rmtree(self._trainers_folder, ignore_errors=True)

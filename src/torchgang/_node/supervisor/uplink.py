@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from torchgang._node.supervisor.output import OutputReader
 from torchgang._os.reactor import Callback, Reactor
+from torchgang._protocol.frames import MAX_BODY
 from torchgang._protocol.link import Link
 from torchgang._protocol.messages import DATA, OUTPUT, WINDOW, Failed, Failure, Message, Prepare, WindowUpdate
 from torchgang._protocol.window import cost
@@ -29,6 +30,7 @@ class Uplink:
         self._order = order
         self._sizes = {OUTPUT: order.window, DATA: WINDOW}
         self._in_flight = {OUTPUT: 0, DATA: 0}
+        self._streams: deque[Callback] | None = deque()  # each waits to send a piece of a checkpoint
         self._on_flushed: Callback | None = None
         self._link = Link(reactor, socket.socket(fileno=fd), on_message, on_close, self._drained)
 
@@ -51,6 +53,17 @@ class Uplink:
             output.pause(self._is_full(OUTPUT))
         for channel in self.channels:
             channel.pause(self._is_full(DATA))
+        # These leave part of the window free, so that workers are heard during a save in the background.
+        while self._streams and self._link.flushed and self._in_flight[DATA] < WINDOW - 3 * MAX_BODY:
+            self._streams.popleft()()
+
+    def when_roomy(self, send: Callback) -> None:
+        if self._streams is not None:
+            self._streams.append(send)
+            self.throttle()
+
+    def stop_streams(self) -> None:
+        self._streams = None
 
     def when_flushed(self, callback: Callback) -> None:
         self._on_flushed = callback

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import IO
 
+from torchgang._node.supervisor.checkpoints.keeper import Keeper
 from torchgang._node.supervisor.inputs import Inputs
 from torchgang._node.supervisor.launch import Preloaded, start_worker
 from torchgang._node.supervisor.memory import MemoryWatch
@@ -46,6 +47,7 @@ class Workers:
         self.memory = MemoryWatch()
         self._reactor, self._order, self._uplink, self._inputs = reactor, order, uplink, inputs
         self._key = order.job, order.attempt
+        self.checkpoints = Keeper(reactor, uplink, self._key, self.tell)
         self._watchdog = WatchdogLines()
         self._pulses, self._pulse_fd = os.pipe()
         reactor.watch(self._pulses, self._read_pulses)
@@ -56,7 +58,7 @@ class Workers:
         our_ends, their_ends = zip(*(open_stream(name, order.terminal) for name in names), strict=True)
         ours, theirs = socket_pair()
         dump = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (lives as long as the process)
-        fds = inputs.payload.fileno(), self._pulse_fd, dump.fileno()
+        fds = inputs.payload.fileno(), self._pulse_fd, dump.fileno(), self.checkpoints.buffer_for(plan.rank)
         assignment = messages.Assignment(*self._key, order.program, plan, *fds, inputs.tables.path)
         with theirs:
             pid = start_worker(assignment, order.env, their_ends, theirs.fileno(), preloaded)
@@ -71,7 +73,8 @@ class Workers:
             channel.send(assignment)
 
     def tell(self, rank: int, message: Message) -> None:
-        self.by_rank[rank].channel.send(message)
+        if rank in self.by_rank:
+            self.by_rank[rank].channel.send(message)
 
     def tell_all(self, message: Message) -> None:
         for worker in self.alive.values():
@@ -108,8 +111,8 @@ class Workers:
                 self.on_polled(message)
             case messages.UsesCuda():
                 worker.uses_cuda = True
-            case messages.Load():
-                self._inputs.checkpoints.ask(message)
+            case messages.CheckpointMessage():
+                self.checkpoints.from_worker(message)
             case messages.Preemption() if worker.signals_sent:
                 pass  # the signal was ours
             case _:

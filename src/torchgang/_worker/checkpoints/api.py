@@ -52,7 +52,10 @@ def save_checkpoint(
         if not series:
             metrics.count_save()
         saving = transfer.save(
-            lambda file: states.write(state, file, whole=not per_rank), series=series, per_rank=per_rank
+            lambda file: states.write(state, file, whole=not per_rank),
+            series=series,
+            per_rank=per_rank,
+            waited=wait,
         )
     return saving.result() if wait else saving
 
@@ -80,7 +83,7 @@ def load_checkpoint(*, into: Any = None, map_location: Device | None = None, nam
                         "load_checkpoint(into=state) with the state that it should fill."
                     )
                 else:
-                    state = states.read(stored.path(index), device)
+                    state = stored.read(index, lambda path, verify: states.read(path, device, verify))
             except transfer.Damaged:
                 continue
         if not series:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torchgang._os.sync import SafeEvent
 from torchgang._protocol.messages import CheckpointMessage, Message
@@ -33,6 +33,7 @@ class Reply:
         count = self.id = next(_ids)
         self.arrived = SafeEvent()
         self.message: CheckpointMessage | None = None
+        self.follower: Reply | None = None  # it need not come once this one has
         _open[self.id] = self
         if _ended:
             self.arrived.set()
@@ -57,6 +58,8 @@ def handle(message: Message | None) -> None:
     elif isinstance(message, CheckpointMessage) and (reply := _open.pop(message.id, None)):
         reply.message = message
         reply.arrived.set()
+        if reply.follower and _open.pop(reply.follower.id, None):
+            reply.follower.arrived.set()
 
 
 @contextlib.contextmanager
@@ -72,6 +75,15 @@ def one_at_a_time(channel: BlockingLink) -> Iterator[None]:
             yield
         finally:
             busy = False
+
+
+def if_idle(work: Callable[[], object]) -> None:
+    """For the listening thread."""
+    if _turn.acquire(blocking=False):
+        try:
+            work()
+        finally:
+            _turn.release()
 
 
 @contextlib.contextmanager

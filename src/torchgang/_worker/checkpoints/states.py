@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import pickle
 import types
+import zlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torchgang._serialize import tensors
+from torchgang._serialize import old_names, tensors
 from torchgang._spec.errors import UsageError
 from torchgang._worker import gpu
 
@@ -15,13 +19,46 @@ def write(state: Any, file: Any, *, whole: bool = False) -> None:
     """`torch.save` into the file that `transfer.save` hands out. `whole` refuses parts of tensors."""
     import torch
 
-    torch.save(state, file, _WHOLE_TENSORS_ONLY if whole else pickle)
+    pickler = _RefusesParts if whole else _Sealing
+    with _without_torchs_checksums(torch.serialization):
+        torch.save(state, file, types.SimpleNamespace(__name__="pickle", Pickler=pickler))
 
 
-def read(path: str, map_location: object = None) -> Any:
-    """Without `map_location`, CUDA tensors go to this worker's own device."""
+def read(path: str, map_location: object = None, verify: Callable[[], object] = lambda: None) -> Any:
+    """Without `map_location`, CUDA tensors go to this worker's own device.
+
+    `verify` is that of `Stored.read`. It is called first unless the pickle is whole by its own checksum.
+    """
+    import torch
+
+    class Unpickler(old_names.Unpickler):
+        def __init__(self, file: Any, **options: Any) -> None:
+            if not _is_sealed(file):
+                verify()
+            super().__init__(file, **options)
+
+    def load(file: Any, **options: Any) -> Any:
+        return Unpickler(file, **options).load()
+
+    pickles = types.SimpleNamespace(__name__="pickle", Unpickler=Unpickler, load=load)
     with open(path, "rb") as file:
-        return tensors.torch_load(file, map_location or _ToOwnDevice())
+        if file.read(4) != b"PK\3\4":  # torch would take it for one of its older formats
+            verify()
+        file.seek(0)
+        return torch.load(file, map_location or _ToOwnDevice(), pickles, weights_only=False)
+
+
+@contextlib.contextmanager
+def _without_torchs_checksums(serialization: Any) -> Iterator[None]:
+    """They take four times as long as the copy, and `torch.load` never looks at them."""
+    if not getattr(serialization, "get_crc32_options", bool)():  # an old torch has no such switch
+        yield
+        return
+    serialization.set_crc32_options(False)
+    try:
+        yield
+    finally:
+        serialization.set_crc32_options(True)
 
 
 class _ToOwnDevice(dict[Any, Any]):
@@ -31,7 +68,29 @@ class _ToOwnDevice(dict[Any, Any]):
         return gpu.own_device_for(str(saved_on))
 
 
-class _RefusesParts(pickle.Pickler):
+class _Sealing(pickle.Pickler):
+    """It puts the pickle's checksum after its end, where no unpickler looks."""
+
+    def __init__(self, file: Any, *args: Any, **options: Any) -> None:
+        super().__init__(file, *args, **options)
+        self._file = file
+
+    def dump(self, value: Any) -> None:
+        super().dump(value)
+        if isinstance(self._file, io.BytesIO):
+            self._file.write(_seal(self._file.getvalue()))
+
+
+def _seal(data: bytes | memoryview) -> bytes:
+    return b"torchgang %08x" % zlib.crc32(data)
+
+
+def _is_sealed(file: Any) -> bool:
+    data, size = memoryview(file.getvalue() if isinstance(file, io.BytesIO) else b""), len(_seal(b""))
+    return data[-size:] == _seal(data[:-size])
+
+
+class _RefusesParts(_Sealing):
     def reducer_override(self, value: object) -> Any:
         if tensors.is_part(value) or tensors.is_sharded_model(value):
             raise UsageError(
@@ -40,6 +99,3 @@ class _RefusesParts(pickle.Pickler):
                 + tensors.FULL_STATE_DICT
             )
         return NotImplemented
-
-
-_WHOLE_TENSORS_ONLY = types.SimpleNamespace(__name__="pickle", Pickler=_RefusesParts)

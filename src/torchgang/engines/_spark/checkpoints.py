@@ -1,6 +1,6 @@
 """Checkpoints of a controller in the cluster that has no `checkpoint_dir`, and cannot reach the job's record.
 
-They stay on its host, where the next stage's controller finds them. The newest goes back at the end.
+They stay on its host, where the next stage's controller finds them. The newest of each series goes back.
 """
 
 import contextlib
@@ -42,17 +42,21 @@ def send_back(job: str, checkpoints: Checkpoints, log: EventLog, is_last_stage: 
         log.publish(Notice(job, text))
 
     folder = Path(checkpoints.policy.location)
-    if found := checkpoints.newest(tell):
+    room, stays = _MOST_SENT, False
+    for found in filter(None, (checkpoints.newest(tell, series) for series in checkpoints.series())):
         files = sorted((folder / found.name).iterdir(), reverse=True)  # the manifest comes last
-        if sum(path.stat().st_size for path in files) > _MOST_SENT:
-            tell(
-                f"the job's checkpoints are too large to come back, and stay for {KEPT_DAYS} days on "
-                f"{os.uname().nodename} in {folder}. Give a checkpoint_dir that the executors can reach"
-            )
-            return
+        if (size := sum(path.stat().st_size for path in files)) > room:
+            stays = True
+            continue
+        room -= size
         for path in files:
             with path.open("rb") as file:
                 for piece in pieces(file):
                     log.publish(CheckpointFile(job, f"{found.name}/{path.name}"), piece)
-    if is_last_stage:
+    if stays:
+        tell(
+            f"the job's checkpoints are too large to come back, and stay for {KEPT_DAYS} days on "
+            f"{os.uname().nodename} in {folder}. Give a checkpoint_dir that the executors can reach"
+        )
+    elif is_last_stage:
         shutil.rmtree(folder, ignore_errors=True)

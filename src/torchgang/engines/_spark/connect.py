@@ -242,6 +242,8 @@ class Connect:
         try:
             for name, bodies in kept.items():
                 inputs.checkpoints.adopt(name, bodies)
+            if held and outcome and outcome.state is State.SUCCEEDED:  # an earlier stage may have sent some
+                inputs.checkpoints.drop_internal()
         except OSError as error:
             problem = f"a checkpoint could not be stored in {inputs.checkpoints.where}: {error.strerror}"
             owner.publish(Notice(plan.id, problem))

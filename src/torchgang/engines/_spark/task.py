@@ -200,9 +200,12 @@ def _run_job(order: dict[str, Any]) -> Iterator[Any]:
 
 
 def _newest_checkpoint(folder: str) -> str:
-    with contextlib.suppress(OSError):
-        return max(os.listdir(os.path.join(tempfile.gettempdir(), folder)), default="")
-    return ""
+    """The latest attempt that has saved in any series, as a text that sorts."""
+    attempts = [""]
+    for place, _, _ in os.walk(os.path.join(tempfile.gettempdir(), folder)):
+        with contextlib.suppress(OSError, ValueError, KeyError), open(f"{place}/manifest.json") as file:
+            attempts.append(f"{json.load(file)['attempt']:09}")
+    return max(attempts)
 
 
 def _pass_on_refusal(number: int, own: _Child, controller: _Child) -> None:

@@ -1,0 +1,111 @@
+"""What the supervisor does with each message about checkpoints, and how long its end waits for saves."""
+
+import functools
+import math
+import os
+import tempfile
+from collections.abc import Callable
+
+from torchgang._checkpoint.store import LONGEST_SILENCE, STAYS
+from torchgang._node.supervisor.checkpoints.line import Line
+from torchgang._node.supervisor.checkpoints.loader import Loader
+from torchgang._node.supervisor.checkpoints.reach import Reach
+from torchgang._node.supervisor.checkpoints.saver import Saver
+from torchgang._node.supervisor.uplink import Uplink
+from torchgang._os.reactor import Callback, Reactor
+from torchgang._protocol import messages as m
+
+_WAIT_TO_TELL = 2  # seconds
+
+
+class Keeper:
+    """Its methods are for the loop's thread."""
+
+    def __init__(
+        self, reactor: Reactor, uplink: Uplink, key: tuple[str, int], tell: Callable[[int, m.Message], object]
+    ) -> None:
+        """`tell` sends to a rank's worker."""
+        self._reactor, self._uplink = reactor, uplink
+        self._line = Line(reactor, uplink, key, tell)
+        self._reach = Reach(self._line)
+        self._loader = Loader(self._line, self._reach)
+        self._buffers: dict[int, int] = {}
+        self._savers: dict[int, Saver] = {}
+        self._deadline = math.inf
+        self._on_finished: Callback | None = None
+
+    def buffer_for(self, rank: int) -> int:
+        """An empty file in memory. It is not in /dev/shm, which is small in a container."""
+        try:
+            self._buffers[rank] = os.memfd_create("torchgang-checkpoint")
+        except (AttributeError, OSError):
+            with tempfile.TemporaryFile() as file:
+                self._buffers[rank] = os.dup(file.fileno())
+        return self._buffers[rank]
+
+    def from_worker(self, message: m.CheckpointMessage) -> None:
+        match message:
+            case m.Filled(rank=rank) | m.Save(rank=rank):
+                if rank not in self._savers:
+                    self._savers[rank] = Saver(self._line, self._reach, self._buffers[rank])
+                self._savers[rank].put(message)
+            case m.Load():
+                self._loader.load(message)
+            case _:
+                if isinstance(message, m.Forget):
+                    self._loader.forget(message)
+                self._uplink.send(message)
+
+    def from_controller(self, message: m.CheckpointMessage | m.Chunk, body: bytes) -> None:
+        if isinstance(message, m.Chunk):
+            self._loader.write(body)
+        else:
+            self._line.hear(message)
+
+    def note_progress(self) -> None:
+        self._line.moves += 1
+
+    def hurry(self, seconds: float) -> None:
+        """A save that is still on this node by then is given up."""
+        self._deadline = min(self._deadline, self._reactor.now() + seconds)
+        self._reactor.later(seconds, lambda: self._give_up("the job is being stopped"))
+
+    def finish(self, then: Callback) -> None:
+        """The workers have ended. `then` is called once their saves have left, or were given up."""
+        self._on_finished = then
+        if not self._savers:
+            self._finished()
+            return
+        for rank, saver in self._savers.items():
+            saver.finish(functools.partial(self._saver_finished, rank))
+        self._reactor.later(1, lambda: self._watch(1, 0, self._line.moves))
+        if self._deadline <= self._reactor.now():  # an idle saver still gets its turn
+            self._reactor.later(0.25, lambda: self._give_up("the job is being stopped"))
+
+    def _saver_finished(self, rank: int) -> None:
+        del self._savers[rank]
+        if not self._savers:
+            self._finished()
+
+    def _watch(self, waited: int, silence: int, moves: int) -> None:
+        if waited == _WAIT_TO_TELL and self._on_finished:
+            self._uplink.send(
+                m.Remark(*self._line.key, "waiting for a checkpoint that is still being stored")
+            )
+        if silence >= LONGEST_SILENCE:
+            self._give_up(f"nothing of it has moved for {silence} s")
+        silence, moves = (silence + 1 if moves == self._line.moves else 0), self._line.moves
+        self._reactor.later(1, lambda: self._watch(waited + 1, silence, moves))
+
+    def _give_up(self, reason: str) -> None:
+        if self._on_finished:
+            self._uplink.send(m.Remark(*self._line.key, f"gave up on a checkpoint, as {reason}. {STAYS}"))
+            for rank in self._savers:  # so that no later part begins with this one's chunks
+                self._uplink.send(m.Save(*self._line.key, rank, 0, abandoned=True))
+            self._uplink.stop_streams()
+            self._finished()
+
+    def _finished(self) -> None:
+        if then := self._on_finished:
+            self._on_finished = None
+            then()

@@ -1,0 +1,146 @@
+"""How a part's bytes leave a worker: into memory that its supervisor holds, which is used again each time."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import sys
+from typing import Any
+
+from torchgang._os import memory
+from torchgang._protocol import messages as m
+from torchgang._worker.channel import BlockingLink, Channel
+from torchgang._worker.checkpoints.requests import Reply
+
+_LEAST, _STEP = 1 << 20, 32 << 20  # the buffer grows by doubling, and then in steps
+_ALWAYS = 16 << 20  # so much is taken however short memory is
+_TELL_EVERY = 8 << 20
+
+_buffer: _Buffer | None = None
+
+
+class Streamed:
+    """A file whose bytes go out as chunks, for a worker that has no supervisor."""
+
+    def __init__(self, channel: BlockingLink) -> None:
+        self._put = channel.writer(m.CHECKPOINT)
+        channel.send(m.Chunk(*channel.key, m.CHECKPOINT, channel.rank))
+
+    def write(self, data: Any) -> int:
+        view = _bytes_of(data)
+        self._put(view)
+        return len(view)
+
+    def flush(self) -> None:
+        pass
+
+
+class Buffered:
+    """A file whose bytes go into the buffer. If memory is short, they pass through it in several rounds."""
+
+    def __init__(self, channel: Channel, series: str, per_rank: bool, eager: bool) -> None:
+        """`eager`: the supervisor starts on the first bytes, which takes CPU time from the copying."""
+        global _buffer
+        self._buffer = _buffer = _buffer or _Buffer(channel.assignment.buffer_fd)
+        self._channel, self._about, self._eager = channel, (series, per_rank), eager
+        self._size = self._told = 0
+        self._may_grow, self._released = True, False
+        self._buffer.wait_until_drained()
+
+    def write(self, data: Any) -> int:
+        if self._released:  # torch's writer ends its archive when it is collected, even after an error
+            return len(data)
+        rest = view = _bytes_of(data)
+        while rest:
+            if self._size == self._buffer.size:
+                self._may_grow = self._may_grow and self._buffer.grow()
+                if not self._may_grow:
+                    self._hand_over(full=True)
+                    self._buffer.wait_until_drained()
+                    self._size = self._told = 0
+            count = min(len(rest), self._buffer.size - self._size, _TELL_EVERY)
+            self._buffer.put(self._size, rest[:count])
+            self._size, rest = self._size + count, rest[count:]
+            if self._eager and self._size - self._told >= _TELL_EVERY:
+                self._told = self._size
+                self._tell(0)
+        return len(view)
+
+    def flush(self) -> None:
+        pass
+
+    def finish(self) -> None:
+        self._hand_over(full=False)
+
+    def release(self) -> None:
+        self._released = True
+
+    def _hand_over(self, full: bool) -> None:
+        reply = Reply()
+        self._tell(reply.id, full)
+        self._buffer.drained = reply
+
+    def _tell(self, number: int, full: bool = False) -> None:
+        channel = self._channel
+        channel.send(m.Filled(*channel.key, channel.rank, number, *self._about, self._size, full))
+
+
+def give_memory_back() -> None:
+    """Training needs it more than the next save does. The caller knows that no save is being written."""
+    buffer = _buffer
+    if buffer and buffer.size > _ALWAYS and buffer.is_drained and memory.spare() < 0:
+        buffer.empty()
+
+
+class _Buffer:
+    def __init__(self, fd: int) -> None:
+        self.size = 0
+        self.drained: Reply | None = None
+        self._fd = fd
+        self._map: mmap.mmap | None = None  # a copy into it is over twice as fast as a `write`
+
+    @property
+    def is_drained(self) -> bool:
+        return self.drained is None or self.drained.arrived.is_set()
+
+    def wait_until_drained(self) -> None:
+        if self.drained:
+            self.drained.wait()
+
+    def grow(self) -> bool:
+        """It leaves as much memory to spare as it takes itself."""
+        size = self.size + min(max(self.size, _LEAST), _STEP)
+        if size > _ALWAYS and sys.platform == "linux" and memory.spare() - (size - self.size) < size:
+            return False
+        try:
+            if sys.platform == "linux":
+                os.posix_fallocate(self._fd, self.size, size - self.size)  # an error now, or SIGBUS later
+                if self._map is None:
+                    self._map = mmap.mmap(self._fd, size)
+                else:
+                    self._map.resize(size)
+        except OSError:
+            if not self.size:
+                raise
+            return False
+        self.size = size
+        return True
+
+    def put(self, offset: int, data: memoryview) -> None:
+        if self._map is not None:
+            self._map[offset : offset + len(data)] = data
+            return
+        while data:
+            count = os.pwrite(self._fd, data, offset)
+            offset, data = offset + count, data[count:]
+
+    def empty(self) -> None:
+        if self._map is not None:
+            self._map.close()
+        self._map, self.size = None, 0
+        os.ftruncate(self._fd, 0)
+
+
+def _bytes_of(data: Any) -> memoryview:
+    view = memoryview(data)
+    return view.cast("B") if view.nbytes else memoryview(b"")
