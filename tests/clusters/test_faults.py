@@ -1,11 +1,13 @@
 """Faults that need root: lost hosts, full disks, small cgroups, and a real S3 server."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import lab
 import pytest
@@ -14,6 +16,7 @@ from support import alive, listening, wait_until
 from work import training, until_disturbed
 
 import torchgang as tg
+from torchgang._checkpoint.service import CheckpointService
 from torchgang._cli.main import main
 
 pytestmark = pytest.mark.cluster
@@ -89,6 +92,23 @@ def test_a_full_disk_costs_only_the_new_checkpoint(tmp_path, capsys):
     assert "No space left on device. The one before it stands" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_disk_with_room_for_exactly_the_kept_checkpoints(tmp_path, remote):
+    def train(folder):
+        if remote:
+            os.makedirs(folder, exist_ok=True)  # the same path, on another disk
+        stored = [tg.save_checkpoint([step, torch.ones(1 << 18)], wait=step % 2 == 0) for step in range(6)]
+        assert all(each is True or each.result() for each in stored)
+        return tg.load_checkpoint()[0], remote and os.listdir(folder)
+
+    (small := tmp_path / "small").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2500k", "tmpfs", small], check=True)
+    engine = tg.engines.SSH(["n1"], config=lab.ssh_config()) if remote else "local"
+    gang = tg.Gang(on=engine, code=[], checkpoint_dir=small, keep_checkpoints=2)
+    assert gang.run(train, str(small)) == (5, [] if remote else False)
+    assert sorted(os.listdir(small)) == ["torchgang-000005", "torchgang-000006"]
+
+
 def test_a_home_that_is_full_or_read_only_loses_no_job(tmp_path, monkeypatch, capsys):
     (small := tmp_path / "small").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=3m", "tmpfs", small], check=True)
@@ -107,6 +127,22 @@ def test_a_home_that_is_full_or_read_only_loses_no_job(tmp_path, monkeypatch, ca
         assert tg.Gang(1).run(int) == 0
     capsys.readouterr()
     assert main(["list"]) == 0 and "succeeded" in capsys.readouterr().out
+
+
+def _save_parts_from_nodes_with_and_without_credentials(options, s3):
+    def train():
+        assert tg.save_checkpoint(torch.full([3 << 20], tg.context().rank), per_rank=True)
+        return tg.load_checkpoint()[-1].item()
+
+    for secret, is_direct in ((options["secret"], True), ("wrong", False)):
+        env = {"FSSPEC_S3": json.dumps({**options, "secret": secret})}
+        gang = tg.Gang(2, env=env, checkpoint_dir=f"s3://bucket/{is_direct}")
+        with mock.patch.object(
+            CheckpointService, "receive", autospec=True, side_effect=CheckpointService.receive
+        ) as chunks:
+            assert gang.submit(train).results() == [0, 1]
+        assert chunks.called != is_direct
+        assert s3.ls(f"bucket/{is_direct}") == [f"bucket/{is_direct}/torchgang-000001"]
 
 
 def test_checkpoints_in_s3(tmp_path, monkeypatch, capsys):
@@ -134,6 +170,7 @@ def test_checkpoints_in_s3(tmp_path, monkeypatch, capsys):
         assert "torchgang-000003: rank-0.pt is damaged" in capsys.readouterr().err
         with s3.open("bucket/run 1/torchgang-000004/rank-0.pt") as file:
             assert torch.load(file)[0] == 3
+        _save_parts_from_nodes_with_and_without_credentials(options, s3)
         monkeypatch.setitem(fsspec.config.conf, "s3", {**options, "secret": "wrong"})
         with pytest.raises(tg.UsageError, match="checkpoint_dir='s3://bucket/run 1': "):
             gang.run(counter(), 60 << 20)
@@ -175,6 +212,22 @@ def test_a_rank_that_outgrows_its_cgroup_is_out_of_memory(small_cgroup, write, p
     said = python("caller.py").stdout
     assert said.startswith("out_of_memory 1 -9 rank 1 of 2 on localhost ran out of memory")
     assert "The limit of its cgroup is 1.0 GiB" in said and "Its peak was " in said
+
+
+def test_a_save_that_would_not_fit_into_its_cgroup_twice_is_stored(small_cgroup, write, python):
+    write(
+        "caller.py",
+        f"""
+        import torchgang as tg
+        with open("{small_cgroup}/cgroup.procs", "w") as procs:
+            procs.write("0")
+        def train():
+            import torch
+            return tg.save_checkpoint(torch.ones(130 << 20), wait=False).result()
+        print(tg.Gang(1).run(train))
+        """,
+    )
+    assert python("caller.py").stdout == "True\n"
 
 
 def test_a_full_dev_shm_is_named(write, cli):

@@ -28,12 +28,13 @@ _ended = False
 class Reply:
     """The answer to the request that is sent with its `id`."""
 
-    def __init__(self) -> None:
+    def __init__(self, follower: Reply | None = None) -> None:
+        """`follower` is no longer waited for once this one has come."""
         global count
         count = self.id = next(_ids)
         self.arrived = SafeEvent()
         self.message: CheckpointMessage | None = None
-        self.follower: Reply | None = None  # it need not come once this one has
+        self.follower = follower
         _open[self.id] = self
         if _ended:
             self.arrived.set()

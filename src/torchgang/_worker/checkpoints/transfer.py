@@ -132,11 +132,8 @@ class Stored:
     def _load(self, index: int, early: Reply | None = None) -> Reply:
         if not self._forget.alive:
             raise Error(f"The checkpoint {self.name} has been closed.")
-        (reply := Reply()).follower = early
         part = self._found.id, self.name, index, self._found.checksums[index], self.per_rank
-        channel = self._channel
-        channel.send(m.Load(*channel.key, channel.rank, reply.id, *part, early.id if early else 0))
-        return reply
+        return _ask(self._channel, m.Load, *part, early.id if early else 0, follower=early)
 
     def _confirm(self, indices: list[int]) -> None:
         self._wait_for(_ask(self._channel, m.Confirm, self._found.id, list(indices)))
@@ -252,8 +249,10 @@ def _collectives() -> int:
     return 0
 
 
-def _ask(channel: BlockingLink, kind: Callable[..., m.Message], *fields: object) -> Reply:
-    reply = Reply()
+def _ask(
+    channel: BlockingLink, kind: Callable[..., m.Message], *fields: object, follower: Reply | None = None
+) -> Reply:
+    reply = Reply(follower)
     channel.send(kind(*channel.key, channel.rank, reply.id, *fields))
     return reply
 
