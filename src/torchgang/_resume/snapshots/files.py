@@ -18,6 +18,7 @@ from torchgang._resume.snapshots.packing import Packer, checksum
 from torchgang._spec.sizes import show_size
 
 _SLACK = 1 << 16  # pickles grow a little, and each growth maps the file anew
+_MAPPED = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)  # all pages at once is quicker
 
 
 class SnapshotFile:
@@ -32,7 +33,7 @@ class SnapshotFile:
         if size > len(self.memory):
             size += _SLACK
             os.posix_fallocate(self.fd, 0, size)
-            self.memory = torch.frombuffer(mmap.mmap(self.fd, size), dtype=torch.uint8)
+            self.memory = torch.frombuffer(mmap.mmap(self.fd, size, _MAPPED), dtype=torch.uint8)
 
     def set_header(self, header: Header | None) -> None:
         os.pwrite(self.fd, header.encode() if header else bytes(HEADER_SIZE), 0)
