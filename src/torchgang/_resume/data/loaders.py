@@ -104,7 +104,10 @@ class Loader(Place):
 
     def finish(self, batches: Iterator[Any]) -> None:
         with self.starting():
-            (self._stateful or super()).finish(batches)
+            if self._stateful:
+                self._stateful.finish(batches)
+            else:
+                super().finish(batches)
 
     def handed_out(self) -> None:
         assert self._pass
