@@ -21,7 +21,7 @@ class Faults:
     """One for each attempt: a place in the program, a signal, and the rank that gets it."""
 
     def __init__(self, faults, often=True):
-        me, self.passed = tg.context(), []
+        me, self._has_trained = tg.context(), False
         self._next = faults[me.attempt] if me.attempt < len(faults) else (None, None, None)
         pace.BUDGET = Budget(share=1e9, floor=0) if often else Budget(floor=1e9)
         save = transfer.save
@@ -33,7 +33,9 @@ class Faults:
         transfer.save = save_and_wait
 
     def at(self, *place):
-        self.passed.append(place)
+        if not self._has_trained and "after" not in place and not tg.context().rank:
+            self._has_trained = True
+            print(f"\nfirst step: {' '.join(map(str, place))}\n", end="", flush=True)
         where, number, rank = self._next
         if place == where:
             self._next = None, None, None
@@ -111,7 +113,7 @@ def lightning(faults, often=True, callback=False, finds=False, data=None, **opti
         score = trainer.callback_metrics["val"].item()
         found.append((weights(model), trainer.global_step, best.name, kept, score))
         faults.at(model.number, "after")
-    return found, faults.passed, rows
+    return found, rows
 
 
 def hugging_face(faults, often=True, data=None, resume=None, tied=False, **options):
@@ -156,4 +158,4 @@ def hugging_face(faults, often=True, data=None, resume=None, tied=False, **optio
     kept = sorted(os.listdir("out"))
     losses = [each["loss"] for each in trainer.state.log_history if "loss" in each]
     found = weights(trainer.model), output.global_step, output.training_loss, losses, torch.rand(1).item()
-    return (*found, kept), faults.passed, rows
+    return (*found, kept), rows
