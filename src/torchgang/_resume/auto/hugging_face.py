@@ -69,7 +69,9 @@ class _Train:
         if given is True:
             folder, library = self._trainer.args.output_dir, sys.modules["transformers.trainer_utils"]
             given = os.path.isdir(folder) and library.get_last_checkpoint(folder)
-        return self._training.resume(given, lambda: int(_read_state(Path(given))["global_step"]))
+        resumed = self._training.resume(given, lambda: int(_read_state(Path(given))["global_step"]))
+        self._training.restore_carried()
+        return resumed
 
     def _plan(self, plan: Callable[..., tuple[Any, ...]], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The Trainer has counted its epochs and steps, and is about to read the checkpoint's state."""

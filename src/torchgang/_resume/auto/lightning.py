@@ -53,6 +53,8 @@ class _Fit:
         self._handler = signal.getsignal(signal.SIGTERM)
         patches.wrap(trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._restore)
         patches.wrap(trainer, "_run_stage", self._run_stage)
+        if hasattr(trainer.fit_loop, "_load_combined_loader_states"):  # just before it starts the loaders
+            patches.wrap(trainer.fit_loop, "_load_combined_loader_states", self._note_loaders_start)
 
     def _restore(self, restore: Callable[..., None], path: Any = None, *args: Any, **kwargs: Any) -> None:
         def read_step() -> int:
@@ -100,8 +102,6 @@ class _Fit:
             signal.signal(signal.SIGTERM, self._handler)
         if resumed:
             self._take_up(resumed)
-        if hasattr(loop, "_load_combined_loader_states"):  # the last call before it starts the loaders
-            self._patches.wrap(loop, "_load_combined_loader_states", self._note_loaders_start)
         self._patches.wrap(loop, "on_run_start", self._start)
         self._patches.wrap(loop, "on_run_end", self._end)
         self._patches.wrap(trainer, "save_checkpoint", self._note_users_save)
@@ -126,6 +126,7 @@ class _Fit:
             connector.restore_training_state()
             connector.resume_end()
             trainer.fit_loop._combined_loader = None
+        self._training.restore_carried()
         connector._ckpt_path = self._users_path  # which their rotation spares
         trainer.should_stop = resumed.first["should_stop"]
         self._training.release()  # after the barrier in `resume_end`

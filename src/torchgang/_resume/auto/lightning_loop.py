@@ -84,7 +84,9 @@ class Loop:
             self._replay(halfway)
             restore(trainer, resumed["now"])
         else:
-            early = None if resumed or trainer.current_epoch else early
+            is_loaded = getattr(loop, "is_resuming", False) or loop.epoch_loop.restarting
+            if resumed or (trainer.current_epoch and not is_loaded):  # then they start once more
+                early = None
             self._epoch_start = {"random": snapshot(trainer), "early": early}
             if resumed:
                 self._replay({**self._epoch_start, "done": 0})

@@ -106,10 +106,10 @@ class Training:
                     self._label = replace(self._label, origin=label.origin, users_step=label.users_step)
             _tell_choice(label, theirs, bool(self.resumed))
         program.has_resumed = self.resumed is not None
-        self.restore_carried()
         return self.resumed
 
     def restore_carried(self) -> None:
+        """The steps of `tg.report` and the epochs of shards. Before the loaders start."""
         if self.resumed:
             carried.hand_out(self.resumed.carried)
 
