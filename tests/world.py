@@ -71,6 +71,7 @@ class World:
         self.runs = {}  # (job, attempt, node): the workers that still run, or None before the start
         self.stopped, self.effects, self.outcomes, self.plans = set(), [], {}, {}
         self.stores = set()
+        self.writers = set()  # nodes on which jobs write files
         self.ports = itertools.count(5000)
         self.unreachable = set()  # nodes on which no agent can be started
         self.stop_calls = 0  # what each rank answers
@@ -127,7 +128,7 @@ class World:
             assert not [other for other in self.runs if other[0] == order.job], (
                 "files are still being written"
             )
-            self.say(key, Collected(*key[:2], order.node))
+            self.say(key, Collected(*key[:2], order.node, last=order.last))
         elif isinstance(order, Prepare):
             assert not [other for other in self.runs if other[0] == order.job and other[1] != order.attempt]
             assert key not in self.runs
@@ -163,7 +164,7 @@ class World:
     def end_run(self, key):
         del self.runs[key]
         self.stopped.discard(key)
-        self.say(key, Ended(*key[:2]))
+        self.say(key, Ended(*key[:2], wrote=key[2] in self.writers))
 
     def lose(self, node):
         incarnation = self.agents.pop(node)

@@ -13,13 +13,13 @@ import pytest
 from world import plan
 
 import torchgang as tg
-from torchgang._client.code import credentials, snapshot
+from torchgang._client.code import credentials, earlier, snapshot
 from torchgang._node.agent import cache
 from torchgang._node.agent.workspace import Workspace
 from torchgang._protocol import manifests
 from torchgang._protocol.events import Report
 from torchgang._protocol.frames import pieces
-from torchgang._protocol.messages import Collect, Failure, Output, Program
+from torchgang._protocol.messages import Failure, Program
 from torchgang._records import hints
 from torchgang._spec.options import JobOptions
 from torchgang._spec.patterns import is_asked_for
@@ -233,16 +233,22 @@ def test_a_node_gets_the_files_as_they_were_and_only_once(tmp_path_factory):
     assert sent == 1 and (cwd / "sub/x").read_text() == "sub/x"
 
 
-@pytest.mark.parametrize("delivered", [True, False])
-def test_a_node_deletes_no_new_file_that_the_caller_lacks(tmp_path_factory, delivered):
-    touch("same.py", "changed.txt")
-    workspace, cwd, _ = arrive(take(code=["."]), tmp_path_factory.mktemp("scratch"))
-    touch(cwd / "changed.txt", cwd / "other.bin", cwd / "__pycache__/same.pyc")
-    *sent, (summary, _) = workspace.collect(Collect("j", 0, 0, ["*.txt"]))
-    assert {piece.path for piece, _ in sent if isinstance(piece, Output)} == {"changed.txt"}
-    assert summary.examples == ["other.bin"]
-    workspace.clear(delivered)
-    assert set(os.listdir(cwd)) == {"other.bin"} | (set() if delivered else {"changed.txt"})
+def test_earlier_outputs_count_against_no_limit_and_secrets_among_them_stay(monkeypatch):
+    touch("train.py", "out/log", "out/.env", "out/deep/ckpt.pt", "runs/1/a.json", "runs/1/b.bin")
+    Path("out/deep/ckpt.pt").write_bytes(bytes(5000))
+    assert earlier.find(os.getcwd(), ["out", "runs/*.json", "none", "."]) == [
+        *("out/deep/ckpt.pt", "out/log", "runs/1/a.json")
+    ]
+
+    def names(**more):
+        program, options = Program("script", "train.py", os.getcwd()), JobOptions(outputs="out", code=".")
+        return {os.path.relpath(path) for path in snapshot.take([program], options, **more).code.files}
+
+    monkeypatch.setenv("TORCHGANG_MAX_CODE", "1000")
+    assert names() == names(with_outputs=True) == {"train.py", "runs/1/a.json", "runs/1/b.bin"}
+    monkeypatch.delenv("TORCHGANG_MAX_CODE")
+    Path(".gitignore").write_text("out")
+    assert names(with_outputs=True) - names() == {"out/deep/ckpt.pt", "out/log"}
 
 
 def test_a_node_forgets_what_is_a_week_old():

@@ -138,6 +138,29 @@ def test_a_detached_job_that_slurm_requeues_goes_on_within_its_budget():
         job.result()
 
 
+def test_a_detached_job_that_is_requeued_on_another_node_finds_its_files():
+    def work():
+        saved = Path("out/ckpt")
+        if saved.exists():
+            return saved.read_text(), socket.gethostname()
+        print("started")
+        while not tg.should_stop():
+            __import__("time").sleep(0.05)
+        saved.parent.mkdir()
+        return saved.write_text(socket.gethostname())
+
+    job = tg.Gang(on=Slurm(), max_disruptions=1, detach=True, warm=False).submit(work)
+    wait_until(lambda: "started" in job.logs())
+    (number,), (first,) = queue(), queue("%N")
+    says("scontrol", "update", f"nodename={first}", "state=drain", "reason=test")
+    try:
+        says("scontrol", "requeue", number)
+        wrote, found = job.result()
+    finally:
+        says("scontrol", "update", f"nodename={first}", "state=resume")
+    assert wrote == first != found
+
+
 @pytest.mark.parametrize(("detach", "budget"), [(False, 5), (True, 5), (True, 0)])
 def test_a_job_that_a_person_cancels_does_not_return(detach, budget):
     job = started(gang(max_disruptions=budget, detach=detach, warm=False).submit(until_started()))

@@ -222,62 +222,6 @@ def test_a_traceback_has_the_callers_paths_and_source(write, python):
     assert f'File "{main.parent}/pkg/steps.py", line 2, in step\n    raise KeyError' in done.stderr
 
 
-def test_new_files_come_back_to_the_record_or_are_said_to_stay(write, nodes, capsys):
-    write("shipped.txt", "old")
-
-    def work():
-        os.makedirs("runs", exist_ok=True)
-        Path("runs/model.pt").write_bytes(os.environ["RANK"].encode() * 3_000_000)
-
-    job = gang().submit(work)
-    (model,) = job.outputs()
-    assert model.read_bytes() == b"0" * 3_000_000 and job.id in model.parts and not Path("runs").exists()
-    said = capsys.readouterr().err
-    assert f"runs/model.pt came back to {model.parents[1]}" in said
-    folder = said.partition("will stay for 7 days on n2 in /tmp/")[2].strip()
-
-    def left_on(node):
-        walk = os.walk(node.tmp / "torchgang-0")  # unlike glob, it copes with folders that vanish
-        return [Path(folder, name) for folder, _, names in walk if job.id in folder for name in names]
-
-    wait_until(
-        lambda: (left_on(nodes[0]), left_on(nodes[1])) == ([], [nodes[1].tmp / folder / "runs/model.pt"])
-    )
-
-
-def test_named_outputs_come_from_every_node_and_survive_a_restart(write, capsys):
-    def work():
-        import torch.distributed as dist
-
-        with open(f"rank-{dist.get_rank()}.log", "a") as log:
-            log.write(os.environ["TORCHELASTIC_RESTART_COUNT"])
-        Path("clash").write_text(os.environ["RANK"])
-        dist.barrier()
-        assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
-
-    job = gang(backend="gloo", max_restarts=1, outputs=["rank-*.log", "clash", "typo"]).submit(work)
-    assert sorted(path.read_text() for path in job.outputs()) == ["0", "01", "01", "1"]
-    assert [Path(name).read_text() for name in ("rank-0.log", "rank-1.log", "clash")] == ["01", "01", "0"]
-    assert "no new file matches outputs='typo'" in capsys.readouterr().err
-
-
-def test_a_failed_job_brings_its_files_back_but_overwrites_none(write):
-    write("model.pt", "good")
-    job = gang(1, outputs="model.pt").submit(lambda: Path("model.pt").write_text("half") / 0)
-    assert [path.read_text() for path in job.outputs()] == ["half"]
-    assert Path("model.pt").read_text() == "good"
-
-
-def test_a_file_that_the_job_never_saw_is_not_lost(write, capsys):
-    write(".gitignore", "results.csv"), write("results.csv", "run 1"), write("sent.csv", "old")
-    gang(1, outputs="*.csv").run(
-        lambda: [Path(name).write_text("new") for name in ("results.csv", "sent.csv")]
-    )
-    said, _, folder = capsys.readouterr().err.strip().rpartition(", now in ")
-    assert said.endswith("never saw the earlier results.csv")
-    assert (Path(folder, "results.csv").read_text(), Path("results.csv").read_text()) == ("run 1", "new")
-
-
 def test_writing_to_the_callers_absolute_path_is_pointed_out(tmp_path, capsys):
     gang(1).run(os.makedirs, tmp_path / "out")
     assert f"the job wrote below {tmp_path} on n1. Only relative paths come back" in capsys.readouterr().err

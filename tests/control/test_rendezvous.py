@@ -8,8 +8,8 @@ from world import World, machine, plan
 from torchgang._control import routes
 from torchgang._control.interface import CancelRequested, NodeDown, NodePending, Place
 from torchgang._control.plans import Resources
-from torchgang._protocol.events import Waiting
-from torchgang._protocol.messages import Beacon, Collect, Prepare, Probe, Start, Stop
+from torchgang._protocol.events import Notice, Retrying, Waiting
+from torchgang._protocol.messages import Beacon, Collect, Failure, Prepare, Probe, Start, Stop
 from torchgang._spec.status import State
 
 
@@ -159,7 +159,9 @@ def test_a_reason_to_wait_is_told_once():
     assert [effect for effect in world.effects if isinstance(effect, Waiting)] == [Waiting("j", "busy")]
 
 
-@pytest.mark.parametrize(("outputs", "asked"), [(None, [["/"], []]), ("a", [["a"], ["a"]]), ([], [[], []])])
+@pytest.mark.parametrize(
+    ("outputs", "asked"), [(None, [["/"], ["/"]]), ("a", [["a"], ["a"]]), ([], [[], []])]
+)
 def test_what_is_asked_of_each_node_at_the_end(outputs, asked):
     assert [order.patterns for order in harvesting(outputs=outputs).orders(Collect)] == asked
 
@@ -180,3 +182,51 @@ def test_an_interrupt_cuts_the_return_of_files_short(outputs, state):
     assert [order.signal for order in world.orders(Stop)] == ["SIGKILL"] * 2
     world.settle()
     assert world.outcomes["j"].state is state
+
+
+def failed_once(writers, **options):
+    """Until the nodes are asked for their files, or the job restarts."""
+    world = submitted(max_restarts=1, **options)
+    world.writers = writers
+    world.deliver_all()
+    world.end_worker(*world.workers()[0], Failure("exception", "planted", 0))
+    while not world.orders(Collect) and not told(world, Retrying):
+        (world.deliveries() or world.stops())[0]()
+    return world
+
+
+def told(world, kind):
+    return [effect for effect in world.effects if isinstance(effect, kind)]
+
+
+@pytest.mark.parametrize(("writers", "outputs"), [(set(), None), ({"n1"}, [])])
+def test_a_restart_without_files_waits_for_nothing_more(writers, outputs):
+    world = failed_once(writers, outputs=outputs)
+    assert told(world, Retrying) and not world.orders(Collect)
+    world.settle()
+    assert not any(order.sharing.incoming for order in world.orders(Prepare))
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_a_restart_waits_for_the_nodes_that_have_files_and_says_so(is_lost):
+    world = failed_once({"n1"})
+    assert [(order.node, order.last) for order in world.orders(Collect)] == [(1, False)]
+    for _ in range(3):
+        world.advance(2)
+    assert len(told(world, Notice)) == 1 and not told(world, Retrying)
+    if is_lost:
+        world.links["n1", world.agents["n1"]].clear()
+        world.lose("n1")
+    world.settle()
+    assert [order.sharing.incoming for order in world.orders(Prepare)] == [False, False, True, True]
+    assert world.outcomes["j"].state is State.SUCCEEDED
+
+
+def test_a_job_that_is_cancelled_before_its_restart_still_waits_for_its_last_files():
+    world = failed_once({"n0", "n1"})
+    world.handle(CancelRequested("j"))
+    for link in world.links.values():
+        world.handle(link.popleft())
+    assert not world.outcomes
+    world.settle()
+    assert (world.outcomes["j"].state, world.outcomes["j"].attempt) == (State.CANCELLED, 0)

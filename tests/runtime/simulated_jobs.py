@@ -119,6 +119,12 @@ class Job:
                 self.lost_files.add(event.node)
             raise OSError("Stale file handle")
 
+    def wanted_files(self, node):
+        return [0]
+
+    def shared_files(self):
+        return []
+
     def has_stored_files(self, node):
         return True
 

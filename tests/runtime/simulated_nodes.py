@@ -60,6 +60,7 @@ class Agent:
     def __init__(self, world, node, end):
         self.world, self.node, self.end, self.runs, self.alive = world, node, end, {}, True
         self.numbers = {}  # its own, in each job
+        self.collects = {}  # those of each job that it has yet to answer
         self.link = Link(world.reactor, end, self.obey, self.leave)
         self.link.send(m.Hello(__version__, node, machine(node) if world.remote else None))
         self.link.beat(LINK_TIMEOUT / 6, 7 if world.remote else 1 << 60)
@@ -77,13 +78,28 @@ class Agent:
             self.runs[key] = Run(self, order)
         elif isinstance(order, m.Collect):
             self.numbers[order.job] = order.node
-            self.link.send(m.Output(*key, order.node, "file", 0o600, last=True), LINE)
-            self.link.send(m.Collected(*key, order.node))
+            self.collects.setdefault(order.job, []).append(order)
+            if len(self.collects[order.job]) == 1:
+                self.offer(order)
+        elif isinstance(order, m.Offer):
+            self.link.send(m.Wanted(*key, order.node, order.round, []))
+        elif isinstance(order, m.Sent) and key in self.runs:
+            self.runs[key].soon(0.5, self.runs[key].get_ready)
+        elif isinstance(order, m.Wanted):
+            self.link.send(m.Output(*key, order.node, order.round, 0, 0), LINE)
+            self.link.send(m.Sent(*key, order.node, order.round))
+        elif isinstance(order, m.Stored):
+            self.link.send(m.Collected(*key, order.node, last=self.collects[order.job].pop(0).last))
+            for waiting in self.collects[order.job][:1]:
+                self.offer(waiting)
         elif isinstance(order, m.Clear):
             is_lost = self.numbers[order.job] in self.world.jobs[order.job].lost_files
             self.world.check(not (order.delivered and is_lost), "a node was told to delete a lost file")
         elif key in self.runs:
             self.runs[key].obey(order, body)
+
+    def offer(self, order):
+        self.link.send(m.Offer(order.job, order.attempt, order.node, 0, [m.FileState("file")]))
 
     def leave(self):
         self.alive = False
@@ -116,7 +132,11 @@ class Run:
         self.job.runs.append(self)
         if order.manifest:
             self.send(m.MissingFiles(*self.key, agent.node, "/root", []))
-        self.soon(0.5, lambda: self.send(m.Ready(*self.key, 1, 29500 if order.store_host else 0)))
+        if not (order.sharing and order.sharing.incoming):
+            self.soon(0.5, self.get_ready)
+
+    def get_ready(self):
+        self.send(m.Ready(*self.key, 1, 29500 if self.order.store_host else 0))
 
     def soon(self, within, action, *args):
         def act():
@@ -239,4 +259,4 @@ class Run:
             and self.agent.runs.get(self.key) is self
         ):
             del self.agent.runs[self.key]
-            self.send(m.Ended(*self.key))
+            self.send(m.Ended(*self.key, wrote=bool(self.order.sharing) and self.job.saves))

@@ -77,7 +77,8 @@ def _status(flags: argparse.Namespace) -> int:
         print(json.dumps(job, indent=2))
         return 0
     shown = {name: job[name] for name in ("id", "state", "target", "engine", "workers", "attempt")}
-    shown.update(time=_duration(job), record=job["record"], reason=None if job["failure"] else job["reason"])
+    shown.update(time=_duration(job), record=job["record"], files=", ".join(job["files"]) or None)
+    shown.update(reason=None if job["failure"] else job["reason"])
     print(
         "\n".join(f"{name + ':':9}{printable(value)}" for name, value in shown.items() if value is not None)
     )
@@ -172,6 +173,7 @@ def _describe(job: AttachedJob, reason: str | None = None) -> dict[str, Any]:
         "ended": facts["ended"],
         "failure": facts["failure"],
         "record": str(record.folder),
+        "files": [str(path) for path in map(record.folder.joinpath, facts.get("files", ())) if path.exists()],
     }
 
 

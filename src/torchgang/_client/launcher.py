@@ -7,6 +7,7 @@ import contextlib
 import os
 import threading
 import weakref
+from collections.abc import Iterable
 
 from torchgang._client import planning
 from torchgang._client.handle import JobHandle
@@ -69,7 +70,8 @@ def start(request: JobRequest) -> OwnedJob:
         is_own_pool = not request.held and not request.engine.shares_pool
         if is_own_pool:
             undo.callback(pool.retire)
-        recorder = Recorder(plan, prepared.record, prepared.left_out, request.delivers_outputs)
+        find_earlier = _find_earlier if request.delivers_outputs else None
+        recorder = Recorder(plan, prepared.record, prepared.left_out, find_earlier)
         job = OwnedJob(recorder, pool, prepared.trackers, request.display, request.subscribers)
         if prepared.announcement:
             job.tell(prepared.announcement)
@@ -84,6 +86,12 @@ def start(request: JobRequest) -> OwnedJob:
         requests.serve(job)
         undo.pop_all()
     return job
+
+
+def _find_earlier(cwd: str, patterns: Iterable[str]) -> list[str]:
+    from torchgang._client.code import earlier  # slow to import
+
+    return earlier.find(cwd, patterns)
 
 
 def _prepare(request: JobRequest, undo: contextlib.ExitStack) -> planning.Prepared:

@@ -136,6 +136,12 @@ class OwnedJob(JobHandle):
     def tell(self, text: str) -> None:
         self.publish(Notice(self.id, text))
 
+    def wanted_files(self, node: int) -> list[int] | None:
+        return self._recorder.outputs.wanted(node)
+
+    def shared_files(self) -> list[tuple[m.FileState, str]]:
+        return self._recorder.outputs.listing()
+
     def has_stored_files(self, node: int) -> bool:
         return self._recorder.outputs.has_stored(node)
 

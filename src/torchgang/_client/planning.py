@@ -235,7 +235,10 @@ def _pack(
             None,
             {},
         )
-    taken = request.snapshot or snapshot.take(programs, request.options, request.more_files, request.lenient)
+    is_apart = not request.engine.runs_controller_here(request.options.detach)  # from the working folder
+    taken = request.snapshot or snapshot.take(
+        programs, request.options, request.more_files, request.lenient, with_outputs=is_apart
+    )
     credentials.tell_of(taken.withheld)
     inputs.contents, inputs.places = taken.contents, taken.places
     if request.snapshot:

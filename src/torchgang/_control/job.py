@@ -2,18 +2,18 @@
 
 [rendezvous] -> queued, for GPUs or a pause -> attempt -> [collection] -> done
      ^                                           |
-     +------------------ restart ----------------+
+     +--------- restart <- [handover] -----------+
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from torchgang._control import root_cause
 from torchgang._control.admission import Admission, Node
 from torchgang._control.attempt.phases import IllegalTransition
 from torchgang._control.attempt.state import REPLACEMENTS, Attempt
-from torchgang._control.collection import OutputCollection
+from torchgang._control.collection import Handover, OutputCollection
 from torchgang._control.interface import Effect, Heard, LinkClosed, NodeDown, NodeInput, NodePending, NodeUp
 from torchgang._control.plans import JobPlan, NodePlan
 from torchgang._control.rendezvous import Rendezvous
@@ -29,11 +29,12 @@ class Queued:
     deadline = None
 
 
-Stage = Queued | Rendezvous | Attempt | OutputCollection
+Stage = Queued | Rendezvous | Attempt | Handover | OutputCollection
 STAGE_TRANSITIONS: dict[type, set[type]] = {
     Queued: {Queued, Rendezvous, Attempt},
     Rendezvous: {Attempt, OutputCollection},
-    Attempt: {Queued, Rendezvous, OutputCollection},
+    Attempt: {Queued, Rendezvous, Handover, OutputCollection},
+    Handover: {Rendezvous, OutputCollection},
     OutputCollection: set(),
 }
 
@@ -52,6 +53,7 @@ class JobState:
         self._not_before: float | None = None
         self._latest: Attempt | None = None
         self._has_run = False
+        self._may_have_files = plan.first_attempt > 0
         self._restarts = RestartPolicy(plan.options, plan.earlier_endings)
         self._rounds = itertools.count()
         self._admission = Admission(plan, nodes, self._rounds)
@@ -89,7 +91,8 @@ class JobState:
         return self._enter(Rendezvous(self.plan, earlier, self._rounds, now), now)
 
     def begin(self, nodes: tuple[NodePlan, ...], gpus: Sequence[Sequence[str]], now: float) -> list[Effect]:
-        self._latest = Attempt(self.plan.on(nodes), self.number, gpus)
+        plan = replace(self.plan.on(nodes), may_have_files=self._may_have_files)
+        self._latest = Attempt(plan, self.number, gpus)
         self._admission.reset()
         effects = self._enter(self._latest, now)
         if (workers := self._latest.plan.options.workers) < (most := self.plan.options.workers):
@@ -142,7 +145,9 @@ class JobState:
             effects += self.abort(
                 Failure("timeout", f"ran longer than its timeout of {self.plan.options.timeout:g} s")
             )
-        return effects + (self.stage.tick(now) if isinstance(self.stage, Rendezvous | Attempt) else [])
+        if isinstance(self.stage, Rendezvous | Attempt | Handover):
+            effects += self.stage.tick(now)
+        return effects
 
     def advance(self, now: float) -> list[Effect]:
         """Leave a stage that is over. It sets `outcome` when the job is."""
@@ -151,6 +156,11 @@ class JobState:
         if isinstance(stage, Attempt):
             effects = self._grow(stage, now) if self._is_elastic and stage.could_grow else []
             effects += self._after_attempt(stage, now) if stage.over else []
+        elif isinstance(stage, Handover):
+            if self._cancelled or self._cut_short:
+                effects = self._end(stage.retrying.failed.reports, now)
+            elif stage.over:
+                effects = self._restart(stage.retrying, now)
         elif not isinstance(stage, OutputCollection) and (self._cancelled or self._cut_short):
             effects = self._end((), now)
         elif isinstance(stage, Rendezvous) and (refusal := stage.refusal):
@@ -188,8 +198,9 @@ class JobState:
             if isinstance(stage, Attempt):
                 return self._admission.heard(event.node, message, now)
             return stage.heard(event.node, message, now) if isinstance(stage, Rendezvous) else []
-        if isinstance(stage, OutputCollection) and isinstance(message, Collected):
-            stage.collected(event.node)
+        if isinstance(message, Collected):
+            if isinstance(stage, Handover) or (isinstance(stage, OutputCollection) and message.last):
+                stage.collected(event.node)
         elif isinstance(stage, Attempt) and stage.number == message.attempt:
             return stage.heard(event.node, message, now)
         return []
@@ -213,9 +224,22 @@ class JobState:
         if restart is None:
             return self._end(reports, now)
         retrying = Retrying(self.plan.id, Outcome(State.FAILED, self.number, reports), restart.text)
-        self.number, self._false_starts, self._has_run = self.number + 1, 0, True
         self._pause_until(now + restart.delay, now)
+        if self.plan.shares_files:
+            self._may_have_files |= bool(attempt.writers)
+            if hosts := self._hosts_of(attempt.writers):
+                self._enter(handover := Handover(attempt.plan, retrying, hosts, now), now)
+                return handover.begin()
+        return self._restart(retrying, now)
+
+    def _restart(self, retrying: Retrying, now: float) -> list[Effect]:
+        self.number, self._false_starts, self._has_run = self.number + 1, 0, True
         return [retrying, *self.gather(now)]
+
+    def _hosts_of(self, names: Iterable[str]) -> dict[str, str]:
+        """Those of the nodes that are up."""
+        present = ((name, self._nodes.get(name)) for name in names)
+        return {name: node.host for name, node in present if node and node.host}
 
     def _end(self, reports: tuple[Report, ...], now: float) -> list[Effect]:
         # A root cause from before the job was cut short is the better explanation. A victim is not.
@@ -230,8 +254,7 @@ class JobState:
         if self.plan.code is None or self._latest is None:
             self.outcome = outcome
             return []
-        present = ((name, self._nodes.get(name)) for name in self._latest.nodes)
-        hosts = {name: node.host for name, node in present if node and node.host}
+        hosts = self._hosts_of(self._latest.nodes)
         self._enter(collection := OutputCollection(self._latest.plan, outcome, hosts), now)
         return collection.begin() + (collection.hurry() if self._killed else [])
 

@@ -106,17 +106,24 @@ class JobPlan:
     remote: bool = False
     code: FileTree | None = None
     manifest: str = field(default="", repr=False)  # the same, packed
-    most_unasked_bytes: int | None = None  # of new files that come back although `outputs` does not name them
+    # Of new files that come back although `outputs` does not name them. Set where files go only at the end.
+    most_unasked_bytes: int | None = None
     python_version: str | None = None  # what nodes must have, because the payload holds bytecode
     hang_warning: float = 60.0  # 0: never
     most_log_bytes: int = 1 << 62  # of output in the record, and again of metrics
     rejoin_timeout: float = 600.0  # how long a restart waits for nodes
     first_attempt: int = 0
+    may_have_files: bool = False  # an earlier attempt may have written some
     earlier_endings: tuple[str, ...] = ()  # the kinds that ended attempts under an earlier controller
 
     @property
     def cwd(self) -> str:
         return self.roles[0].program.cwd
+
+    @property
+    def shares_files(self) -> bool:
+        """Whether what the job writes comes back as it runs, and goes to the nodes of later attempts."""
+        return self.code is not None and self.most_unasked_bytes is None and self.options.outputs != ()
 
     @property
     def window(self) -> int:

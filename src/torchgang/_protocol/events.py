@@ -2,7 +2,7 @@
 
 An event is a message and a body, so it can be sent or stored as a frame. Besides those below, the
 stream has these messages of the nodes: `Started`, `Chunk`, `Finished`, `Failed`, `MissingFiles`,
-`Output` and `Collected`. It ends with `Done`.
+`Offer`, `Output`, `Sent` and `Collected`. It ends with `Done`.
 """
 
 from collections.abc import Callable

@@ -17,8 +17,13 @@ A save and a load. A node that reaches the storage itself sends no chunks and no
 
 Around the attempts of a job on other machines:
 
-    down  Survey           Prepare            Chunk(code)* ...  Collect                   Clear
-    up           Surveyed                Want                           Output* Collected
+    down  Probe          Prepare               Chunk(code)* ...  Collect             Clear
+    up           Probed          MissingFiles                            Collected
+
+The files that the job writes, in either direction. Only a node is told whether they are stored:
+
+    from the sender    Offer+          Output* Sent
+    from the receiver          Wanted                Stored
 """
 
 from __future__ import annotations
@@ -31,7 +36,7 @@ from torchgang._spec.frozen import frozen
 
 STDOUT, STDERR, PAYLOAD, RESULT, EXCEPTION = "stdout", "stderr", "payload", "result", "exception"
 CODE, CHECKPOINT, TABLES, METRICS, TIMELINE = "code", "checkpoint", "tables", "metrics", "timeline"
-# Each has a window of its own: what workers print, all other chunks, and a finished job's files.
+# Each has a window of its own: what workers print, all other chunks, and the files that a job writes.
 OUTPUT, DATA, FILES = "output", "data", "files"
 WINDOW = 8 * 2**20  # the size of each but the first, which `Prepare` gives
 INTERRUPT = "interrupt"  # for a Stop: SIGTERM for a worker that handles it, else SIGINT, which unwinds it
@@ -146,6 +151,31 @@ class View(Encodable):
     memory: int = 0  # resident, without its children's
 
 
+@frozen
+class Sharing(Encodable):
+    """What a node does about the job's files during an attempt."""
+
+    node: int  # its number
+    live: bool  # it sends them as they are written
+    incoming: bool  # it is ready only when it has those that the caller offers
+
+
+FILE, LINK, GONE, CUT = "file", "link", "gone", "cut"
+
+
+@frozen
+class FileState(Encodable):
+    """A path in the job's folder, as its sender has it."""
+
+    name: str  # from the working folder
+    kind: str = FILE  # or a LINK to a folder, GONE, or CUT short by a failure
+    digest: str = ""  # of a link, its target
+    size: int = 0
+    mode: int = 0o644
+    mtime_ns: int = 0
+    base: str = ""  # the digest of an earlier version, with which this one begins
+
+
 class Message(Encodable):
     # Other messages overtake those that are in the bulk lane.
     bulk: ClassVar[bool] = False
@@ -215,6 +245,7 @@ class Prepare(AttemptMessage):
     nccl_interface: str = ""  # for NCCL_SOCKET_IFNAME, unless the node's own settings name one
     window: int = 1 << 62  # the bytes of output that may be on their way before a `WindowUpdate`
     auto_resume: bool = False
+    sharing: Sharing | None = None  # set with `manifest`
 
 
 @frozen
@@ -295,6 +326,7 @@ class Ended(AttemptMessage):
     """Nothing of the attempt runs on this node, and all its output has been sent."""
 
     bulk = True
+    wrote: bool = False  # the job has changed its folder there
 
 
 @frozen
@@ -514,22 +546,57 @@ class DropSnapshots(AttemptMessage):
 
 @frozen
 class Collect(AttemptMessage):
-    """The job is over. Send the new files that are asked for."""
+    """An attempt is over. Send what is left of the new files that are asked for."""
 
     node: int
     patterns: list[str]
     most_bytes: int | None = None
+    last: bool = True  # no attempt follows
+    succeeded: bool = False
 
 
 @frozen
-class Output(AttemptMessage):
-    """The frame's body is the next piece of a file that the job wrote."""
+class FileMessage(AttemptMessage):
+    """A part of one exchange of files. `attempt` is the one that wrote them, or that needs them."""
+
+    node: int
+    round: int
+
+
+@frozen
+class Offer(FileMessage):
+    """Changes that are made together or not at all."""
 
     bulk = True
-    node: int
-    path: str  # from the working folder
-    mode: int
-    last: bool = False
+    files: list[FileState]
+    more: bool = False  # the list goes on in another
+    can_wait: bool = False  # it would be made again
+    doubtful: bool = False  # no one has seen how the writers ended
+
+
+@frozen
+class Wanted(FileMessage):
+    offsets: list[int] | None  # from where each file is needed, or -1. None: not now
+
+
+@frozen
+class Output(FileMessage):
+    """The frame's body is the next piece of a file of the offer."""
+
+    bulk = True
+    index: int
+    offset: int
+
+
+@frozen
+class Sent(FileMessage):
+    bulk = True
+    withdrawn: list[int] = field(default_factory=list)  # these have changed meanwhile, or belong to such
+
+
+@frozen
+class Stored(FileMessage):
+    stored: bool
 
 
 @frozen
@@ -540,11 +607,12 @@ class Collected(AttemptMessage):
     staying: int = 0
     examples: list[str] = field(default_factory=list)
     strayed: bool = False  # the job has made the caller's working folder itself, outside the root
+    last: bool = True
 
 
 @frozen
 class Clear(AttemptMessage):
-    delivered: bool  # the caller has stored every file that was sent
+    delivered: bool  # the caller still has what it said was stored
 
 
 def encode(message: Message) -> bytes:

@@ -84,6 +84,7 @@ class Facts(TypedDict, total=False):
     unsaved: dict[str, str]  # by rank, why its value is not on disk
     outputs: list[str]
 
+    files: list[str]  # the folders, and files, to which a remote job's files come while it runs
     torchx: dict[str, Any]
     search: str
     study: StudyFacts | None

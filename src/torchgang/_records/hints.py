@@ -9,6 +9,7 @@ from torchgang._control.plans import JobPlan
 from torchgang._protocol.events import Report
 from torchgang._records.explain import as_on_the_caller
 
+TOO_LARGE = "it is an earlier output, and those are too large to go with the code"
 _MISSING_MODULE = re.compile(r"No module named '?([\w.]+)")
 _MISSING_FILE = re.compile(
     r"(?i)not ?found|no such file|not exist|n't exist|(not|n't|unable to) (find|open|load)"

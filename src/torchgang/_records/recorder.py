@@ -10,11 +10,13 @@ from torchgang._control.restarts import RESIZE
 from torchgang._os.files import retried, size_so_far, write_at
 from torchgang._protocol import messages as m
 from torchgang._protocol.events import Began, Done, Notice, Outcome, Report, Retrying, Subscriber, Waiting
+from torchgang._protocol.offers import some
 from torchgang._records import results
 from torchgang._records.explain import as_on_the_caller, explain
 from torchgang._records.facts import Facts, FailureFacts, failure_of_the_job
 from torchgang._records.feed import TRACEBACK, notice_line
-from torchgang._records.outputs import Outputs
+from torchgang._records.outputs.collector import Outputs
+from torchgang._records.outputs.folder import FindEarlier
 from torchgang._records.rank_log import RankLog
 from torchgang._records.record import Record
 from torchgang._spec.errors import log_error
@@ -25,12 +27,15 @@ from torchgang._spec.status import State, Status
 class Recorder:
     """A job's first subscriber. What it has to add, such as the text of a failure, goes to `publish`."""
 
-    def __init__(self, plan: JobPlan, record: Record, left_out: dict[str, str], delivers: bool) -> None:
-        """`delivers`: named outputs go on to the working folder."""
+    def __init__(
+        self, plan: JobPlan, record: Record, left_out: dict[str, str], find_earlier: FindEarlier | None
+    ) -> None:
+        """With `find_earlier`, named outputs are taken from the working folder, and go there."""
         self.plan, self.record = plan, record
         self.publish: Subscriber = self
-        self.outputs = Outputs(plan, record, delivers)
+        self.outputs = Outputs(plan, record, find_earlier, self._tell)
         self._left_out = left_out
+        self._reaches_outputs = find_earlier is not None and plan.shares_files
         self._notices = RankLog(record.notices, self._write_log)
         self._logs: dict[int, RankLog] = {}
         self._logs_are_whole = True
@@ -51,22 +56,29 @@ class Recorder:
                 self.record.update(state=State.PENDING, reason=event.reason)
                 self._tell(event.reason)
             case Began():
+                self._tell_of_earlier_outputs(event.attempt)
                 self.record.update(sizes={**self.record.facts["sizes"], str(event.attempt): event.workers})
             case m.Started():
                 if self.record.status != Status(State.RUNNING, event.attempt):
                     self.record.update(state=State.RUNNING, attempt=event.attempt, reason=None)
                 for rank in event.ranks:
                     self._log(rank).write("", b"")
-            case m.MissingFiles():
-                self.outputs.settled(event)
-            case m.Output():
-                self.outputs.receive(event, body)
-            case m.Collected():
-                self.outputs.collected(event)
+            case m.MissingFiles() | m.FileMessage() | m.Finished() | m.Collected():
+                self.outputs.hear(event, body)
             case Retrying():
                 self._retry(event.failed, event.plan)
             case Done():
                 self._end(event.outcome)
+
+    def _tell_of_earlier_outputs(self, attempt: int) -> None:
+        if attempt == 0 and self.plan.options.outputs and not self._reaches_outputs:
+            from torchgang._records import hints  # slow to import
+
+            paths = (path for path, reason in self._left_out.items() if reason == hints.TOO_LARGE)
+            if names := [os.path.relpath(path, self.plan.cwd) for path in paths]:
+                self._tell(
+                    f"the job starts without {some(names)}, as it can get no more than TORCHGANG_MAX_CODE"
+                )
 
     def _write(self, chunk: m.Chunk, body: bytes) -> None:
         if chunk.stream == m.RESULT:

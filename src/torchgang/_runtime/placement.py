@@ -11,6 +11,7 @@ from torchgang._control.plans import JobPlan, Resources
 from torchgang._protocol.link import Connection
 from torchgang._protocol.messages import (
     Failure,
+    FileState,
     Message,
 )
 from torchgang._serialize.tables import Table
@@ -65,8 +66,14 @@ class JobOwner(Protocol):
     def publish(self, event: Message, body: bytes = b"") -> None:
         """Take the next event of the job's stream. An error ends the job."""
 
+    def wanted_files(self, node: int) -> list[int] | None:
+        """The answer to the offer that the node has just made, as in `Wanted`."""
+
     def has_stored_files(self, node: int) -> bool:
-        """Whether the node may delete the files that it has sent."""
+        """Whether what the node has just sent is safe."""
+
+    def shared_files(self) -> Sequence[tuple[FileState, str]]:
+        """What the nodes' folders must hold beyond the code, each with the path of its contents here."""
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from torchgang._protocol.events import Began, Done, JobEvent, Notice, Retrying, 
 from torchgang._protocol.frames import pieces
 from torchgang._protocol.link import Link
 from torchgang._protocol.window import Receipts, Sender
+from torchgang._runtime.files import FileTraffic
 from torchgang._runtime.placement import JobInputs, JobOwner
 from torchgang._runtime.renewal import Renewal
 from torchgang._runtime.snapshots import HeldSnapshots
@@ -61,6 +62,7 @@ class Transfers:
             abort,
             lambda: self._tell_nodes(m.StillStoring(plan.id, self._attempt)),
         )
+        self._files = FileTraffic(owner, self._disk, self._reader, self._publish)
         self._renewal = inputs.renew_login and Renewal(
             inputs.renew_login, plan.inherited, reactor, self._send
         )
@@ -85,9 +87,10 @@ class Transfers:
             self._receive(message, body, link)
         except Exception as error:
             self._post(functools.partial(self._abort, error))
-        return not self.over and not isinstance(message, m.Chunk | m.Output | m.WindowUpdate)
+        return not self.over and not isinstance(message, m.Chunk | m.FileMessage | m.WindowUpdate)
 
     def resume(self, link: Link) -> None:
+        self._files.resume(link)
         if link in self._peers:
             self._peers[link].sender.resume()
 
@@ -156,6 +159,7 @@ class Transfers:
         for peer in self._peers.values():
             peer.sender.close()
         self._peers = {}
+        self._files.end_attempt()
         self._timeline.end()
         self._once_recorded(self._checkpoints.end_attempt)
 
@@ -166,6 +170,8 @@ class Transfers:
 
     def _send(self, message: m.AttemptMessage, link: Link) -> None:
         try:
+            if isinstance(message, m.Prepare):
+                self._files.expect(message, link)
             if isinstance(message, m.Prepare) and link in self._peers:  # after a false start
                 self._peers.pop(link).sender.close()
             if isinstance(message, m.Start) and (payload := self._inputs.payloads[message.role]):
@@ -195,8 +201,8 @@ class Transfers:
             case m.Chunk():
                 window = m.OUTPUT if message.stream in (m.STDOUT, m.STDERR) else m.DATA
                 self._publish(message, body, self._receipt(message, body, window, link))
-            case m.Output():
-                self._publish(message, body, self._receipt(message, body, m.FILES, link))
+            case m.FileMessage() | m.WindowUpdate(window=m.FILES):
+                self._files.hear(message, body, link)
             case m.WindowUpdate():
                 self._peer(link).sender.resume(message.size)
             case m.CheckpointMessage():
@@ -207,16 +213,20 @@ class Transfers:
                 self._tell(message.text)
             case m.MissingFiles():
                 self._publish(message)
+                self._files.announced(link)
                 if contents := self._inputs.contents:
                     places = (self._inputs.places[digest] for digest in message.digests)
                     bodies = (body for place in places for body in pieces(contents, *place))
                     self._stream(message, m.CODE, bodies, link)
-            case m.Collected(job, attempt, node):
+            case m.Collected(job, attempt, last=True):
+                self._publish(message, then=lambda: link.send(m.Clear(job, attempt, self._keeps_files)))
+            case m.Collected():
                 self._publish(message)
-                self._disk.run(
-                    functools.partial(self._owner.has_stored_files, node),
-                    lambda stored: link.send(m.Clear(job, attempt, stored and not self._error)),
-                )
+
+    @property
+    def _keeps_files(self) -> bool:
+        """An event log may never reach the job's owner."""
+        return self.plan.shares_files and not self._error
 
     def _receipt(self, message: m.AttemptMessage, body: bytes, window: str, link: Link) -> Callback | None:
         """What to call once the body has been dealt with."""

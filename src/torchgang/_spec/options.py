@@ -257,9 +257,9 @@ class JobOptions:
     outputs: tuple[str, ...] | None = _option(
         None,
         _outputs,
-        "Paths or patterns of new files that [come back](clusters.md#what-comes-back) to the working folder. "
-        "`local` ignores this and `code`",
-        "rank 0's new files, to the job's record",
+        "Paths or patterns of files that [come back](clusters.md#what-comes-back) to the working folder, "
+        "and go to the nodes if they exist. `local` ignores this and `code`",
+        "all new files, to the job's record",
         flag=list,
     )
     detach: bool = _option(

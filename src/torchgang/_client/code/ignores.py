@@ -8,10 +8,12 @@ import os
 import re
 import subprocess
 from dataclasses import dataclass, replace
-
-from pathspec import GitIgnoreSpec
+from typing import TYPE_CHECKING
 
 from torchgang._client.code import credentials
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
 
 _CLUTTER = {".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints", "node_modules", ".DS_Store"}
 _MARKED = {
@@ -105,6 +107,8 @@ class IgnoreRules:
 
 @functools.lru_cache(256)
 def _compile(text: str) -> GitIgnoreSpec:
+    from pathspec import GitIgnoreSpec  # a head on a cluster uses this module, and lacks that
+
     valid = []
     for line in text.split("\n"):
         with contextlib.suppress(ValueError, re.error):  # git skips a line that it cannot read

@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import IO
 
-from torchgang._client.code import credentials, ownpath, temporary
+from torchgang._client.code import credentials, earlier, ownpath, temporary
 from torchgang._client.code.ignores import IgnoreRules, is_shared, repository_of, unwanted
 from torchgang._protocol.manifests import File, FileTree
 from torchgang._protocol.messages import Program
-from torchgang._records.hints import why_left_out
+from torchgang._records.hints import TOO_LARGE, why_left_out
 from torchgang._spec.errors import UsageError
 from torchgang._spec.options import JobOptions
+from torchgang._spec.patterns import is_asked_for
 from torchgang._spec.settings import home, size_setting
 
 MOST_FILES = 20_000
@@ -39,13 +40,16 @@ def take(
     also: Sequence[str] = (),
     lenient: bool = False,
     never: Sequence[str] = (),
+    with_outputs: bool = False,
 ) -> Snapshot:
     """Scripts, and the files in `also`, travel in any case. The folders in `never` do not.
 
-    With `lenient`, a project that is too large sends its modules alone.
+    With `lenient`, a project that is too large sends its modules alone. Earlier outputs count against
+    no limit, as they can go from the working folder. With `with_outputs` they are taken along if they fit.
     """
     stores = [*never, options.checkpoint_dir or home(), home()]
     picker = _Picker(programs, options, also, stores, only_modules=False)
+    picker.fit_outputs(programs[0].cwd, options.outputs or (), with_outputs)
     if lenient and picker.excess():
         picker = _Picker(programs, options, also, stores, only_modules=True)
     if excess := picker.excess():
@@ -198,6 +202,16 @@ class _Picker:
         if stat.S_ISREG(found.st_mode):
             self._sizes[path] = found.st_size
             self._add_folder(os.path.dirname(path))
+
+    def fit_outputs(self, cwd: str, patterns: Sequence[str], add: bool) -> None:
+        for name in earlier.find(cwd, patterns) if add else ():
+            self._add_file(os.path.normpath(os.path.join(cwd, name)))
+        if (patterns := earlier.particular(patterns)) and self.excess():
+            for path in list(self._sizes):
+                is_code = path.endswith(".py") or path in self._named
+                if not is_code and is_asked_for(os.path.relpath(path, cwd), patterns):
+                    del self._sizes[path]
+                    self._left_out[path] = TOO_LARGE
 
     def excess(self) -> str | None:
         """What to tell the user, if too much would travel."""

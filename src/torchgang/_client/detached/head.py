@@ -11,6 +11,7 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from torchgang._client.code import earlier
 from torchgang._client.owned_job import OwnedJob
 from torchgang._control.plans import JobPlan
 from torchgang._control.restarts import DISRUPTIONS
@@ -76,7 +77,7 @@ def run(package: JobPackage, inputs: JobInputs, record: Record) -> bool:
     plan, site, handover = _resumed(package.plan, record), package.site, package.for_owner
     record.update(state=State.PENDING, attempt=plan.first_attempt, host=socket.gethostname())
     pool, delivers = site.open(), site.shares_files and _sees_working_folder(plan, handover)
-    job = _HeadsJob(Recorder(plan, record, handover.left_out, delivers), pool, site)
+    job = _HeadsJob(Recorder(plan, record, handover.left_out, earlier.find if delivers else None), pool, site)
     os.environ.update({name: plan.inherited[name] for name in plan.inherited if name.startswith(PREFIXES)})
     runs = [run for run in handover.runs if site.shares_files or run.variables()]
     if len(runs) < len(handover.runs):

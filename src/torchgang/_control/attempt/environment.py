@@ -10,7 +10,7 @@ from string import Template
 from torchgang._control.gpus import device_index
 from torchgang._control.plans import JobPlan, NodePlan
 from torchgang._os.devices import is_mig
-from torchgang._protocol.messages import Prepare, WorkerPlan
+from torchgang._protocol.messages import Prepare, Sharing, WorkerPlan
 from torchgang._spec.options import RANK_VARIABLES
 
 # Left by an outer launcher, these would tell a framework another rank than ours.
@@ -28,10 +28,12 @@ _FOREIGN_RANK_VARIABLES = (
 _GROUP_TIMEOUT = 1800.0  # gloo's
 
 
-def preparation(plan: JobPlan, attempt: int, node: NodePlan, workers_on_machine: int) -> Prepare:
+def preparation(plan: JobPlan, attempt: int, index: int, workers_on_machine: int) -> Prepare:
+    node = plan.nodes[index]
     env, torchrun = job_environment(plan, node, workers_on_machine), plan.launch.torchrun
     role = plan.role_of(node)
     serves_store = plan.launch.ranked and node is plan.nodes[0]
+    incoming = plan.shares_files and (plan.may_have_files or bool(plan.options.outputs))
     return Prepare(
         plan.id,
         attempt,
@@ -48,6 +50,7 @@ def preparation(plan: JobPlan, attempt: int, node: NodePlan, workers_on_machine:
         nccl_interface=_nccl_interface(plan, node),
         window=plan.window,
         auto_resume=plan.options.auto_resume,
+        sharing=Sharing(index, plan.shares_files, incoming) if plan.code else None,
     )
 
 

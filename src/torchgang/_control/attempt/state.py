@@ -31,6 +31,8 @@ class Attempt:
         self.started_at: float | None = None
         self.saved = self.stopping = False
         self.nodes = {node.name: node for node in plan.nodes}
+        self.writers: set[str] = set()  # the nodes on which the job may have written files
+        self._numbers = {node.name: index for index, node in enumerate(plan.nodes)}
         self._gpus = gpus
         self._phases, self._ranks = Phases(self.nodes), Ranks(plan)
         self._drain = Drain(plan.options.workers)
@@ -77,8 +79,8 @@ class Attempt:
             return []
         self._hosts[node] = host
         self._phases.move(node, Phase.PREPARING)
-        place = self.nodes[node]
-        return [Send(node, preparation(self.plan, self.number, place, self._on_machine[place.machine]))]
+        on_machine = self._on_machine[self.nodes[node].machine]
+        return [Send(node, preparation(self.plan, self.number, self._numbers[node], on_machine))]
 
     def link_closed(self, node: str) -> None:
         if self._phases[node] is Phase.READY:
@@ -91,6 +93,7 @@ class Attempt:
         if phase is Phase.ENDED:
             return []
         self._losses[node] += 1
+        self.writers.add(node)  # for all that is known
         # Another remote agent could be anywhere, and the others have been told where this one is.
         replaceable = not self.plan.remote and self._losses[node] <= REPLACEMENTS
         if phase is not Phase.RUNNING and not self.stopping and replaceable:
@@ -115,6 +118,8 @@ class Attempt:
             case m.Finished():
                 return self._finish(message.rank)
             case m.Ended():
+                if message.wrote:
+                    self.writers.add(node)
                 return self._node_ended(node, now)
             case m.Polled():
                 return self._hear_poll(node, message, now)

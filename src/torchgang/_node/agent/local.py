@@ -219,8 +219,11 @@ class Agent:
         run.link.close()
         del self._runs[run.order.job, run.order.attempt]
         self._snapshots.report(run.order.job, run.order.attempt)
-        self._controller.send(Ended(run.order.job, run.order.attempt))
+        self._say_ended(run.order)
         self._leave_if_unused()
+
+    def _say_ended(self, order: Prepare) -> None:
+        self._controller.send(Ended(order.job, order.attempt))
 
     def _reap(self) -> None:
         ended, children_left = process_tree.reap()

@@ -13,7 +13,8 @@ import threading
 from dataclasses import replace
 
 from torchgang._node.agent import cache, probe
-from torchgang._node.agent.local import Agent
+from torchgang._node.agent.files.exchange import Exchange
+from torchgang._node.agent.local import Agent, _Supervised
 from torchgang._node.agent.workspace import Workspace
 from torchgang._node.bootstrap import read_exactly
 from torchgang._node.supervisor import nccl
@@ -32,6 +33,7 @@ from torchgang._protocol.messages import (
     Collected,
     Ended,
     Failure,
+    FileMessage,
     Hello,
     Machine,
     Message,
@@ -39,12 +41,12 @@ from torchgang._protocol.messages import (
     Prepare,
     Probe,
     Probed,
+    Ready,
     Start,
     Stop,
     WindowUpdate,
 )
 from torchgang._protocol.startup import BEATS, LENGTH, AgentSettings
-from torchgang._protocol.window import Sender
 from torchgang._version import __version__
 
 _BUNDLE = os.path.dirname(os.path.dirname(BOOT))
@@ -57,9 +59,7 @@ class RemoteAgent(Agent):
         self._settings = settings
         self._beacon = probe.open_beacon(self._reactor, addresses, settings.ports)
         self._reached: probe.Problems = {}
-        self._workspaces: dict[str, Workspace] = {}
-        self._uploads: dict[str, Sender] = {}  # of each job's new files
-        self._reader = self._reactor.executor("files", _reraise)
+        self._files: dict[str, Exchange] = {}  # by job
 
     def run(self) -> None:
         if self._settings.hosts:
@@ -68,8 +68,8 @@ class RemoteAgent(Agent):
         threading.Thread(target=cache.tidy, args=[_SCRATCH], daemon=True).start()
         self._renew_folders()
         super().run()
-        for workspace in self._workspaces.values():
-            workspace.clear(delivered=False)
+        for files in self._files.values():
+            files.clear(delivered=False)
 
     def _greet(self) -> None:
         overruled = (
@@ -99,7 +99,7 @@ class RemoteAgent(Agent):
         if not isinstance(message, AttemptMessage):
             super()._from_controller(message, body)
             return
-        key, workspace = (message.job, message.attempt), self._workspaces.get(message.job)
+        key, files = (message.job, message.attempt), self._files.get(message.job)
         try:
             if isinstance(message, Probe | Prepare) and self.notice and not self._runs:
                 self._leave()  # the job goes on elsewhere
@@ -107,56 +107,89 @@ class RemoteAgent(Agent):
                 self._probe(message)
             elif isinstance(message, Prepare):
                 super()._from_controller(self._localize(message), body)
-            elif isinstance(message, Collect):
-                nothing = Collected(*key, message.node), b""
-                upload = self._uploads[message.job] = Sender(self._controller, self._reader, shares_link=True)
-                upload.stream(workspace.collect(message) if workspace else iter([nothing]))
-            elif isinstance(message, WindowUpdate) and message.job in self._uploads:
-                self._uploads[message.job].resume(message.size if message.window == FILES else 0)
-            elif isinstance(message, Clear):
-                self._uploads.pop(message.job, None)
-                if workspace:
-                    self._workspaces.pop(message.job).clear(message.delivered)
-                self._leave_if_unused()
-            elif key not in self._runs:
-                if isinstance(message, Stop) and message.signal == "SIGKILL" and workspace:
-                    workspace.hurried = True
-            elif isinstance(message, Chunk) and message.stream == CODE and workspace:
-                workspace.receive(body)
-                self._acknowledge(self._runs[key], self._runs[key].receipts.add(message, body, DATA))
-            else:
-                if isinstance(message, Start) and workspace:
-                    workspace.fill()
+            elif files is None:
+                if isinstance(message, Collect):
+                    self._controller.send(Collected(*key, message.node, last=message.last))
+                else:
+                    super()._from_controller(message, body)
+            elif not self._about_files(files, message, body):
                 super()._from_controller(message, body)
         except OSError as error:
-            self._report(message, Failure("placement", f"its working folder cannot be set up: {error}"))
-            if key in self._runs:
-                self._close(self._runs[key])
-            else:
-                self._controller.send(Ended(*key))
+            self._refuse(message, Failure("placement", f"its working folder cannot be set up: {error}"))
+
+    def _about_files(self, files: Exchange, message: AttemptMessage, body: bytes) -> bool:
+        """Return whether that is all that the message asks for."""
+        run = self._runs.get((message.job, message.attempt))
+        match message:
+            case Collect():
+                files.collect(message)
+            case FileMessage():
+                files.hear(message, body)
+            case WindowUpdate() if message.window == FILES:
+                files.resume(message.size)
+            case Clear():
+                self._files.pop(message.job).clear(message.delivered)
+                self._leave_if_unused()
+            case Stop(signal="SIGKILL") if not run:
+                files.hurry()
+            case Chunk() if run and message.stream == CODE:
+                files.workspace.receive(body)
+                self._acknowledge(run, run.receipts.add(message, body, DATA))
+            case Start() if run:
+                files.start(message)
+                return False
+            case _:
+                files.watch(message)
+                return False
+        return True
+
+    def _refuse(self, order: AttemptMessage, failure: Failure) -> None:
+        self._report(order, failure)
+        if run := self._runs.get((order.job, order.attempt)):
+            self._close(run)
+        else:
+            self._controller.send(Ended(order.job, order.attempt))
+
+    def _from_supervisor(self, run: _Supervised, message: Message, body: bytes) -> None:
+        pass_on = functools.partial(super()._from_supervisor, run, message, body)
+        files = self._files.get(run.order.job)
+        if files and isinstance(message, Ready):
+            files.when_supplied(lambda: None if run.link.closed else pass_on())
+            return
+        if files:
+            files.watch(message)
+        pass_on()
+
+    def _say_ended(self, order: Prepare) -> None:
+        if files := self._files.get(order.job):
+            files.end(lambda wrote: self._controller.send(Ended(order.job, order.attempt, wrote)))
+        else:
+            super()._say_ended(order)
 
     def _throttle(self) -> None:
-        for upload in self._uploads.values():
-            upload.resume()
+        for files in self._files.values():
+            files.resume()
         super()._throttle()
 
     def _in_use(self) -> bool:
-        return super()._in_use() or bool(self._workspaces)
+        return super()._in_use() or bool(self._files)
 
     def _localize(self, order: Prepare) -> Prepare:
         program = order.program
         if order.manifest:
-            if order.job not in self._workspaces:
-                self._workspaces[order.job] = Workspace(
-                    _SCRATCH, order.job, unpack(order.manifest), program.cwd
+            if order.job not in self._files:
+                made = Workspace(_SCRATCH, order.job, unpack(order.manifest), program.cwd)
+                self._files[order.job] = Exchange(
+                    order.job, made, self._reactor, self._controller, self._refuse
                 )
-            workspace = self._workspaces[order.job]
+            workspace = self._files[order.job].workspace
             program = workspace.translate(program)
             workspace.expect_contents()
             # Before the supervisor's Ready, so that the contents get ahead of Start.
-            self._controller.send(
-                MissingFiles(order.job, order.attempt, socket.gethostname(), workspace.root, workspace.wanted)
+            missing = MissingFiles(
+                order.job, order.attempt, socket.gethostname(), workspace.root, workspace.wanted
             )
+            self._files[order.job].prepare(order, functools.partial(self._controller.send, missing))
         elif not os.path.isdir(program.cwd):
             raise OSError(f"{program.cwd} does not exist there. code=False needs a shared file system")
         env = {**{name: os.environ[name] for name in order.inherit}, **order.env}
@@ -175,7 +208,7 @@ class RemoteAgent(Agent):
         probe.Prober(self._reactor, unknown, report)
 
     def _renew_folders(self) -> None:
-        for folder in (_BUNDLE, *(workspace.root for workspace in self._workspaces.values())):
+        for folder in (_BUNDLE, *(files.workspace.root for files in self._files.values())):
             with contextlib.suppress(OSError):
                 os.utime(folder)
         self._reactor.later(3600, self._renew_folders)
@@ -183,10 +216,6 @@ class RemoteAgent(Agent):
     def _lose_lifeline(self, fd: int) -> None:
         self._reactor.watch(fd)
         self._leave()
-
-
-def _reraise(error: Exception) -> None:
-    raise error
 
 
 def _machine_id() -> str:

@@ -7,35 +7,61 @@ for the caller, `..` included.
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import glob
-import math
 import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 from torchgang._node.agent.cache import Cache
-from torchgang._protocol.frames import MAX_BODY, Frame
+from torchgang._os import locks
 from torchgang._protocol.manifests import FileTree
-from torchgang._protocol.messages import Collect, Collected, Output, Program
-from torchgang._spec.patterns import is_asked_for
+from torchgang._protocol.messages import Program
+from torchgang._protocol.offers import Mark, mark
+from torchgang._spec.patterns import checkpoint_folder, is_asked_for
+
+
+class Known(NamedTuple):
+    """A file as the caller has it too."""
+
+    mark: Mark
+    digest: str
+    size: int
+    is_code: bool = False
 
 
 class Workspace:
     def __init__(self, scratch: str, job: str, code: FileTree, cwd: str) -> None:
-        self.root, self._lock = _claim(scratch, job)
-        self.hurried = False  # send no more files
+        self.root, self._lock, self.taken_over = _claim(scratch, job)
+        self.known: dict[str, Known] = {}
+        self.removed: set[str] = set()  # code that the job has deleted
+        self._own = f"{self.root}/.torchgang"
+        self.held, self.arriving = f"{self._own}/held", f"{self._own}/arriving"
+        self._aside, self._started = f"{self._own}/unfinished", Path(self._own, "started")
         self._code = code
         self._cwd = self.root + cwd.rstrip("/")
         self._absent = None if os.path.exists(cwd) else cwd
         self._cache = Cache(scratch)
         self._wanted = self._cache.missing(code.files.values())
         self._arriving = tempfile.TemporaryFile(dir=self.root)  # noqa: SIM115 (closed by fill or clear)
-        self._shipped: dict[str, tuple[int, int]] = {}
-        self._sent: set[str] = set()
+        self._has_asked = False
+        self._folders = set(code.folders)
+        os.makedirs(self._own, exist_ok=True)
+        shutil.rmtree(self.held, ignore_errors=True)
+        for path, found in self.files() if self.taken_over else ():
+            file = code.files.get(name := path[len(self.root) :])
+            if name in code.links:
+                self.known[path] = Known(mark(found), "", 0, is_code=True)
+            elif file and (file.size, file.mtime_ns) == mark(found):
+                self.known[path] = Known(mark(found), file.digest, file.size, is_code=True)
+
+    @property
+    def is_filled(self) -> bool:
+        return self._arriving.closed
 
     @property
     def wanted(self) -> list[str]:
@@ -68,96 +94,142 @@ class Workspace:
             self._cache.add(file, self._arriving)
         for folder in (self._cwd, *(self.root + folder for folder in self._code.folders)):
             os.makedirs(folder, exist_ok=True)
-        for name, file in self._code.files.items():
-            path = self.root + name
-            if os.path.lexists(path):  # from an earlier agent, and perhaps changed by the job
-                self._shipped[path] = file.size, file.mtime_ns
-                continue
-            shutil.copyfile(self._cache.path(file), draft := f"{self.root}/arriving")
-            os.rename(draft, path)
-            os.chmod(path, file.mode | stat.S_IRUSR)
-            os.utime(path, ns=(file.mtime_ns, file.mtime_ns))
-            self._shipped[path] = _mark(os.lstat(path))
-        folders = set(self._code.folders)
+        self._lay_out_code()
         for name, target in self._code.links.items():
-            if target not in folders and not os.path.exists(target):
-                continue  # it would keep the job from making a folder of that name
-            with contextlib.suppress(FileExistsError):
-                os.symlink(self.root + target if target in folders else target, self.root + name)
-            self._shipped[self.root + name] = _mark(os.lstat(self.root + name))
+            if self._leads_somewhere(target) and self.root + name not in self.removed:
+                with contextlib.suppress(FileExistsError):
+                    os.symlink(self.root + target if target in self._folders else target, self.root + name)
+                    self.known[self.root + name] = Known(
+                        mark(os.lstat(self.root + name)), "", 0, is_code=True
+                    )
         self._arriving.close()
 
-    def collect(self, order: Collect) -> Iterator[Frame]:
-        """Send the new files that are asked for. They go from here only in `clear`."""
-        staying, room = [], math.inf if order.most_bytes is None else order.most_bytes
-        for path, found in self._files():
-            name = os.path.relpath(path, self._cwd)
-            if self._is_disposable(path, found):
-                continue
-            if not self.hurried and found.st_size <= room and is_asked_for(name, order.patterns):
-                room -= found.st_size
-                with contextlib.suppress(OSError):
-                    yield from self._send(path, Output(order.job, order.attempt, order.node, name, 0))
-            if path not in self._sent:
-                staying.append(name)
-        strayed = self._absent is not None and os.path.exists(self._absent)
-        summary = (self.root, len(staying), sorted(staying)[:3], strayed)
-        yield Collected(order.job, order.attempt, order.node, *summary), b""
+    def restore_code(self) -> None:
+        """Put back what the job has changed or deleted, where that has been taken back."""
+        if self.is_filled:
+            with contextlib.suppress(FileNotFoundError):  # the cache keeps nothing for ever
+                self._lay_out_code()
 
-    def clear(self, delivered: bool) -> None:
-        """Remove all but the new files that the caller does not have."""
+    def name(self, path: str) -> str:
+        inside = path.startswith(self._cwd + "/")
+        return path[len(self._cwd) + 1 :] if inside else os.path.relpath(path, self._cwd)
+
+    def path(self, name: str) -> str:
+        return self.root + os.path.normpath(os.path.join(self._cwd[len(self.root) :] or "/", name))
+
+    def is_code(self, path: str) -> bool:
+        return path in self.known and self.known[path].is_code and os.path.lexists(path)
+
+    def is_shared(self, path: str) -> bool:
+        """Whether it lies behind one of the project's links to a folder that this node has too."""
+        name = path[len(self.root) :]
+        links = self._code.links.items()
+        return any(f"{name}/".startswith(f"{link}/") and self._leads_somewhere(to) for link, to in links)
+
+    def files(self) -> Iterator[tuple[str, os.stat_result]]:
+        """Those that can travel. A link to a file counts as that file."""
+        folders = [self.root]
+        while folders:
+            with contextlib.suppress(OSError), os.scandir(folders.pop()) as entries:
+                for entry in entries:
+                    try:
+                        if entry.is_dir(follow_symlinks=False):
+                            if entry.name != "__pycache__" and entry.path != self._own:
+                                folders.append(entry.path)
+                        elif entry.is_file():
+                            yield entry.path, entry.stat()
+                        elif entry.is_symlink():
+                            yield entry.path, entry.stat(follow_symlinks=False)
+                    except OSError:
+                        continue
+
+    def set_aside(self, path: str) -> None:
+        """Take a file out of the job's sight, and keep it."""
+        with contextlib.suppress(OSError):
+            os.makedirs(os.path.dirname(kept := self._aside + path[len(self.root) :]), exist_ok=True)
+            os.replace(path, kept)
+            self.known.pop(path, None)
+
+    def prune(self, path: str) -> None:
+        """Remove the folders that a file has left empty, short of those right in the working folder."""
+        with contextlib.suppress(OSError):
+            while "/" in self.name(path := os.path.dirname(path)) and self._is_the_jobs(path):
+                os.rmdir(path)
+
+    def remove_empty_checkpoints(self) -> None:
+        """A script would take one for its newest."""
+        for folder, _, files in os.walk(self.root, topdown=False):
+            if not files and checkpoint_folder(self.name(folder) + "/") and self._is_the_jobs(folder):
+                with contextlib.suppress(OSError):
+                    os.rmdir(folder)
+
+    def note_start(self, attempt: int, node: int) -> None:
+        self._started.write_text(f"{attempt} {node}")
+        self.taken_over = False
+
+    def left_by_lost_agent(self) -> tuple[int, int, int] | None:
+        """The attempt that ran here last, the node's number in it, and when it began. It is told once."""
+        is_due, self._has_asked = self.taken_over and not self._has_asked, True
+        with contextlib.suppress(OSError, ValueError):
+            attempt, node = map(int, self._started.read_text().split())
+            return (attempt, node, self._started.stat().st_mtime_ns) if is_due else None
+        return None
+
+    def staying(self, delivered: Sequence[str]) -> list[str]:
+        return sorted(self.name(path) for path, found in self.files() if self._stays(path, found, delivered))
+
+    def strayed(self) -> bool:
+        return self._absent is not None and os.path.exists(self._absent)
+
+    def clear(self, delivered: Sequence[str]) -> None:
+        """Remove all but the new files that the caller lacks, or that `delivered` does not name."""
         with contextlib.suppress(OSError):
             self._arriving.close()
-        for path, found in self._files():
-            if self._is_disposable(path, found) or (delivered and path in self._sent):
-                with contextlib.suppress(OSError):
-                    os.unlink(path)
-        for folder, _, _ in os.walk(self.root, topdown=False):
+        staying = {path for path, found in self.files() if self._stays(path, found, delivered)}
+        for folder, folders, files in os.walk(self.root, topdown=False):
+            for path in (os.path.join(folder, name) for name in (*files, *folders)):
+                if path not in staying and not path.startswith(self._aside + "/"):
+                    with contextlib.suppress(OSError):
+                        os.unlink(path)
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
-        os.close(self._lock)
+        locks.unlock(self._lock)
 
-    def _send(self, path: str, piece: Output) -> Iterator[Frame]:
-        if not os.path.isfile(path):
-            return  # a link to a folder, or to nothing
-        with open(path, "rb") as file:
-            piece = replace(piece, mode=stat.S_IMODE(os.fstat(file.fileno()).st_mode))
-            while data := file.read(MAX_BODY):
-                if self.hurried:
-                    return
-                yield piece, data
-        yield replace(piece, last=True), b""
-        self._sent.add(path)
+    def _stays(self, path: str, found: os.stat_result, delivered: Sequence[str]) -> bool:
+        known = self.known.get(path)
+        if not known or known.mark != mark(found):
+            return True
+        return not known.is_code and not is_asked_for(self.name(path), delivered)
 
-    def _is_disposable(self, path: str, found: os.stat_result) -> bool:
-        special = not (stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode))
-        return special or self._shipped.get(path) == _mark(found) or "/__pycache__/" in path
+    def _is_the_jobs(self, folder: str) -> bool:
+        return folder.startswith(self._cwd + "/") and folder[len(self.root) :] not in self._folders
 
-    def _files(self) -> Iterator[tuple[str, os.stat_result]]:
-        for folder, folders, files in os.walk(self.root):
-            for path in (os.path.join(folder, name) for name in (*files, *folders)):
-                with contextlib.suppress(OSError):
-                    if not stat.S_ISDIR((found := os.lstat(path)).st_mode):
-                        yield path, found
+    def _leads_somewhere(self, target: str) -> bool:
+        """A link to nothing would keep the job from making a folder of that name."""
+        return target in self._folders or os.path.exists(target)
+
+    def _lay_out_code(self) -> None:
+        for name, file in self._code.files.items():
+            if (path := self.root + name) in self.removed or os.path.lexists(path):
+                continue
+            shutil.copyfile(self._cache.path(file), draft := f"{self._own}/code")
+            os.chmod(draft, file.mode | stat.S_IRUSR)
+            os.utime(draft, ns=(file.mtime_ns, file.mtime_ns))
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            os.rename(draft, path)
+            self.known[path] = Known(mark(os.lstat(path)), file.digest, file.size, is_code=True)
 
 
-def _claim(scratch: str, job: str) -> tuple[str, int]:
+def _claim(scratch: str, job: str) -> tuple[str, int, bool]:
     """An agent that replaces a lost one takes over its folder, with what the job has written there."""
     for root in sorted(glob.glob(f"{glob.escape(scratch)}/job-{job}.*")):
-        with contextlib.suppress(OSError), contextlib.ExitStack() as refused:
-            refused.callback(os.close, lock := os.open(root, os.O_RDONLY))
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.exists(root):
-                refused.pop_all()
-                return root, lock
-    root = tempfile.mkdtemp(prefix="new-", dir=scratch)
-    lock = os.open(root, os.O_RDONLY)
-    with contextlib.suppress(OSError):
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        with contextlib.suppress(OSError):
+            if (lock := locks.lock_folder(root, wait=False)) is not None:
+                if os.path.exists(root):
+                    return root, lock, True
+                locks.unlock(lock)
+    lock = locks.lock_folder(root := tempfile.mkdtemp(prefix="new-", dir=scratch))
+    assert lock is not None
     # It gets its name only when it is locked, or another node of the job on this machine could take it.
     os.rename(root, root := f"{scratch}/job-{job}.{os.urandom(4).hex()}")
-    return root, lock
-
-
-def _mark(found: os.stat_result) -> tuple[int, int]:
-    return found.st_size, found.st_mtime_ns
+    return root, lock, False
