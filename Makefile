@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 LANES := lane-schedulers lane-others
 VERSIONS := oldest newest-torch newest-python
-.PHONY: test-control coverage bench-simulation demo docs test test-slow test-gpu test-simulated-gpus test-clusters test-versions lint bench bench-clusters bench-scale bench-goodput chaos $(LANES) $(VERSIONS)
+.PHONY: test-control coverage bench-simulation demo docs test test-slow test-gpu test-simulated-gpus test-clusters test-versions lint bench bench-clusters bench-checkpoints bench-scale bench-goodput chaos $(LANES) $(VERSIONS)
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/digits.py
@@ -81,6 +81,9 @@ bench: $(VENV)/.bench
 bench-clusters: $(VENV)/.bench $(VENV)/kubernetes
 	tests/clusters/install.sh
 	tests/clusters/offline.sh $(BIN)/python benchmarks/clusters.py $(ONLY)
+
+bench-checkpoints: $(VENV)/.dev
+	$(BIN)/python benchmarks/checkpoints.py $(ONLY)
 
 bench-scale: $(VENV)/.dev
 	$(BIN)/python benchmarks/scale.py $(ONLY)

@@ -1,6 +1,6 @@
 """Times checkpoints beside their peers in one run: `checkpoints.py [--folder DIR] [--repeats N] [MB ...]`.
 
-The default sizes are 50, 500 and 5000 MB. Each needs three times its size in memory, and on disk.
+The default sizes are 50, 500 and 5000 MB. Each needs three times its size in memory, and four on disk.
 """
 
 import argparse
@@ -113,10 +113,10 @@ def main():
     flags = parser.parse_args()
     for size in flags.sizes:
         with tempfile.TemporaryDirectory(dir=flags.folder) as folder:
-            gang = tg.Gang(1, checkpoint_dir=f"{folder}/saved", keep_checkpoints=1, force_resume=True)
+            gang = tg.Gang(1, checkpoint_dir=f"{folder}/saved", keep_checkpoints=1)
             times = gang.run(time_all, size, flags.repeats, folder)
             with peaks(os.getpid()) as caller:
-                rises = gang.run(weigh, size)
+                rises = gang.options(checkpoint_dir=f"{folder}/weighed").run(weigh, size)
         print(f"{size} MB, the median of {flags.repeats}")
         show("first stall", times["stall"][0].pop(0), statistics.median(times["stall"][1]), "stall")
         for name, both in times.items():

@@ -340,7 +340,8 @@ class Checkpoints:
             if manifest["format"] not in range(1, FORMAT + 1):
                 raise _Unusable(f"{name} has format {manifest['format']}. Upgrade torchgang to open it")
             if manifest["format"] < 3:
-                manifest.update(label="", checksums=[f"sha256:{digest}" for digest in manifest["sha256"]])
+                manifest["checksums"] = [f"sha256:{digest}" for digest in manifest["sha256"]]
+                manifest.setdefault("label", "")
             parts = len(manifest["checksums"])
             manifest.setdefault("carried", [{} for _ in range(parts)])
             kinds = {"job": str, "fingerprint": dict, "per_rank": bool, "label": str}

@@ -1,6 +1,6 @@
 """The names of series of checkpoints, and the folders in which they lie.
 
-"" is the default series. A user's begins with a letter or a digit, and torchgang's own with a dot.
+"" is the default series. A user's begins with no dot, and torchgang's own with one.
 """
 
 import re
@@ -18,7 +18,7 @@ def named(name: object) -> str:
     if not isinstance(name, str) or not re.fullmatch(_NAME, name):
         raise UsageError(
             f"name={name!r} cannot name a series of checkpoints. Give a text such as 'best', of at most "
-            "100 letters, digits and . _ - =, which begins with a letter or a digit."
+            "100 letters, digits and . _ - =, which begins with a letter, a digit or _."
         )
     return str.__str__(name)
 
