@@ -161,6 +161,45 @@ def test_rounds_of_an_outer_loop_and_a_second_model_go_on_too():
     assert all(report["step"] == report["count"] for report in job.metrics())
 
 
+def test_folds_with_names_may_be_skipped_and_nested_loops_are_refused():
+    def folds():
+        for fold in range(tg.context().attempt, 2):
+            model = torch.nn.parallel.DistributedDataParallel(network())
+            numbered = enumerate(tg.steps(range(9), model, seen := [], name=f"fold-{fold}"))
+            for _, step in numbered:
+                fault([(2, 1, [0])], step, fold)
+                torch.distributed.barrier()
+                seen.append((fold, step))
+                if step == 3:
+                    break
+        with pytest.raises(tg.UsageError, match="inside this one"):
+            [list(tg.steps([1])) for _ in tg.steps([1], {})]
+        return seen
+
+    assert results(folds, options={"max_restarts": 1}) == [[(1, step) for step in range(4)]] * 2
+
+
+def test_a_frozen_parameter_that_each_rank_changes_stays_its_own():
+    def count(faults):
+        model = torch.nn.Linear(1, 1)
+        model.count = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+        for step in tg.steps(range(6), parallel := torch.nn.parallel.DistributedDataParallel(model)):
+            fault(faults, step, "top")
+            parallel(torch.ones(1)).backward()
+            model.count.data += tg.context().rank + 1
+        return model.count.item()
+
+    assert results(count, [(4, "top", [1])], options={"max_restarts": 1}) == [6, 12]
+
+
+def test_a_job_that_has_failed_after_its_loop_takes_the_last_step_again():
+    options = {"checkpoint_dir": "saved"}
+    with pytest.raises(tg.JobFailed):
+        results(train, "first", [(None, "end", [0])], workers=1, options=options)
+    results(train, "second", workers=1, options=options)
+    assert logged("second") == logged("first")[-1:]
+
+
 def test_ranks_that_go_around_ddp_keep_their_own_weights():
     def apart(faults):
         model = torch.nn.parallel.DistributedDataParallel(network())

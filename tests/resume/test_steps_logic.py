@@ -1,4 +1,5 @@
 import collections
+import copy
 import math
 import random
 import sys
@@ -110,6 +111,55 @@ def test_all_kinds_of_objects_go_on_in_place():
     for _ in range(2):
         assert_equal(advance(*second), advance(*first))
     assert len(losses) == 3
+
+
+class Sam(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.base = torch.optim.SGD(self.param_groups, 0.1, momentum=0.9)
+        self.param_groups = self.base.param_groups
+
+
+class Average:
+    def __init__(self, model):
+        self.model, self.shadow = model, [parameter.detach().clone() for parameter in model.parameters()]
+
+
+def untidy():
+    model = network()
+    model[3].requires_grad_(False)
+    sam, adam = Sam(model[0].parameters()), torch.optim.Adam(model[1].parameters())
+    average, group, counts = Average(model), adam.param_groups[0], collections.Counter(steps=0)
+    best = {"weights": model.state_dict()}  # the live ones, until the loop puts a copy here
+
+    def advance():
+        counts["steps"] += 1
+        if counts["steps"] == 1:
+            best["weights"] = copy.deepcopy(model.state_dict())
+            adam.add_param_group({"params": model[3].requires_grad_().parameters()})
+            model.eval()
+        group["lr"] = 0.1 * counts["steps"]
+        model.zero_grad()
+        model(torch.ones(2, 8)).sum().backward()
+        sam.base.step(), adam.step()
+        for shadow, parameter in zip(average.shadow, average.model.parameters(), strict=True):
+            shadow.lerp_(parameter.detach(), 0.5)
+        return model.state_dict(), average.shadow, best, dict(counts)
+
+    return TrainingState([{"all": [model, None, (sam, adam)], "counts": counts}, average, best]), advance
+
+
+def test_objects_inside_others_and_changes_in_mid_run_are_kept():
+    (state, advance), (restored, advance_restored) = untidy(), untidy()
+    advance(), advance()
+    restored.load(packed(state.pack), [])
+    assert_equal(advance_restored(), advance())
+
+
+def test_an_unrelated_optimizers_step_is_not_the_loops():
+    state = TrainingState([torch.optim.SGD(network().parameters(), 0.1)])
+    torch.optim.SGD(network().parameters(), 0.1).step()
+    assert not state.watch.has_stepped
 
 
 @pytest.mark.parametrize(

@@ -522,6 +522,7 @@ class HeldSnapshot(Encodable):
     series: str
     label: str
     ranks: int  # of which this is one
+    ended: bool  # the loop has
 
 
 @frozen

@@ -11,14 +11,14 @@ _NAME = r"[A-Za-z0-9_][A-Za-z0-9._=-]{0,99}"
 _NAMED, _INTERNAL = "torchgang-named-", "torchgang-internal-"
 
 
-def named(name: object) -> str:
+def named(name: object, most: int = 100) -> str:
     """The series for a user's `name=`."""
     if name is None:
         return ""
-    if not isinstance(name, str) or not re.fullmatch(_NAME, name):
+    if not isinstance(name, str) or not re.fullmatch(_NAME, name) or len(name) > most:
         raise UsageError(
             f"name={name!r} cannot name a series of checkpoints. Give a text such as 'best', of at most "
-            "100 letters, digits and . _ - =, which begins with a letter, a digit or _."
+            f"{most} letters, digits and . _ - =, which begins with a letter, a digit or _."
         )
     return str.__str__(name)
 

@@ -14,6 +14,7 @@ class StepWatch:
         self.has_stepped = not optimizers  # in the latest batch. Without an optimizer, each batch is a step
         self.clears: list[bool | None] = [None] * len(optimizers)  # whether the loop does, once that is seen
         self._optimizers = optimizers
+        self._trained = {id(each) for optimizer in optimizers for each in parameters_of(optimizer)}
         self._stepped: set[int] = set()
         self._left: dict[int, tuple[Any, weakref.ref[Any]]] = {}  # a parameter and its gradient, after a step
         self._hook = register_optimizer_step_pre_hook(self._before_step)
@@ -40,7 +41,8 @@ class StepWatch:
         self._hook.remove()
 
     def _before_step(self, optimizer: Any, *_: object) -> None:
-        self.has_stepped = True
+        # One rank alone may step an optimizer that has nothing to do with the loop, as for a probe.
+        self.has_stepped |= not self._trained.isdisjoint(map(id, parameters_of(optimizer)))
         if optimizer in self._optimizers:
             self._stepped.add(number := self._optimizers.index(optimizer))
             if (left := self._left.pop(number, None)) and self.clears[number] is not False:

@@ -19,8 +19,9 @@ from torchgang._worker.context import tell_user
 from torchgang._worker.stops import should_stop
 
 _numbers = itertools.count()
-_latest: tuple[Series, list[Callable[[], object]]] | None = None  # and its objects
-_running = False
+_latest: tuple[Series, str | None, list[Callable[[], object]]] | None = None  # with its name and objects
+_names: set[str] = set()
+_runs = 0  # a loop that was left by `break` may never be closed, so only the latest counts as running
 
 
 class Counts(Protocol):
@@ -29,26 +30,33 @@ class Counts(Protocol):
 
 
 def run(
-    data: Any, objects: Sequence[Any], epochs: float | None, counts: Counts, link: BlockingLink
+    data: Any,
+    objects: Sequence[Any],
+    epochs: float | None,
+    name: str | None,
+    view: Counts,
+    link: BlockingLink,
 ) -> Iterator[Any]:
-    global _running
-    if _running:
-        raise UsageError("A tg.steps loop is running already. Inside it, use a plain loop.")
-    state, _running = TrainingState(objects), True
+    global _runs
+    _runs += 1
+    state = TrainingState(objects)
     try:
-        yield from _Loop(_series_of(objects, link), state, data, epochs).batches(counts)
+        yield from _Loop(_series_of(objects, name, link), state, data, epochs).batches(view)
     finally:
-        _running = False
         state.watch.close()
 
 
-def _series_of(objects: Sequence[Any], link: BlockingLink) -> Series:
+def _series_of(objects: Sequence[Any], name: str | None, link: BlockingLink) -> Series:
     """A loop over the same objects as the last one is its next round. Any other has a series of its own."""
     global _latest
-    if _latest is None or [*map(id, objects)] != [id(each()) for each in _latest[1]]:
+    if _latest is None or (name, [*map(id, objects)]) != (_latest[1], [id(each()) for each in _latest[2]]):
+        if name in _names:
+            raise UsageError(f"An earlier tg.steps loop had name={name!r}. Give each its own.")
         if _latest:
             _latest[0].close()
-        _latest = Series(next(_numbers), link), list(map(_reference, objects))
+        _names.update(filter(None, [name]))
+        series = Series(f"named-{name}" if name else str(next(_numbers)), link)
+        _latest = series, name, list(map(_reference, objects))
     _latest[0].round += 1
     return _latest[0]
 
@@ -69,9 +77,14 @@ class _Loop:
         self._reviewed, self._reviewed_at, self._review_in = 0, 0.0, 1
 
     def batches(self, counts: Counts) -> Iterator[Any]:
-        found, rest, count = self._series.found, None, self._epochs or 1
+        found, rest, count, run = self._series.found, None, self._epochs or 1, _runs
         if found and found.progress[0] > self._series.round:
             self._state.load(*self._sections(found))  # the code between two rounds expects a trained model
+            if not self._series.round:
+                tell_user(
+                    f"the job had finished {found.progress[0]} runs of this loop, so they are empty now. "
+                    "The code between them runs again, with the newest weights"
+                )
             return
         if found:
             rest = self._resume(found)
@@ -87,14 +100,18 @@ class _Loop:
                 self._state.watch.begin_batch()
                 counts.epoch, counts.step = self._epoch, self._step
                 yield batch
+                if run != _runs:
+                    raise UsageError("Another tg.steps loop has run inside this one. Use a plain loop there.")
                 self._step += 1
-                self._after_batch(is_last=self._reader.left == 0 and self._epoch + 1 >= count)
+                self._after_batch(left=self._reader.left if self._epoch + 1 >= count else None)
             if self._epoch + 1 >= count or began == self._step:
                 break
             self._epoch, rest = self._epoch + 1, None
         if self._step > first:
             self._take()
             self._series.mark_end()
+        elif found:
+            tell_user("the job had finished this loop, so it has no steps left")
         counts.epoch, counts.step = self._epoch, self._step
 
     def _begin(self) -> Iterator[Any]:
@@ -105,10 +122,11 @@ class _Loop:
         if self._epochs is not None:  # else the user's own loop counts the epochs
             set_epoch(self._data, self._epoch)
 
-    def _after_batch(self, is_last: bool) -> None:
+    def _after_batch(self, left: int | None) -> None:
+        """`left` counts the batches until the loop's end."""
         has_stepped = self._state.watch.has_stepped
         # FSDP keeps the gradients of an unfinished step to itself.
-        if not is_last and should_stop() and (has_stepped or not self._state.is_sharded):
+        if left != 0 and should_stop() and (has_stepped or not self._state.is_sharded):
             self._take()
             self._series.store().result()
             raise SystemExit(0)  # the code after the loop would take the training for finished
@@ -121,7 +139,8 @@ class _Loop:
                 per_step, steps, self._state.replicated, self._pack
             )
             self._reviewed, self._reviewed_at = self._step, time.monotonic()
-        if snapshot or self._series.every_step:
+        # Before the last batch too, which a job that fails after the loop takes again.
+        if snapshot or self._series.every_step or left == 1:
             self._take()
         if store:
             self._series.store()

@@ -2,11 +2,12 @@
 
 import collections
 import random
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from torchgang._resume.values import Original, entries_of, item
 from torchgang._serialize import sharded
 
 
@@ -22,6 +23,9 @@ class Part:
 
     def get(self) -> Any:
         return self.value.state_dict()
+
+    def prepare(self, state: Any) -> None:
+        """Before `layout` and `set`."""
 
     def set(self, state: Any) -> None:
         self.value.load_state_dict(state)
@@ -43,37 +47,73 @@ class Model(Part):
         while isinstance(value, torch.nn.parallel.DistributedDataParallel) or "_orig_mod" in value._modules:
             value = value._orig_mod if "_orig_mod" in value._modules else value.module
         super().__init__(name, value)
+        self._modules, self._parameters = list(value.modules()), list(value.parameters())
+
+    def get(self) -> Any:
+        """A loop may unfreeze layers, or freeze a batch norm's statistics."""
+        return {
+            "state": self.value.state_dict(),
+            "training": bytes(bool(module.training) for module in self._modules),
+            "requires_grad": bytes(parameter.requires_grad for parameter in self._parameters),
+        }
+
+    def set(self, state: Any) -> None:
+        self.value.load_state_dict(state["state"])
+        for name, holders in (("training", self._modules), ("requires_grad", self._parameters)):
+            if len(holders) == len(state[name]):
+                for holder, flag in zip(holders, state[name], strict=True):
+                    setattr(holder, name, bool(flag))
 
     def trained(self, state: Any) -> list[Any]:
-        return [state.get(name) for name, _ in self.value.named_parameters()]
+        return [state["state"].get(name) for name, _ in self.value.named_parameters()]
 
 
 class Optimizer(Part):
     kind = "optimizer"
+    parameters: Sequence[Any] = ()  # all of the loop's, by whose numbers a group that it adds is rebuilt
+    numbers: Mapping[int, int] = {}  # of those, by id
 
-    def __init__(self, name: str, value: Any) -> None:
+    def __init__(self, name: str, value: Any, is_inner: bool = False) -> None:
+        while (inner := getattr(value, "optimizer", None)) and getattr(inner, "state", None) is value.state:
+            value = inner  # a mere wrapper, such as Accelerate's
         super().__init__(name, value)
-        self.stepping = value  # inside wrappers, such as Accelerate's
-        while isinstance(inner := getattr(self.stepping, "optimizer", None), torch.optim.Optimizer):
-            self.stepping = inner
-        # ZeroRedundancyOptimizer has no state of its own until one rank has collected all of it.
-        self._local = value.optim if hasattr(value, "consolidate_state_dict") else value
+        self.is_inner = is_inner
+        # ZeroRedundancyOptimizer has none until one rank has collected it all from the optimizers inside.
+        self._has_state = not hasattr(value, "consolidate_state_dict")
+
+    def inner(self) -> list["Optimizer"]:
+        """Those that do the work for such as SAM."""
+        found = vars(self.value).items()
+        kinds = torch.optim.Optimizer
+        return [Optimizer(f"{self.name}.{key}", each, True) for key, each in found if isinstance(each, kinds)]
 
     def get(self) -> Any:
-        settings = [{**group, "params": None} for group in self.value.param_groups]
-        return {**self._local.state_dict(), "outer": settings if self._local is not self.value else []}
+        groups = self.value.param_groups
+        members = [[self.numbers.get(id(each)) for each in group["params"]] for group in groups]
+        if self._has_state:
+            return {"state": self.value.state_dict(), "members": members}
+        return {"settings": [{**group, "params": None} for group in groups], "members": members}
+
+    def prepare(self, state: Any) -> None:
+        for numbers in state["members"][len(self.value.param_groups) :]:
+            if all(number is not None and number < len(self.parameters) for number in numbers):
+                self.value.add_param_group({"params": [self.parameters[number] for number in numbers]})
 
     def set(self, state: Any) -> None:
-        for group, settings in zip(self.value.param_groups, state.pop("outer"), strict=False):
-            group.update(settings, params=group["params"])
-        self._local.load_state_dict(state)
+        groups = self.value.param_groups  # the user's code may hold them, to set a rate
+        if self._has_state:
+            self.value.load_state_dict(state["state"])
+        for group, saved in zip(groups, state.get("settings") or self.value.param_groups, strict=True):
+            group.update(saved, params=group["params"])
+        self.value.param_groups = groups
 
     def layout(self) -> Any:
-        parameters = (each for group in self._local.param_groups for each in group["params"])
-        return {"state": {number: _always(each) for number, each in enumerate(parameters)}}
+        parameters = (each for group in self.value.param_groups for each in group["params"])
+        return {"state": {"state": {number: _always(each) for number, each in enumerate(parameters)}}}
 
     def trained(self, state: Any) -> list[Any]:
-        return [value for values in state.get("state", {}).values() for value in values.values()]
+        states = state.get("state", {}).get("state", {}).values()
+        return [value for values in states if isinstance(values, dict) for value in values.values()]
 
 
 class Tensors(Part):
@@ -109,50 +149,43 @@ class Generator(Part):
 
 
 class Values(Part):
-    """A dict or a list of the loop's own. It changes in place, as the user's code holds it."""
+    """A dict, a list or a plain object of the loop's own."""
 
-    def __init__(self, name: str, value: Any, apart: Sequence[Any] = ()) -> None:
-        super().__init__(name, value)
-        self._apart = apart  # keys whose values are parts themselves
+    def __init__(self, name: str, original: Original) -> None:
+        super().__init__(name, original.value)
+        self._original = original
 
     def get(self) -> Any:
-        if isinstance(self.value, list):
-            return list(self.value)
-        return {key: value for key, value in self.value.items() if key not in self._apart}
+        value, kept = self._original.capture()
+        return [dict(value) if isinstance(value, dict) else value, kept]
 
     def set(self, state: Any) -> None:
-        if isinstance(self.value, list):
-            self.value[:] = state
-            return
-        for key, saved in state.items():
-            if type(present := self.value.get(key)) is list and type(saved) is list:
-                present[:] = saved
-            else:
-                self.value[key] = saved
+        if self._original.restore(*state) is not self.value and not isinstance(self.value, tuple):
+            raise ValueError("what was saved in its place is of another kind or shape")
 
 
-def parts_of(name: str, value: Any) -> Iterator[Part]:
-    """`is_keepable` has passed the value."""
-    if part := _single(name, value):
-        yield part
-    elif isinstance(value, MutableMapping):
-        inner = {key: part for key, each in value.items() if (part := _single(f"{name}[{key!r}]", each))}
-        yield Values(name, value, list(inner))
-        yield from inner.values()
-    elif isinstance(value, tuple) or (isinstance(value, list) and _are_objects(value)):
-        for index, each in enumerate(value):
-            yield from parts_of(f"{name}[{index}]", each)
-    elif isinstance(value, list):
-        yield Values(name, value)
-    elif isinstance(value, torch.Tensor):
-        yield Tensors(name, [value])
+def parts_of(objects: Sequence[Any]) -> list[Part]:
+    """`is_keepable` has passed them all."""
+    found: dict[int, Part] = {}
+
+    def claim(name: str, value: Any) -> bool:
+        if part := _single(name, value):
+            for each in [part, *(part.inner() if isinstance(part, Optimizer) else ())]:
+                found.setdefault(id(each.value if isinstance(each, Model | Optimizer) else value), each)
+        return part is not None
+
+    for number, value in enumerate(objects, 2):
+        original = Original(name := f"argument {number}", value, claim)
+        if value is not None and not original.is_apart:
+            found[id(value)] = Values(name, original)
+    return list(found.values())
 
 
 def is_keepable(value: object) -> bool:
     if isinstance(value, tuple):
         return all(map(is_keepable, value))
     return (
-        value is None or isinstance(value, MutableMapping | list | torch.Tensor) or bool(_single("", value))
+        value is None or torch.is_tensor(value) or entries_of(value) is not None or bool(_single("", value))
     )
 
 
@@ -165,24 +198,13 @@ def rebuild(saved: Any, others: Sequence[Any], layout: Callable[[], Any]) -> Any
         keys = list(saved) if isinstance(saved, dict) else range(len(saved))
     for key in keys:
         if isinstance(saved[key], sharded.Pieces | dict | list):
-            theirs = [inner for other in others if (inner := _item(other, key)) is not None]
-            saved[key] = rebuild(saved[key], theirs, lambda key=key: _item(layout(), key))  # type: ignore[misc]
+            theirs = [inner for other in others if (inner := item(other, key)) is not None]
+            saved[key] = rebuild(saved[key], theirs, lambda key=key: item(layout(), key))  # type: ignore[misc]
     return saved
-
-
-def _item(container: Any, key: Any) -> Any:
-    try:
-        return container[key]
-    except (LookupError, TypeError):
-        return None
 
 
 def _always(value: Any) -> dict[Any, Any]:
     return collections.defaultdict(lambda: value)
-
-
-def _are_objects(values: list[Any]) -> bool:
-    return bool(values) and all(_single("", each) for each in values)
 
 
 def _single(name: str, value: Any) -> Part | None:
@@ -192,7 +214,7 @@ def _single(name: str, value: Any) -> Part | None:
         return Optimizer(name, value)
     if isinstance(value, torch.Tensor):
         return Tensors(name, [value]) if value.requires_grad and value.is_leaf else None
-    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+    if not isinstance(value, type) and hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return Part(name, value)
     is_numpys = type(value).__module__.startswith("numpy.random.") and hasattr(value, "normal")
     return Generator(name, value) if is_numpys or isinstance(value, torch.Generator | random.Random) else None

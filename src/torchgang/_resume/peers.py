@@ -1,5 +1,6 @@
 """The ranks that run a loop together. They talk over gloo, so no GPU waits for them."""
 
+import contextlib
 import ctypes
 import pickle
 from typing import Any, TypeVar
@@ -79,5 +80,9 @@ def _gloo_group() -> Any:
     if "cpu:gloo" in dist.get_backend_config():
         return None
     if _gloo is None or _gloo[0] is not dist.group.WORLD:
-        _gloo = dist.group.WORLD, dist.new_group(backend="gloo")
+        world: Any = dist.group.WORLD
+        timeout = dist.distributed_c10d.default_pg_timeout
+        with contextlib.suppress(AttributeError, RuntimeError):  # ranks wait here for rank 0's evaluation
+            timeout = max(timeout, world._get_backend(torch.device("cuda")).options._timeout)
+        _gloo = world, dist.new_group(backend="gloo", timeout=timeout)
     return _gloo[1]

@@ -20,20 +20,25 @@ class TrainingState:
     """Its `watch` must be closed."""
 
     def __init__(self, objects: Sequence[Any]) -> None:
-        found = [part for n, each in enumerate(objects, 2) for part in parts.parts_of(f"argument {n}", each)]
+        found = parts.parts_of(objects)
         # Models load first, while the GPU has room for a second copy of them.
         self._parts = sorted(found, key=lambda part: not isinstance(part, parts.Model))
-        optimizers = [part.stepping for part in found if isinstance(part, parts.Optimizer)]
+        optimizers = [part for part in found if isinstance(part, parts.Optimizer)]
         given = {id(each): each for part in found for each in _parameters(part)}
-        loose = {id(each): each for optimizer in optimizers for each in gradients.parameters_of(optimizer)}
+        loose = {id(each): each for part in optimizers for each in gradients.parameters_of(part.value)}
         if others := [each for key, each in loose.items() if key not in given]:
             self._parts.append(parts.Tensors("the optimizers' other parameters", others))
         self._parameters = list((given | loose).values())
         self.is_sharded = any(
             sharded.split(each) or hasattr(each, "_fsdp_flattened") for each in self._parameters
         )
-        self.replicated = ReplicatedState(self._parameters, optimizers)
-        self.watch = gradients.StepWatch(optimizers)
+        self.replicated = ReplicatedState(
+            self._parameters, [part.value for part in optimizers if not part.is_inner]
+        )
+        self.watch = gradients.StepWatch([part.value for part in optimizers])
+        numbers = {id(each): number for number, each in enumerate(self._parameters)}
+        for optimizer in optimizers:
+            optimizer.parameters, optimizer.numbers = self._parameters, numbers
 
     def pack(self, packer: Packer) -> None:
         packer.add("kinds", self._kinds())
@@ -65,7 +70,8 @@ class TrainingState:
                     f"on only with the {len(others) + 1} workers that saved it."
                 )
             try:
-                part.set(parts.rebuild(own.get(part.name, copy=True), theirs, functools.cache(part.layout)))
+                part.prepare(state := own.get(part.name, copy=True))
+                part.set(parts.rebuild(state, theirs, functools.cache(part.layout)))
             except (RuntimeError, ValueError, KeyError, sharded.MismatchError) as error:
                 if isinstance(error, torch.cuda.OutOfMemoryError):
                     raise

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
+from torchgang._protocol.series import named
 from torchgang._spec.checks import refuse, whole
 from torchgang._spec.errors import UsageError
 from torchgang._worker.checkpoints.transfer import link
@@ -12,14 +13,17 @@ from torchgang._worker.checkpoints.transfer import link
 Batch = TypeVar("Batch")
 
 
-def steps(data: Iterable[Batch], /, *state: Any, epochs: float | None = None) -> "Steps[Batch]":
+def steps(
+    data: Iterable[Batch], /, *state: Any, epochs: float | None = None, name: str | None = None
+) -> "Steps[Batch]":
     """The batches of `data`, in a loop that goes on where it was after a restart. All ranks must run it.
 
     Args:
         data: A `DataLoader`, a shard's batches, a `range`, or anything else that `for` takes.
         state: All that the loop changes: models, optimizers, schedulers, scalers and whatever else has
-            `state_dict` and `load_state_dict`, tensors, generators, and dicts or lists of your own values.
+            `state_dict` and `load_state_dict`, tensors, generators, and your own dicts, lists or objects.
         epochs: How many passes, or `math.inf`. With it, `set_epoch` is called before each. Default: one.
+        name: What a restart knows the loop by. Default: its place among the program's loops.
     """
     from torchgang._resume.parts import is_keepable
 
@@ -38,7 +42,7 @@ def steps(data: Iterable[Batch], /, *state: Any, epochs: float | None = None) ->
         epochs = whole("epochs", epochs)
     if epochs and epochs > 1 and isinstance(data, Iterator):
         refuse("epochs", epochs, "this data can be read only once. Give a DataLoader or a list")
-    return Steps(data, state, epochs)
+    return Steps(data, state, epochs, named(name, most=60) or None)
 
 
 class Steps(Generic[Batch]):
@@ -51,9 +55,11 @@ class Steps(Generic[Batch]):
 
     __module__ = "torchgang"
 
-    def __init__(self, data: Iterable[Batch], state: tuple[Any, ...], epochs: float | None) -> None:
+    def __init__(
+        self, data: Iterable[Batch], state: tuple[Any, ...], epochs: float | None, name: str | None
+    ) -> None:
         self.step = self.epoch = 0
-        self._data, self._state, self._epochs = data, state, epochs
+        self._data, self._state, self._epochs, self._name = data, state, epochs, name
 
     def __repr__(self) -> str:
         return f"<Steps: at step {self.step}, in epoch {self.epoch}>"
@@ -69,7 +75,7 @@ class Steps(Generic[Batch]):
             return self._plain()
         from torchgang._resume import loop
 
-        return loop.run(self._data, self._state, self._epochs, self, channel)
+        return loop.run(self._data, self._state, self._epochs, self._name, self, channel)
 
     def _plain(self) -> Iterator[Batch]:
         from torchgang._resume.data.reader import set_epoch

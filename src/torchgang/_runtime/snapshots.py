@@ -46,9 +46,9 @@ class HeldSnapshots:
                 self._awaited[link] -= 1
                 self._reactor.post(self._look)
 
-    def finish(self, store: bool, then: Callback) -> None:
+    def finish(self, failed: bool, has_folder: bool, then: Callback) -> None:
         """`then` is called when all parts have arrived, or one never will."""
-        newest = self._newest_whole() if store and not self._is_hurried else {}
+        newest = self._newest_whole(failed) if (failed or has_folder) and not self._is_hurried else {}
         for link, message in self._held.items():
             labels = [each.series for each in message.snapshots if newest.get(each.series) == each.label]
             if labels and not link.closed:
@@ -59,15 +59,22 @@ class HeldSnapshots:
         self._then = then
         self._watch()
 
-    def _newest_whole(self) -> dict[str, str]:
+    def _newest_whole(self, failed: bool) -> dict[str, str]:
         """The label for each series, unless storage has as new a one."""
         missing: dict[tuple[str, Progress], int] = {}
+        ends = set()
         for link, message in self._held.items():
             for each in message.snapshots:
                 if not link.closed and each.ranks in (1, self._workers):
                     key = each.series, progress_of(each.label)
                     missing[key] = missing.get(key, each.ranks) - 1
-        newest = dict(sorted(key for key, count in missing.items() if not count))
+                    ends.update([key] if each.ended else [])
+        newest: dict[str, Progress] = {}
+        for series, progress in sorted(key for key, count in missing.items() if not count):
+            # As at a restart, a job that has failed after its loop is to take the last step again.
+            is_repeated = failed and (series, progress) in ends and series in newest
+            if not (is_repeated and newest[series][0] == progress[0]):
+                newest[series] = progress
         return {
             series: label(progress)
             for series, progress in newest.items()

@@ -140,8 +140,8 @@ class Transfers:
         if any(report.failure.kind == "timeout" for report in done.outcome.reports):
             self.hurry(at_once=False)
         self._end_attempt()
-        may_resume = done.outcome.state is State.FAILED or bool(self.plan.options.checkpoint_dir)
-        self._snapshots.finish(may_resume, close_checkpoints)
+        has_failed = done.outcome.state is State.FAILED
+        self._snapshots.finish(has_failed, bool(self.plan.options.checkpoint_dir), close_checkpoints)
 
     def _tell_nodes(self, message: m.AttemptMessage) -> None:
         for link in self._peers:

@@ -75,7 +75,10 @@ class _JobSnapshots:
 
     def report(self, job: str, attempt: int) -> m.SnapshotsHeld:
         whole = [(series, header) for series, _, header in self._whole()]
-        held = [m.HeldSnapshot(series, snapshots.label(each.progress), each.ranks) for series, each in whole]
+        held = [
+            m.HeldSnapshot(series, snapshots.label(each.progress), each.ranks, each.ended)
+            for series, each in whole
+        ]
         return m.SnapshotsHeld(job, attempt, held, any(header.attempt == attempt for _, header in whole))
 
     def frames(self, order: m.StoreSnapshots) -> Iterator[Frame]:

@@ -23,6 +23,14 @@ class ReplicatedState:
         self._optimizers = optimizers
         synced = {id(each) for ddp in self.models for each in _synced_parameters(ddp)}
         self._parameters = [each for each in parameters if id(each) in synced]
+        # No gradient keeps these alike, so they are compared whole.
+        modules = (module for ddp in self.models for module in ddp.modules())
+        renormed = {
+            id(module.weight)
+            for module in modules
+            if getattr(module, "max_norm", None) and hasattr(module, "weight")
+        }
+        self._unsure = [each for each in self._parameters if not each.requires_grad or id(each) in renormed]
         self._stripes: dict[int, list[int]] = {}  # this rank's, by the number of tensors
 
     @property
@@ -33,9 +41,12 @@ class ReplicatedState:
 
     def sample(self) -> int:
         """Differs between ranks whose models have drifted apart, as when the loop goes around DDP."""
-        trained = [each for each in self._parameters if each.requires_grad] if self.trusted else []
-        ends = (each.detach().flatten()[:_SAMPLED] for each in trained[:1] + trained[-1:])
-        return zlib.crc32(b"".join(to_bytes(each.cpu().contiguous().view(torch.uint8)) for each in ends))
+        if not self.trusted:
+            return 0
+        trained = [each for each in self._parameters if each.requires_grad]
+        values = [each.detach().flatten()[:_SAMPLED] for each in trained[:1] + trained[-1:]]
+        values += [_bit_sum(each) for each in self._unsure]
+        return zlib.crc32(b"".join(to_bytes(each.cpu().contiguous().view(torch.uint8)) for each in values))
 
     def divide(self, stripe: int, stripes: int) -> tuple[Replicas, Packer]:
         """All of it, and the share of the rank that is number `stripe` on its node."""
@@ -68,6 +79,11 @@ def _synced_parameters(ddp: Any) -> list[Any]:
         for name, parameter in ddp.module.named_parameters()
         if type(parameter) is torch.nn.Parameter and name not in ddp.parameters_to_ignore
     ]
+
+
+def _bit_sum(tensor: torch.Tensor) -> torch.Tensor:
+    whole = {2: torch.int16, 4: torch.int32, 8: torch.int64}.get(tensor.element_size(), torch.uint8)
+    return tensor.detach().flatten().view(whole).sum(0, keepdim=True, dtype=whole)
 
 
 def _share(tensors: Sequence[torch.Tensor], stripe: int, stripes: int) -> list[int]:

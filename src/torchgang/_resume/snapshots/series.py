@@ -22,6 +22,7 @@ from torchgang._worker.context import context
 
 _MOST_MIRRORED = 16 << 20
 _REVIEW_BYTES = 192
+_SLOW = 0.01  # seconds
 _FIRST_COST, _FIRST_SPEED = 0.002, 2e9  # seconds, and bytes a second into new pages
 
 Pack = Callable[[Packer], object]
@@ -30,11 +31,11 @@ Pack = Callable[[Packer], object]
 class Series:
     """All ranks call its methods at the same steps."""
 
-    def __init__(self, number: int, link: channel.BlockingLink) -> None:
+    def __init__(self, name: str, link: channel.BlockingLink) -> None:
         self.peers = peers = Peers(link.rank)
         self.round, self.every_step = -1, False
         alone = peers.size == 1 and (link.rank or context().world_size > 1)
-        self._name = f".steps-{number}-rank-{link.rank}" if alone else f".steps-{number}"
+        self._name = f".steps-{name}-rank-{link.rank}" if alone else f".steps-{name}"
         self._link, self._told = link, set[str]()
         lent = None
         if isinstance(link, channel.Channel):
@@ -82,9 +83,14 @@ class Series:
         measures, samples, in_memory = zip(*self.peers.gather(own, _REVIEW_BYTES), strict=True)
         self._review_stall = time.monotonic() - now
         replicated.trusted &= len(set(samples)) == 1
-        self.every_step = (
-            self.peers.size > 1 and replicated.trusted and replicated.is_on_gloo and all(in_memory)
-        )
+        self.every_step = self.peers.size > 1 and replicated.is_on_gloo and all(in_memory)
+        if (
+            self.every_step
+            and self._taken
+            and last_steps > 8
+            and self._snapshot_stall > max(_SLOW, per_step / 3)
+        ):
+            self._tell("snapshots take a large share of each step. Does tg.steps keep a list that grows?")
         ranks = [schedule.Measures(*each) for each in measures]
         return schedule.decide(ranks, last_steps, self.every_step, all(in_memory))
 

@@ -48,9 +48,15 @@ class Snapshot:
 
 def newest(series: str, holdings: Sequence[Holdings], peers: Peers) -> Snapshot | None:
     whole = find_whole(holdings)
-    while (stored := transfer.find(series)) and not (
-        whole and whole[0].progress >= progress_of(stored.label)
-    ):
+    while stored := transfer.find(series):
+        progress = progress_of(stored.label)
+        # At another size each rank reads all old ranks' state, which only a file lets it do in part.
+        if (
+            whole
+            and whole[0].progress >= progress
+            and (whole[0].progress != progress or stored.parts == peers.size)
+        ):
+            break
         try:
             return _from_storage(stored, peers)
         except transfer.Damaged:
