@@ -90,20 +90,33 @@ def test_a_new_job_with_more_workers_and_none_of_the_files_does_the_rest(run, pr
         assert len(run.rows[0]) == 12 and "checkpoint-3" in found[0][-1] and found[0][0] == found[2][0]
 
 
-def test_a_script_on_hosts_that_share_no_files(write, cli, nodes):
+@pytest.mark.parametrize(("library", "first"), [("lightning", "0 14"), ("transformers", "5")])
+def test_format_1_resumes(run, library, first):
+    stored = Path(__file__).parents[1] / "fixtures/auto-resume-v1" / library
+    label, part = stored.with_suffix(".json").read_text(), stored.with_suffix(".tar").read_bytes()
+
+    def work(faults):
+        from torchgang._worker.checkpoints import transfer
+
+        transfer.save(lambda file: file.write(part), series=".auto-0", per_rank=True, label=label).result()
+        return (trainers.lightning if library == "lightning" else trainers.hugging_face)(faults, often=False)
+
+    assert run(1, work)[1] == [first]
+
+
+def test_a_script_on_hosts_that_share_no_files(write, cli, nodes, run):
     write(
         "train.py",
         """
-        import sys, trainers
-        faults = [((4,), trainers.KILL, 1)] if sys.argv[1] == "disturbed" else []
+        import trainers
+        faults = [((4,), trainers.KILL, 1)]
         print(f"found {trainers.hugging_face(faults, save_strategy='no')[0]}\\n", end="")
         """,
     )
     for name in ("trainers.py", "../support.py"):
         shutil.copy(Path(__file__).parent / name, ".")
     hosts = ["--on=ssh", "-o", "hosts=n1,n2", "-o", f"config={lab.ssh_config()}", "--nnodes=2"]
-    calm = cli("--nproc-per-node=2", "train.py", "calm").stdout
-    disturbed = cli(*hosts, "--auto-resume", "--max-restarts=1", "train.py", "disturbed").stdout
-    assert re.findall(r"first step: (.*)", disturbed) == ["0", "4"]
-    calm, disturbed = (sorted(re.findall(r"found (.*)", each)) for each in (calm, disturbed))
-    assert disturbed == calm and len(calm) == 2
+    out = cli(*hosts, "--auto-resume", "--max-restarts=1", "train.py").stdout
+    assert re.findall(r"first step: (.*)", out) == ["0", "4"]
+    (calm, _), _ = run(2, trainers.hugging_face, gang={"auto_resume": False}, save_strategy="no")
+    assert sorted(re.findall(r"found (.*)", out)) == sorted(map(str, calm))

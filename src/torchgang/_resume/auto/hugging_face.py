@@ -53,7 +53,7 @@ class _Train:
         self._step = self._epochs = self._per_epoch = 0
         self._is_over = False
         self._began = time.time()  # as if there had been no pause
-        self._loss = 0.0  # since the last log
+        self._loss = self._earlier_loss = 0.0  # since the last log
         patches.enter_context(self._training.running())
         patches.wrap(trainer, "set_initial_training_values", self._plan)
         patches.wrap(trainer.callback_handler, "on_train_begin", self._begin)
@@ -125,9 +125,14 @@ class _Train:
             if found := next((each for each in saved if each[0] == name), None):
                 saved.remove(found)
                 vars(callback).update(found[1])
-        if self._step == resumed.label.step and hasattr(trainer, "_tr_loss"):
+        if self._step == resumed.label.step:
             vars(trainer).update(state["sums"])
-            trainer._tr_loss += state["loss"]
+            if hasattr(trainer, "_tr_loss"):
+                trainer._tr_loss += state["loss"]
+            elif self._is_over:
+                trainer._total_loss_scalar += state["loss"]
+            else:  # older versions keep it in a local variable
+                self._earlier_loss = state["loss"]
             self._began -= state["seconds"]
             if hasattr(trainer, "_finalize_training"):
                 self._patches.wrap(trainer, "_finalize_training", self._finalize)
@@ -157,6 +162,9 @@ class _Train:
 
     def _end_step_or_epoch(self, end: Callable[..., None], loss: Any, *args: Any, **kwargs: Any) -> None:
         """The last thing in a step, and again in an epoch. No callback comes after its evaluation."""
+        if self._earlier_loss:
+            loss += self._earlier_loss
+            self._earlier_loss = 0.0
         end(loss, *args, **kwargs)
         trainer, self._loss = self._trainer, loss
         state, control = trainer.state, trainer.control

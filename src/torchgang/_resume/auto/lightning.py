@@ -147,7 +147,11 @@ class _Fit:
             self._restore_metrics(resumed)
             place = self._place(resumed)
             if place["epoch_start"]:
-                self._reopen_epoch(resumed)
+                trainer.accumulate_grad_batches = resumed.first["accumulates"]
+                once = self._patches.enter_context(Patches())
+                once.wrap(
+                    trainer.fit_loop, "on_advance_start", functools.partial(_reopen_epoch, trainer, once)
+                )
         self._training.begin(trainer.strategy.model)
         self._step = trainer.global_step
         self._loop = Loop(trainer, place, self._after_batch, self._after_epoch, self._loaders_start)
@@ -174,32 +178,6 @@ class _Fit:
             current = trainer.fit_loop.epoch_loop.batch_progress.current
             current.ready = current.started = current.processed = current.completed = done
         return place
-
-    def _reopen_epoch(self, resumed: Resumed) -> None:
-        """Lightning leaves out `on_train_epoch_start` halfway through, where code sets up plain attributes.
-
-        What the checkpoint holds has had the hook's effect already.
-        """
-        trainer, module = self._trainer, self._trainer.lightning_module
-        trainer.accumulate_grad_batches = resumed.first["accumulates"]
-        if not getattr(trainer.fit_loop, "restarted_mid_epoch", False):
-            return
-        buffers = {name: each.clone() for name, each in module.named_buffers()}
-        rates = [(group, group.get("lr")) for each in trainer.optimizers for group in each.param_groups]
-        with Patches() as patches:
-            patches.set(module, "_current_fx_name", "on_train_epoch_start")  # which lets them log
-            for each in trainer.callbacks:
-                is_users = not each.on_train_epoch_start.__module__.startswith(_PACKAGES)
-                if is_users or each is trainer.progress_bar_callback:
-                    each.on_train_epoch_start(trainer, module)
-            module.on_train_epoch_start()
-        stored = module.state_dict().keys() if not self._training.sharded else buffers.keys()
-        for name, each in module.named_buffers():
-            if name in stored and name in buffers and each.shape == buffers[name].shape:
-                each.data.copy_(buffers[name])
-        for group, rate in rates:
-            if rate is not None:
-                group["lr"] = rate
 
     def _restore_metrics(self, resumed: Resumed) -> None:
         self._trainer.callback_metrics.update((resumed.own or resumed.first)["metrics"])
@@ -238,6 +216,42 @@ class _Fit:
         }
         best = lightning_best.copies(trainer, self._finished) if trainer.is_global_zero else {}
         return Written(state, best)
+
+
+def _reopen_epoch(trainer: Any, once: Patches, start: Callable[[], None]) -> None:
+    """Newer versions leave out `on_train_epoch_start` halfway through, where code sets up plain attributes.
+
+    What the checkpoint holds has had the hook's effect already.
+    """
+    once.close()
+    module = trainer.lightning_module
+    buffers = {name: each.clone() for name, each in _stored_buffers(module).items()}
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups if "lr" in group]
+    rates = [group["lr"] for group in groups]
+    start()
+    if getattr(trainer.fit_loop, "restarted_mid_epoch", False):
+        with Patches() as patches:
+            patches.set(module, "_current_fx_name", "on_train_epoch_start")  # which lets them log
+            for each in trainer.callbacks:
+                is_users = not each.on_train_epoch_start.__module__.startswith(_PACKAGES)
+                if is_users or each is trainer.progress_bar_callback:
+                    each.on_train_epoch_start(trainer, module)
+            module.on_train_epoch_start()
+    for name, each in _stored_buffers(module).items():
+        if name in buffers and each.shape == buffers[name].shape:
+            each.data.copy_(buffers[name])
+    for group, rate in zip(groups, rates, strict=True):
+        group["lr"] = rate
+
+
+def _stored_buffers(module: Any) -> dict[str, Any]:
+    """Not from `state_dict`, which gathers a sharded model."""
+    return {
+        f"{prefix}.{name}": buffer
+        for prefix, part in module.named_modules()
+        for name, buffer in part.named_buffers(recurse=False)
+        if name not in part._non_persistent_buffers_set
+    }
 
 
 def _accepted(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
