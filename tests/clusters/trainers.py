@@ -155,7 +155,7 @@ def hugging_face(faults, often=True, data=None, resume=None, tied=False, **optio
     torch.manual_seed(tg.context().rank)
     output = trainer.train(resume_from_checkpoint=resume)
     faults.at("after")
-    kept = sorted(os.listdir("out"))
+    kept = sorted(path.name for path in Path("out").glob("*"))
     losses = [each["loss"] for each in trainer.state.log_history if "loss" in each]
     found = weights(trainer.model), output.global_step, output.training_loss, losses, torch.rand(1).item()
     return (*found, kept), rows

@@ -83,7 +83,7 @@ class Training:
             yield
         finally:
             program.training = program.has_resumed = False
-            self.release()
+        self.release()  # not after a failure, when others may still read it. The supervisor deletes it then
 
     def resume(self, path: object, read_step: Callable[[], int]) -> Resumed | None:
         """None to go on as the user has said, who may have named a checkpoint by its `path`."""
