@@ -157,7 +157,9 @@ def test_rounds_of_an_outer_loop_and_a_second_model_go_on_too():
         phases, "hit", [(6, "top", [0]), (22, "top", [1])]
     )
     assert_equal(job.results(), results(phases, "plain"))
-    assert first_steps("hit") in ([0, 6, 22], [0, 5, 22], [0, 6, 21], [0, 5, 21])
+    # The first model's loop takes its last step again, so that the code after it has the loop's variables.
+    last = [count for attempt, count in logged("hit") if attempt == 2]
+    assert first_steps("hit")[1] in (5, 6) and last in ([11, 22, 23], [11, 21, 22, 23])
     assert all(report["step"] == report["count"] for report in job.metrics())
 
 

@@ -67,6 +67,9 @@ class SnapshotFiles:
             elif file.header:
                 file.set_header(None)
 
+    def holding(self, progress: Progress) -> SnapshotFile | None:
+        return next((file for file in self._files if file.header and file.header.progress == progress), None)
+
     def write(self, packers: Sequence[Packer]) -> tuple[SnapshotFile, list[torch.Tensor]]:
         """Returns the file and its sections. It counts once `seal` has given it a header. Raises OSError."""
         sizes = [packer.finish() for packer in packers]

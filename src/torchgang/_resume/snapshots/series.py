@@ -4,7 +4,7 @@ import contextlib
 import math
 import sys
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -50,7 +50,8 @@ class Series:
         most_here = max(Counter(self._nodes).values())
         self._mirror_distance = most_here % peers.size if lent else 0
         self.found = sources.newest(self._name, holdings, peers)
-        self._taken: Progress | None = None
+        self._is_from_storage, self._in_memory = bool(self.found and self.found.name), False
+        self._taken: deque[Progress] = deque(maxlen=2)
         self._saving: transfer.Saving | None = None
         self._snapshot_at = self._store_at = time.monotonic()
         self._snapshot_stall = self._store_stall = self._store_time = self._review_stall = 0.0
@@ -82,8 +83,9 @@ class Series:
         )
         measures, samples, in_memory = zip(*self.peers.gather(own, _REVIEW_BYTES), strict=True)
         self._review_stall = time.monotonic() - now
+        self._in_memory = all(in_memory)
         replicated.trusted &= len(set(samples)) == 1
-        self.every_step = self.peers.size > 1 and replicated.is_on_gloo and all(in_memory)
+        self.every_step = self.peers.size > 1 and replicated.is_on_gloo and self._in_memory
         if (
             self.every_step
             and self._taken
@@ -92,11 +94,11 @@ class Series:
         ):
             self._tell("snapshots take a large share of each step. Does tg.steps keep a list that grows?")
         ranks = [schedule.Measures(*each) for each in measures]
-        return schedule.decide(ranks, last_steps, self.every_step, all(in_memory))
+        return schedule.decide(ranks, last_steps, self.every_step, self._in_memory)
 
     def take(self, step: int, replicated: ReplicatedState, pack: Pack) -> None:
         progress = self.round, step, self._link.key[1]
-        if progress == self._taken:
+        if progress in self._taken:
             return
         gpu.synchronize()  # what is queued there is training, and no cost of ours
         began, file, written = time.monotonic(), None, [empty(0)] * 2
@@ -121,22 +123,23 @@ class Series:
         if file:
             with self._surviving_a_full_disk():
                 self._files.seal(file, header, mirror)
-        self._taken, self._snapshot_at = progress, time.monotonic()
+        self._taken.append(progress)
+        self._snapshot_at = time.monotonic()
         self._snapshot_stall = self._snapshot_at - began
 
-    def store(self) -> transfer.Saving:
-        """The latest snapshot, in the background."""
-        file, began = self._files.newest, time.monotonic()
-        assert self._taken is not None
+    def store(self, progress: Progress | None = None) -> transfer.Saving:
+        """In the background. By default the latest snapshot."""
+        progress = progress or self._taken[-1]
+        file, began = self._files.holding(progress), time.monotonic()
 
         def write(part: Any) -> None:
-            if not (file and file.header and file.header.progress == self._taken):
+            if not (file and file.header):
                 raise _NoSnapshot
             header, start, end = snapshots.stored_form(file.header)
             part.write(header.encode())
             part.write(tensors.memory_of(file.memory.untyped_storage())[start:end])
 
-        self._saving, label = transfer.Saving.settled(False), snapshots.label(self._taken)
+        self._saving, label = transfer.Saving.settled(False), snapshots.label(progress)
         with contextlib.suppress(_NoSnapshot):  # the user has been told
             self._saving = transfer.save(write, series=self._name, per_rank=self.peers.size > 1, label=label)
         self._store_at = time.monotonic()
@@ -147,8 +150,17 @@ class Series:
         self._files.mark_end()
 
     def close(self) -> None:
-        """Another set of objects is trained now, and needs the memory."""
-        if self._taken and self.store().result() and isinstance(self._link, channel.Channel):
+        """Another set of objects is trained now, and needs the memory.
+
+        The older snapshot is stored, so that after a restart the loop takes a step, and sets its variables.
+        """
+        if not self._taken:
+            return
+        has_older = self._in_memory and len(self._taken) == 2 and self._taken[0][0] == self._taken[1][0]
+        is_stored = self._is_from_storage and len(self._taken) == 1
+        if not is_stored and not self.store(self._taken[0] if has_older else None).result():
+            return
+        if isinstance(self._link, channel.Channel):
             self._link.send(messages.DropSnapshots(*self._link.key, self._name))
 
     def _pack(self, replicated: ReplicatedState, pack: Pack) -> list[Packer]:
