@@ -1,5 +1,6 @@
 """Finding the newest whole snapshot, in the nodes' memory or in storage, and bringing it to each rank."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -49,18 +50,12 @@ class Snapshot:
 def newest(series: str, holdings: Sequence[Holdings], peers: Peers) -> Snapshot | None:
     whole = find_whole(holdings)
     while stored := transfer.find(series):
-        progress = progress_of(stored.label)
-        # At another size each rank reads all old ranks' state, which only a file lets it do in part.
-        if (
-            whole
-            and whole[0].progress >= progress
-            and (whole[0].progress != progress or stored.parts == peers.size)
-        ):
+        with stored, contextlib.suppress(transfer.Damaged):
+            progress, is_resized = progress_of(stored.label), stored.parts != peers.size
+            # At another size each rank reads all old ranks' state, which only a file lets it do in part.
+            if not whole or progress > whole[0].progress or (progress == whole[0].progress and is_resized):
+                return _from_storage(stored, peers)
             break
-        try:
-            return _from_storage(stored, peers)
-        except transfer.Damaged:
-            continue
     if not whole:
         return None
     # The code after a loop may use its variables, so a job that has failed there takes its last step again.
@@ -133,11 +128,10 @@ def _from_storage(stored: transfer.Stored, peers: Peers) -> Snapshot:
             parts[rank] = header, files.sections(path, header)
         return parts
 
-    with stored:
-        parts = open_parts([peers.rank] if stored.parts == peers.size else range(stored.parts))
-        own = {rank: Section(sections[OWN]) for rank, (_, sections) in parts.items()}
-        # A sharded model has no stripes, and no rank should fetch another's part for nothing.
-        holders = open_parts(next(iter(own.values())).get("stripes", copy=False))
+    parts = open_parts([peers.rank] if stored.parts == peers.size else range(stored.parts))
+    own = {rank: Section(sections[OWN]) for rank, (_, sections) in parts.items()}
+    # A sharded model has no stripes, and no rank should fetch another's part for nothing.
+    holders = open_parts(next(iter(own.values())).get("stripes", copy=False))
     stripes = [Section(sections[STRIPE]) for _, sections in holders.values()]
     return Snapshot(progress_of(stored.label), stored.name, stored.parts, _joined(own, stripes))
 
