@@ -84,12 +84,14 @@ class Loop:
             self._replay(halfway)
             restore(trainer, resumed["now"])
         else:
-            is_loaded = getattr(loop, "is_resuming", False) or loop.epoch_loop.restarting
+            keeps_loaders = getattr(loop, "is_resuming", False)  # older versions start them again
+            is_loaded = keeps_loaders or loop.epoch_loop.restarting
             if resumed or (trainer.current_epoch and not is_loaded):  # then they start once more
                 early = None
             self._epoch_start = {"random": snapshot(trainer), "early": early}
-            if resumed:
+            if resumed and keeps_loaders:
                 self._replay({**self._epoch_start, "done": 0})
+            if resumed:
                 loop.epoch_loop.restarting = False  # with max_steps, it would end the last epoch again
         if resumed:
             loop._restarting = False  # or this epoch's end would leave out the schedulers
