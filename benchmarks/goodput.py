@@ -105,8 +105,12 @@ def useful_share(steps):
     return kept / (steps[-1].ended - steps[0].began)
 
 
-def measure(command, how, seconds, between_faults=0, workers=2):
-    """The clock starts with the first step. The lower of the ranks' shares counts."""
+def share_between_steps(steps):
+    return 1 - sum(step.ended - step.began for step in steps) / (steps[-1].ended - steps[0].began)
+
+
+def run(command, how, seconds, between_faults=0, workers=2):
+    """Returns each rank's steps. The clock starts with the first."""
     env = {**os.environ, "OMP_NUM_THREADS": "1", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     with tempfile.TemporaryDirectory() as folder:
         options = [f"--nproc-per-node={workers}", "--max-restarts=100"]
@@ -124,7 +128,7 @@ def measure(command, how, seconds, between_faults=0, workers=2):
             ranks = [steps_of(folder, rank) for rank in range(workers)]
             launcher.terminate()
     assert ranks[0][-1].ended > start + seconds - 5, "it has not recovered"
-    return min(map(useful_share, ranks))
+    return ranks
 
 
 WARM, COLD, TORCHRUN = ["torchgang", "run", "--warm"], ["torchgang", "run"], ["torch.distributed.run"]
@@ -133,19 +137,22 @@ WARM, COLD, TORCHRUN = ["torchgang", "run", "--warm"], ["torchgang", "run"], ["t
 def faults():
     print("| A rank is killed | torchgang, warm | torchrun with checkpoints | Ratio |\n|---|---|---|---|")
     for between, count in FAULTS.items():
-        ours = measure(WARM, "ddp", between * count, between)
-        theirs = measure(TORCHRUN, "checkpoints", between * count, between)
+        ours = min(map(useful_share, run(WARM, "ddp", between * count, between)))
+        theirs = min(map(useful_share, run(TORCHRUN, "checkpoints", between * count, between)))
         print(f"| Every {between} s | {ours:.1%} | {theirs:.1%} | {ours / theirs:.2f} |", flush=True)
 
 
 def cold():
-    print(f"Without --warm, every 15 s: {measure(COLD, 'ddp', 60, 15):.1%}", flush=True)
+    print(f"Without --warm, every 15 s: {min(map(useful_share, run(COLD, 'ddp', 60, 15))):.1%}", flush=True)
 
 
 def snapshots():
     print("| Without faults | Time outside the loop's body |\n|---|---|")
     for name, how, workers in (("DDP on gloo", "ddp", 2), ("FSDP", "fsdp", 2), ("One worker", "ddp", 1)):
-        print(f"| {name} | {1 - measure(WARM, how, 30, workers=workers):.1%} |", flush=True)
+        print(
+            f"| {name} | {max(map(share_between_steps, run(WARM, how, 30, workers=workers))):.1%} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -230,7 +230,7 @@ def test_each_rank_finds_all_it_needs_when_one_node_is_lost(size, count, data):
 def test_snapshots_stay_within_their_budget_and_do_come(per_step, stall, review):
     trained = spent = since_snapshot = since_store = 0.0
     steps, snapshots, stores = 1, 0, 0
-    while trained < 3000 * stall + 30 * per_step + 3000 * review + 30:
+    while trained < 3000 * stall + 30 * per_step + 3000 * review + 90:
         trained += (passed := steps * per_step)
         since_snapshot, since_store = since_snapshot + passed, since_store + passed
         measures = schedule.Measures(per_step, since_snapshot, since_store, stall, stall, stall, review)

@@ -70,15 +70,13 @@ class SnapshotFiles:
     def holding(self, progress: Progress) -> SnapshotFile | None:
         return next((file for file in self._files if file.header and file.header.progress == progress), None)
 
-    def write(self, packers: Sequence[Packer]) -> tuple[SnapshotFile, list[torch.Tensor]]:
-        """Returns the file and its sections. It counts once `seal` has given it a header. Raises OSError."""
+    def write(self, packers: Sequence[Packer]) -> tuple[SnapshotFile, list[torch.Tensor], list[int]]:
+        """Returns the file, its sections and their checksums. It counts after `seal`. Raises OSError."""
         sizes = [packer.finish() for packer in packers]
         file = self._with_room(HEADER_SIZE + sum(sizes))
         file.set_header(None)
         written = list(file.memory[HEADER_SIZE : HEADER_SIZE + sum(sizes)].split(sizes))
-        for packer, memory in zip(packers, written, strict=True):
-            packer.write(memory)
-        return file, written
+        return file, written, list(map(Packer.write, packers, written))
 
     def seal(self, file: SnapshotFile, header: Header, mirror: torch.Tensor) -> None:
         """Raises OSError."""

@@ -7,7 +7,7 @@ import ctypes
 import io
 import pickle
 import struct
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,9 +17,24 @@ from torchgang._serialize import old_names, sharded
 from torchgang._worker import gpu
 
 ALIGNMENT = 64
+_CACHED = 1 << 19  # so many bytes are summed at a time, while the processor still has them
 _FOOTER = struct.Struct("!Q")  # where the index begins
 
-Replicas = Mapping[int, tuple[int, torch.Tensor]]  # by address: the number in the stripes, and the tensor
+
+class Replicas:
+    """The tensors that are in the stripes, and their numbers there."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor] = ()) -> None:
+        self.tensors, self._marks = tensors, _marks(tensors)
+        self.by_id = {id(tensor): number for number, tensor in enumerate(tensors)}
+        self.by_address = {tensor.data_ptr(): number for number, tensor in enumerate(tensors)}
+
+    def are(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return self._marks == _marks(tensors)
+
+
+def _marks(tensors: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
+    return [(id(tensor), tensor.data_ptr(), tensor.nbytes) for tensor in tensors]
 
 
 def _tensor(number: int, in_stripes: bool) -> Any:
@@ -31,7 +46,7 @@ class Packer:
     """Values are pickled as they are added. Their tensors are read by `write`."""
 
     def __init__(self, replicas: Replicas | None = None) -> None:
-        self._replicas = replicas or {}
+        self._replicas = replicas or Replicas()
         self._tensors: list[torch.Tensor] = []
         self._table: list[tuple[Any, ...]] = []
         self._pickles: dict[str, bytes] = {}
@@ -47,17 +62,19 @@ class Packer:
         device = "cpu" if tensor.is_cpu else tensor.device.type
         self._table.append((self._end, tensor.dtype, tuple(tensor.shape), strides, device))
         self._tensors.append(tensor)
-        self._end += _aligned(tensor.numel() * tensor.element_size())
+        self._end += _aligned(tensor.nbytes)
         return len(self._tensors) - 1
 
     def reduce(self, value: Any) -> Any:
         if type(value) is not torch.Tensor:
             pieces = sharded.split(value)
             return NotImplemented if pieces is None else (_same, (pieces,))
+        if id(value) in self._replicas.by_id:
+            return _tensor, (self._replicas.by_id[id(value)], True)
         if value.layout != torch.strided or value.is_quantized or value.is_meta or value.is_nested:
             return NotImplemented
-        number, replica = self._replicas.get(value.data_ptr(), (0, None))
-        if replica is value or (replica is not None and _is_alias(value, replica)):
+        number = self._replicas.by_address.get(value.data_ptr())
+        if number is not None and _is_alias(value, self._replicas.tensors[number]):
             return _tensor, (number, True)
         return _tensor, (self.add_tensor(value), False)
 
@@ -66,16 +83,19 @@ class Packer:
         self._index = pickle.dumps((self._table, self._pickles), 5)
         return _aligned(self._end + len(self._index) + _FOOTER.size)
 
-    def write(self, memory: torch.Tensor) -> None:
-        """`memory` has as many bytes as `finish` has said."""
-        base = memory.data_ptr()
+    def write(self, memory: torch.Tensor) -> int:
+        """Returns the checksum. `memory` has as many bytes as `finish` has said."""
+        base, total, summed = memory.data_ptr(), 0, 0
         for tensor, (offset, dtype, shape, strides, device) in zip(self._tensors, self._table, strict=True):
+            if offset - summed >= _CACHED:
+                total, summed = total + checksum(memory[summed:offset]), offset
             if device == "cpu" and strides is None and not (dtype.is_complex or tensor.is_neg()):
-                ctypes.memmove(base + offset, tensor.data_ptr(), tensor.numel() * tensor.element_size())
+                ctypes.memmove(base + offset, tensor.data_ptr(), tensor.nbytes)
             else:
                 _view(memory, offset, dtype, shape).copy_(tensor.detach())
         tail = self._index.ljust(len(memory) - self._end - _FOOTER.size, b"\0") + _FOOTER.pack(self._end)
         ctypes.memmove(base + self._end, tail, len(tail))
+        return (total + checksum(memory[summed:])) % 2**64
 
 
 class _Pickler(pickle.Pickler):
@@ -126,7 +146,7 @@ class Section:
 
 def checksum(memory: torch.Tensor) -> int:
     """A sum, which runs at the speed of memory. A CRC would take twice as long as the copy."""
-    return int(memory.view(torch.int64).sum()) if len(memory) else 0
+    return int(memory.view(torch.int64).sum()) % 2**64 if len(memory) else 0
 
 
 def _same(value: object) -> object:

@@ -31,7 +31,7 @@ class ReplicatedState:
             if getattr(module, "max_norm", None) and hasattr(module, "weight")
         }
         self._unsure = [each for each in self._parameters if not each.requires_grad or id(each) in renormed]
-        self._stripes: dict[int, list[int]] = {}  # this rank's, by the number of tensors
+        self._divided: tuple[Replicas, Packer] | None = None  # it holds until a tensor is replaced
 
     @property
     def is_on_gloo(self) -> bool:
@@ -51,13 +51,13 @@ class ReplicatedState:
     def divide(self, stripe: int, stripes: int) -> tuple[Replicas, Packer]:
         """All of it, and the share of the rank that is number `stripe` on its node."""
         tensors = self._tensors() if self.trusted else []
-        if len(tensors) not in self._stripes:
-            self._stripes[len(tensors)] = _share(tensors, stripe, stripes)
-        packer = Packer()
-        for number in self._stripes[len(tensors)]:
-            packer.add_tensor(tensors[number])
-        packer.add("numbers", self._stripes[len(tensors)])
-        return {tensor.data_ptr(): (number, tensor) for number, tensor in enumerate(tensors)}, packer
+        if self._divided is None or not self._divided[0].are(tensors):
+            packer, numbers = Packer(), _share(tensors, stripe, stripes)
+            for number in numbers:
+                packer.add_tensor(tensors[number])
+            packer.add("numbers", numbers)
+            self._divided = Replicas(tensors), packer
+        return self._divided
 
     def _tensors(self) -> list[torch.Tensor]:
         tensors = list(self._parameters)
@@ -88,7 +88,7 @@ def _bit_sum(tensor: torch.Tensor) -> torch.Tensor:
 
 def _share(tensors: Sequence[torch.Tensor], stripe: int, stripes: int) -> list[int]:
     """The largest first, each to the stripe that has least."""
-    sizes = [tensor.numel() * tensor.element_size() for tensor in tensors]
+    sizes = [tensor.nbytes for tensor in tensors]
     totals, own = [0] * stripes, []
     for number in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
         least = totals.index(min(totals))

@@ -13,10 +13,10 @@ from torchgang._resume.budget import Budget
 # Together under 2%. Storing gets little, as the node goes on working after the worker's stall.
 _SNAPSHOTS, _STORES, _REVIEWS = (
     Budget(0.0125, floor=0.0),
-    Budget(0.0025, floor=10.0),
+    Budget(0.0025, floor=30.0),
     Budget(0.002, floor=0.0),
 )
-_LONGEST_PAUSE = 1.0  # between reviews, if they are cheap
+_LONGEST_PAUSE = 3.0  # between reviews, if they are cheap
 _GROWTH = 4  # of the steps between two reviews, since early steps may say little about later ones
 
 

@@ -101,14 +101,13 @@ class Series:
         if progress in self._taken:
             return
         gpu.synchronize()  # what is queued there is training, and no cost of ours
-        began, file, written = time.monotonic(), None, [empty(0)] * 2
+        began, file, written, sums = time.monotonic(), None, [empty(0)] * 2, [0, 0]
         with self._surviving_a_full_disk():
-            file, written = self._files.write(self._pack(replicated, pack))
+            file, written, sums = self._files.write(self._pack(replicated, pack))
         mirror, rank, size = empty(0), self.peers.rank, self.peers.size
         if self._mirror_distance:
             own = written[OWN] if len(written[OWN]) <= _MOST_MIRRORED else empty(0)
             mirror = self.peers.pass_on(own, self._mirror_distance)
-        sections = [*written, mirror]
         header = Header(
             *progress,
             rank=rank,
@@ -116,8 +115,8 @@ class Series:
             node=self._here[0],
             stripes=len(self._here),
             sample=replicated.sample(),
-            sizes=list(map(len, sections)),
-            sums=list(map(checksum, sections)),
+            sizes=[*map(len, written), len(mirror)],
+            sums=[*sums, checksum(mirror)],
             mirrored=(rank - self._mirror_distance) % size if len(mirror) else None,
         )
         if file:
@@ -166,7 +165,7 @@ class Series:
     def _pack(self, replicated: ReplicatedState, pack: Pack) -> list[Packer]:
         replicas, stripe = replicated.divide(self._here.index(self.peers.rank), len(self._here))
         pack(own := Packer(replicas))
-        own.add("stripes", self._first_node if replicas else [])
+        own.add("stripes", self._first_node if replicas.tensors else [])
         return [stripe, own]
 
     @contextlib.contextmanager
