@@ -304,3 +304,16 @@ def test_resources_cover_smaller_ones_of_the_same_image():
 def test_the_output_window_shrinks_as_the_gang_grows():
     sizes = [plan(workers=nodes, workers_per_node=1).window for nodes in (1, 16, 2048)]
     assert sizes == [8 << 20, 1 << 20, 16 << 10]
+
+
+@pytest.mark.parametrize("has_new", [True, False])
+def test_a_job_whose_snapshots_advance_restarts_without_a_pause(has_new):
+    world = running(workers=1, max_restarts=9)
+    for attempt in range(4):
+        key = ("j", attempt, "n0")
+        world.say(key, m.SnapshotsHeld(*key[:2], [], has_new))
+        world.end_worker(key, 0, Failure("signal", "was killed", 0))
+        world.deliver_all()
+        world.end_run(key)
+        world.deliver_all()
+    assert bool(world.workers()) == has_new

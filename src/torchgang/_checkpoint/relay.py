@@ -96,6 +96,9 @@ class _RelayedAttempt:
                 link.close()
             self._reader.close()
             self._reactor.close()
+            # Or a worker on another node would wait for its answer for ever, and its node never restart.
+            with contextlib.suppress(OSError, RuntimeError):
+                self._store.set(f"{self._key}/closed", "1")
         for connection in self._relayed:
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
@@ -190,5 +193,7 @@ class _RelayedAttempt:
             timeout -= pause
             if self._ended.wait(pause) or timeout < 0:
                 return False
+            if pause == _LONGEST_LOOK and self._store.check([f"{self._key}/closed"]):
+                return bool(self._store.check([key]))
             pause = min(_LONGEST_LOOK, pause * 1.5)
         return True
