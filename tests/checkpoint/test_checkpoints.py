@@ -148,15 +148,18 @@ def test_a_state_that_cannot_be_pickled_raises_and_spoils_nothing():
 
 
 def test_a_part_that_fails_is_not_made_up_for_by_the_next():
+    class Stateless:
+        state_dict = load_state_dict = lambda _: len(1)
+
     def train():
         stored = []
-        for step in range(2):
+        for step, unfit in enumerate([threading.Lock(), Stateless(), None]):
             with contextlib.suppress(TypeError):
-                state = threading.Lock() if (step, rank()) == (0, 1) else step
+                state = unfit if unfit and rank() else step
                 stored.append(tg.save_checkpoint(state, per_rank=True))
         return stored, tg.load_checkpoint()
 
-    assert gang().submit(train).results() == [([False, True], 1), ([True], 1)]
+    assert gang().submit(train).results() == [([False, False, True], 2), ([True], 2)]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import io
 import os
 import signal
 import threading
+import zipfile
 import zlib
 from pathlib import Path
 
@@ -109,6 +110,9 @@ def test_a_background_save_outlives_its_worker_and_passes_through_short_memory(p
     job = tg.Gang(1, checkpoint_dir=place, max_restarts=1).submit(train)
     job.result()
     assert job.checkpoint()[-1] == 10_000_003
+    for number in (2, 4):
+        with fsspec.open(f"{place}/torchgang-00000{number}/rank-0.pt") as file:
+            assert zipfile.ZipFile(file).testzip() is None
 
 
 @pytest.mark.slow
@@ -133,12 +137,34 @@ def test_all_ranks_get_the_same_checkpoint_though_one_part_is_damaged_or_one_ran
             assert tg.load_checkpoint(name="best") is None and tg.save_checkpoint("new", name="best")
             Path("ahead").touch()
         dist.barrier()
-        return [*seen, tg.load_checkpoint(name="other"), tg.load_checkpoint(name="best")]
+        seen += [tg.load_checkpoint(name="other"), tg.load_checkpoint(name="best")]
+        dist.barrier()
+        tg.save_checkpoint(["in the background", torch.zeros(10 << 20)], name="best", wait=False)
+        dist.barrier()
+        return [*seen, tg.load_checkpoint(name="best")[0]]
 
     gang = tg.Gang(2, backend="gloo", checkpoint_dir="saved", keep_checkpoints=2, max_restarts=1)
-    assert gang.submit(train).results() == [[0, 1, 4, "new"]] * 2
+    assert gang.submit(train).results() == [[0, 1, 4, "new", "in the background"]] * 2
     assert capsys.readouterr().err.count("torchgang-000002: rank-1.pt is damaged") == 1
     assert len(os.listdir("saved/torchgang-named-other")) == 2
+
+
+@pytest.mark.slow
+def test_no_rank_waits_for_a_background_save_that_its_worker_has_left(capsys):
+    class Leaves:
+        def __reduce__(self):
+            Path("begun").touch()
+            os._exit(0)
+
+    def train():
+        if rank():
+            wait_for_files("begun")
+            Path("loaded").write_text(tg.load_checkpoint())
+        tg.save_checkpoint("whole")
+        tg.save_checkpoint(Leaves(), wait=False)
+
+    tg.Gang(2).submit(train).wait()
+    assert Path("loaded").read_text() == "whole" and "a checkpoint was cut short" in capsys.readouterr().err
 
 
 @pytest.mark.slow

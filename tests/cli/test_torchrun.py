@@ -13,6 +13,8 @@ import psutil
 import pytest
 from support import ALL_REDUCE, alive, free_port, wait_for_files, wait_until
 
+from torchgang._spec.settings import home
+
 TORCHRUN, TORCHGANG = ("-m", "torch.distributed.run"), ("-m", "torchgang", "run")
 
 LOOK = """
@@ -296,6 +298,24 @@ def test_copies_on_each_node_keep_checkpoints_through_a_restart_and_for_the_next
     assert run() == [1, 1]
     assert run() == [2, 2]
     assert sorted(os.listdir("saved/torchgang-000003")) == ["manifest.json", "rank-0.pt", "rank-1.pt"]
+
+
+@pytest.mark.slow
+def test_copies_on_each_node_save_in_the_background_and_leave_none_of_our_own_series(write, start):
+    write(
+        "train.py",
+        """
+        import torchgang as tg
+        from torchgang._worker.checkpoints import transfer
+        assert transfer.save(lambda file: file.write(b"1"), series=".own", per_rank=True).result()
+        tg.save_checkpoint("last", name="best", per_rank=True, wait=False)
+        """,
+    )
+    words = ["--nnodes=2", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    nodes = [start(*TORCHGANG, *words, f"--node-rank={number}", "train.py") for number in (0, 1)]
+    said = [node.communicate(timeout=90) for node in nodes]
+    assert [node.returncode for node in nodes] == [0, 0], said
+    assert [path.name for path in home().glob("jobs/*/checkpoints/*")] == ["torchgang-named-best"]
 
 
 def test_two_copies_explain_a_failure_and_clean_up(write, start):

@@ -80,10 +80,11 @@ def test_cancel_stops_running_workers_and_frees_the_slots(spark, nodes):
 
 def test_the_newest_checkpoint_comes_back_with_no_folder_given(nodes):
     def trial(x):
+        tg.save_checkpoint("named", name="best", wait=False)
         return all(tg.save_checkpoint(state) for state in ("first", "x" * (3 << 20))) + x
 
     study = tg.Gang(2, on="spark").tune(trial, {"x": [1]}, minimize=True, sampler="grid", parallel=1)
-    assert study.best_checkpoint == "x" * (3 << 20)
+    assert study.best_checkpoint == "x" * (3 << 20) and study.best_trial.checkpoint("best") == "named"
     assert not [path for node in nodes for path in node.tmp.glob(f"*checkpoints-{study.best_trial.job_id}")]
 
 

@@ -4,10 +4,12 @@ import functools
 import hashlib
 import os
 import zlib
+from collections.abc import Sequence
 from typing import IO
 
 from torchgang._os.threads import map_in_threads
 from torchgang._protocol.frames import pieces
+from torchgang._protocol.messages import BEGIN, END
 
 _STRETCH, _READ = 8 << 20, 512 << 10  # what a thread takes at a time, and what stays in its cache
 _MOST_THREADS = 8
@@ -29,6 +31,42 @@ class Checksum:
 
     def __str__(self) -> str:
         return f"sha256:{self._sha256.hexdigest()}" if self._sha256 else _text(self.size, self._crc)
+
+
+class FillingChecksum(Checksum):
+    """In the same pass it gets the CRCs of a part's stretches, and puts them in. See `Filled.marks`."""
+
+    def __init__(self, marks: Sequence[Sequence[int]]) -> None:
+        """`marks` may still grow."""
+        super().__init__()
+        self._marks, self._passed = marks, 0
+        self._begin = self._crc_before = 0
+        self._crcs: list[bytes] = []
+        self._due = b""
+
+    def fill_and_add(self, piece: memoryview) -> None:
+        while piece:
+            count = self._pass_marks() or len(piece)
+            stretch, piece = piece[:count], piece[count:]
+            due, self._due = self._due[: len(stretch)], self._due[len(stretch) :]
+            stretch[: len(due)] = due
+            self.add(stretch)
+
+    def _pass_marks(self) -> int:
+        """Returns how far the next one is, if there is any."""
+        while self._passed < len(self._marks):
+            position, what = self._marks[self._passed]
+            if position > self.size:
+                return position - self.size
+            self._passed += 1
+            if what == BEGIN:
+                self._begin, self._crc_before = self.size, self._crc
+            elif what == END:
+                crc = self._crc ^ _times(self._crc_before, _shift(self.size - self._begin))
+                self._crcs.append(crc.to_bytes(4, "little"))
+            else:
+                self._due = self._crcs[what]
+        return 0
 
 
 def size_in(checksum: str) -> int:
@@ -65,7 +103,7 @@ def _crc_of(fd: int, stretch: range) -> int:
 
 
 # A CRC is a polynomial's remainder, so that of two stretches is the first's, shifted, plus the second's.
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=1024)
 def _shift(size: int) -> int:
     """x to the power of so many bytes' bits."""
     result, square = _ONE, _ONE >> 8

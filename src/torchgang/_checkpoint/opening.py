@@ -17,7 +17,11 @@ def newest(location: str, series: str, device: str) -> Any:
     store = Checkpoints(Policy(location, {}, keep=1, force=True))
     skipped: list[str] = []
     try:
-        found = store.newest(skipped.append, series)
+        if (found := store.newest(skipped.append, series)) is None and skipped:
+            # One that was unfinished may have been committed since, and have replaced the one before it.
+            store.unusable.clear()
+            skipped.clear()
+            found = store.newest(skipped.append, series)
     except Exception as error:
         raise Error(f"No checkpoint can be read from {store.where}: {store.reason(error)}.") from None
     for text in skipped:

@@ -50,9 +50,9 @@ class CheckpointRelay:
             address, store, f"{_KEY}/{restarts}", self._checkpoints if node == 0 else None, workers
         )
 
-    def close(self) -> None:
+    def close(self, succeeded: bool = False) -> None:
         if self._attempt:
-            self._attempt.close()
+            self._attempt.close(drop_internal=succeeded and not self._claims)
         self._attempt = None
 
 
@@ -83,13 +83,15 @@ class _RelayedAttempt:
             self._start(self._accept_from_nodes)
         self._start(self._accept_from_workers)
 
-    def close(self) -> None:
+    def close(self, drop_internal: bool) -> None:
         """Returns when all that has arrived is stored."""
         self._ended.set()
         with self._listener, contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         if service := self._service:
             self._reactor.post(service.end_attempt)
+            if drop_internal:
+                self._reactor.post(service.drop_internal)
             self._reactor.post(lambda: service.close(self._reactor.stop))
             self._serving.join()
             for link in self._links:

@@ -12,6 +12,7 @@ from typing import IO, NamedTuple
 from torchgang._checkpoint.checksums import Checksum
 from torchgang._checkpoint.loads import Loads
 from torchgang._checkpoint.store import STAYS, Checkpoints, NewPart
+from torchgang._os.reactor import Callback
 from torchgang._protocol import messages as m
 
 Reply = Callable[[m.CheckpointMessage], object]
@@ -68,6 +69,18 @@ class Saves:
         self._latest: dict[int, int] = {}  # the id of each rank's last save
         # For the other ranks' parts: by series and label, and then by rank.
         self._waiting: dict[tuple[str, str], dict[int, deque[_Offer]]] = {}
+        # By rank and id: the series, and what waits for the save.
+        self._announced: dict[tuple[int, int], tuple[str, list[Callback]]] = {}
+
+    def announce(self, request: m.Announce) -> None:
+        self._announced[request.rank, request.id] = request.series, []
+
+    def after_announced(self, series: str, work: Callback) -> None:
+        """A rank that loads gets its own background save, so the others must get that too."""
+        if awaited := [waiting for its_series, waiting in self._announced.values() if its_series == series]:
+            awaited[-1].append(work)
+        else:
+            work()
 
     def receive(self, rank: int, data: bytes) -> None:
         self._arriving.setdefault(rank, _Spool()).write(data)
@@ -90,6 +103,8 @@ class Saves:
                 self._commit(offers)
         elif request.problem or not request.abandoned:  # else its worker has raised an exception
             self._commit([offer])
+        for work in self._announced.pop((request.rank, request.id), ("", []))[1]:
+            work()
 
     def locate(self, request: m.Locate, reply: Reply) -> None:
         location = staging = ""

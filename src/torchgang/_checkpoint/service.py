@@ -8,12 +8,10 @@ from collections.abc import Callable, Iterator
 
 from torchgang._checkpoint.loads import Loads
 from torchgang._checkpoint.saves import Saves
-from torchgang._checkpoint.store import LONGEST_SILENCE, Checkpoints
+from torchgang._checkpoint.store import LONGEST_SILENCE, SILENCE_TO_TELL, WAIT_TO_TELL, Checkpoints
 from torchgang._os.reactor import Callback, Reactor, Timer
 from torchgang._protocol import messages as m
 from torchgang._protocol.window import Sender
-
-_SILENCE_TO_TELL, _WAIT_TO_TELL = 30, 2  # seconds: while the job runs, and at its end
 
 
 class CheckpointService:
@@ -26,9 +24,10 @@ class CheckpointService:
         tell: Callable[[str], object],
         on_error: Callable[[Exception], object],
         on_progress: Callback = lambda: None,
+        on_refused: Callable[[m.Save], object] = lambda _: None,
     ) -> None:
-        """`on_progress` is called now and then while storage is at work."""
-        self._on_progress = on_progress
+        """`on_progress` is called now and then while storage is at work, `on_refused` if it has failed."""
+        self._on_progress, self._on_refused = on_progress, on_refused
         self._workers = 1
         self.longest_silence = LONGEST_SILENCE
         self._checkpoints, self._reactor, self._tell = checkpoints, reactor, tell
@@ -48,17 +47,22 @@ class CheckpointService:
     def answer(self, request: m.CheckpointMessage, sender: Sender) -> None:
         def reply(message: m.CheckpointMessage, bodies: Iterator[bytes] | None = None) -> None:
             self._reactor.post(functools.partial(_send, sender, message, bodies))
+            if isinstance(request, m.Save) and message == m.Saved(*request.key, False):
+                self._reactor.post(functools.partial(self._on_refused, request))
 
         loads, saves, workers = self._loads, self._saves, self._workers
         match request:
             case m.Save():
                 self._run(lambda: saves.save(request, reply, workers))
+            case m.Announce():
+                self._run(lambda: saves.announce(request))
             case m.Locate():
                 self._run(lambda: saves.locate(request, reply))
             case m.MakeRoom():
                 self._run(lambda: saves.make_room(request, reply))
             case m.Find():
-                self._run(lambda: loads.find(request, reply, workers))
+                find = functools.partial(loads.find, request, reply, workers)
+                self._run(functools.partial(saves.after_announced, request.series, find))
             case m.Load():
                 self._run(lambda: loads.load(request, reply))
             case m.Confirm():
@@ -122,9 +126,9 @@ class CheckpointService:
         if self._on_closed and self._silence >= self.longest_silence:
             self._tell(f"gave up on {storage}, which does not answer. Its newest whole checkpoint stands")
             self._finish()
-        elif self._closing_for == _WAIT_TO_TELL:
+        elif self._closing_for == WAIT_TO_TELL:
             self._tell(f"waiting for {storage}")
-        elif self._silence == _SILENCE_TO_TELL:
+        elif self._silence == SILENCE_TO_TELL:
             self._tell(f"waiting for {storage}, which has not answered for {self._silence} s")
 
     def _finish(self) -> None:

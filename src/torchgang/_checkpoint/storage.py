@@ -105,7 +105,11 @@ class _Folder:
         return _NewLocalFile(self.path(name))
 
     def move(self, name: str, to: str) -> None:
-        os.rename(self.path(name), self.path(to))
+        os.rename(self.path(name), path := self.path(to))
+        with contextlib.suppress(OSError):  # a node may have another umask than whoever made the folder
+            mode = os.stat(os.path.dirname(path)).st_mode & 0o666
+            if os.stat(path).st_mode & 0o666 != mode:  # on a mount of an object store, that is a copy
+                os.chmod(path, mode)
 
     def write(self, name: str, pieces: Iterable[bytes]) -> None:
         self.make_folder(os.path.dirname(name))

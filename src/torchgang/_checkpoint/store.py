@@ -26,6 +26,7 @@ from torchgang._spec.paths import without_secrets
 
 FORMAT = 3
 LONGEST_SILENCE = 60.0  # of storage, after which a job that has ended stops waiting for it
+SILENCE_TO_TELL, WAIT_TO_TELL = 30, 2  # seconds: while a job runs, and at its end
 STAYS = "The one before it stands"
 TOKEN = "token"  # a file in the staging folder
 WHOLE, SETTING = "whole: ", "the global "  # how keys of a fingerprint begin

@@ -40,6 +40,7 @@ CODE, CHECKPOINT, TABLES, METRICS, TIMELINE = "code", "checkpoint", "tables", "m
 OUTPUT, DATA, FILES = "output", "data", "files"
 WINDOW = 8 * 2**20  # the size of each but the first, which `Prepare` gives
 INTERRUPT = "interrupt"  # for a Stop: SIGTERM for a worker that handles it, else SIGINT, which unwinds it
+BEGIN, END = -1, -2  # marks around a stretch of a checkpoint's part, whose CRC the node works out
 KEPT_DAYS = 7  # for which a node keeps the new files that did not go back
 
 
@@ -383,6 +384,13 @@ class CheckpointMessage(AttemptMessage):
 
 
 @frozen
+class Announce(CheckpointMessage):
+    """A `Save` with this id will follow, for which its rank does not wait. Other ranks' loads must."""
+
+    series: str
+
+
+@frozen
 class Filled(CheckpointMessage):
     """From a worker to its supervisor: the buffer has so much of a part. With an id, it awaits `Drained`."""
 
@@ -390,6 +398,8 @@ class Filled(CheckpointMessage):
     per_rank: bool
     size: int
     full: bool  # the part goes on at the buffer's start
+    # Rising positions in the part, each with BEGIN, END, or the number of the stretch whose CRC goes there.
+    marks: list[list[int]]
 
 
 @frozen

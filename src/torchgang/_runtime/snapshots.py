@@ -1,14 +1,13 @@
 """Storing the snapshots that a job's nodes still hold at its end, so that another job can go on from them."""
 
+from collections import Counter
 from collections.abc import Callable
 
-from torchgang._checkpoint.store import LONGEST_SILENCE
+from torchgang._checkpoint.store import LONGEST_SILENCE, STAYS, WAIT_TO_TELL
 from torchgang._os.reactor import Callback, Reactor
 from torchgang._protocol import messages as m
 from torchgang._protocol.link import Link
 from torchgang._protocol.snapshots import Progress, label, progress_of
-
-_WAIT_TO_TELL = 2
 
 
 class HeldSnapshots:
@@ -16,10 +15,12 @@ class HeldSnapshots:
 
     def __init__(self, reactor: Reactor, tell: Callable[[str], object]) -> None:
         self._reactor, self._tell = reactor, tell
+        self.longest_silence = LONGEST_SILENCE
         self._workers = self._waited = 0
         self._is_hurried = False
         self._held: dict[Link, m.SnapshotsHeld] = {}
-        self._saved: dict[str, str] = {}  # the latest label of each series
+        self._saved: dict[str, str] = {}  # the latest label of each series of which all parts have come
+        self._parts: Counter[tuple[str, str]] = Counter()  # by series and label
         self._awaited: dict[Link, int] = {}  # how many parts
         self._silence = 0
         self._then: Callback | None = None
@@ -30,18 +31,27 @@ class HeldSnapshots:
 
     def begin_attempt(self, workers: int) -> None:
         self._workers = workers
+        self._parts.clear()
         self._held = {link: message for link, message in self._held.items() if not link.closed}
 
     def hurry(self, at_once: bool) -> None:
         """A cancelled job still stores them, unless it is killed or cancelled again."""
         self._is_hurried |= at_once or self.are_arriving
 
-    def hear(self, message: m.AttemptMessage, link: Link) -> None:
+    def note_progress(self) -> None:
         self._silence = 0
+
+    def refused(self, save: m.Save) -> None:
+        """Storage has not taken it after all."""
+        if self._saved.get(save.series) == save.label:
+            del self._saved[save.series]
+
+    def hear(self, message: m.AttemptMessage, link: Link) -> None:
+        self.note_progress()
         if isinstance(message, m.SnapshotsHeld):
             self._held[link] = message
         elif isinstance(message, m.Save):
-            self._saved[message.series] = message.label
+            self._count(message)
             if link in self._awaited:
                 self._awaited[link] -= 1
                 self._reactor.post(self._look)
@@ -58,6 +68,13 @@ class HeldSnapshots:
                 )
         self._then = then
         self._watch()
+
+    def _count(self, save: m.Save) -> None:
+        if save.label and not save.abandoned:
+            self._parts[key := (save.series, save.label)] += 1
+            if not save.per_rank or self._parts[key] == self._workers:
+                del self._parts[key]
+                self._saved[save.series] = save.label
 
     def _newest_whole(self, failed: bool) -> dict[str, str]:
         """The label for each series, unless storage has as new a one."""
@@ -84,16 +101,18 @@ class HeldSnapshots:
     def _watch(self) -> None:
         self._look()
         if self._then:
-            if self._waited == _WAIT_TO_TELL:
+            if self._waited == WAIT_TO_TELL:
                 self._tell("storing the last snapshot of tg.steps. Cancel the job to do without it")
             self._silence, self._waited = self._silence + 1, self._waited + 1
             self._reactor.later(1, self._watch)
 
     def _look(self) -> None:
         awaited = [link for link, parts in self._awaited.items() if parts]
-        is_hopeless = any(link.closed for link in awaited) or self._silence >= LONGEST_SILENCE
+        is_hopeless = any(link.closed for link in awaited) or self._silence > self.longest_silence
         if (then := self._then) and (not awaited or is_hopeless or self._is_hurried):
             self._then = None
+            if awaited and is_hopeless:
+                self._tell(f"gave up on the last snapshot of tg.steps, which has stopped arriving. {STAYS}")
             for link, message in self._held.items():
                 link.send(m.DropSnapshots(message.job, message.attempt))
             then()

@@ -56,11 +56,7 @@ class Transfers:
         self._timeline = Timeline(self._publish_timeline)
         self._snapshots = HeldSnapshots(reactor, self._tell)
         self._checkpoints = CheckpointService(
-            inputs.checkpoints,
-            reactor,
-            self._tell,
-            abort,
-            lambda: self._tell_nodes(m.StillStoring(plan.id, self._attempt)),
+            inputs.checkpoints, reactor, self._tell, abort, self._note_storing, self._snapshots.refused
         )
         self._files = FileTraffic(owner, self._disk, self._reader, self._publish)
         self._renewal = inputs.renew_login and Renewal(
@@ -109,6 +105,7 @@ class Transfers:
         self._snapshots.hurry(at_once)
         grace = 0 if at_once else self.plan.options.grace_period
         self._checkpoints.longest_silence = min(self._checkpoints.longest_silence, max(2, grace))
+        self._snapshots.longest_silence = self._checkpoints.longest_silence
         self._tell_nodes(m.HurrySaves(self.plan.id, self._attempt, 0 if at_once else max(2, grace)))
 
     def finish(self, done: Done, on_nodes_free: Callback, on_finished: Callback) -> None:
@@ -142,6 +139,10 @@ class Transfers:
         self._end_attempt()
         has_failed = done.outcome.state is State.FAILED
         self._snapshots.finish(has_failed, bool(self.plan.options.checkpoint_dir), close_checkpoints)
+
+    def _note_storing(self) -> None:
+        self._snapshots.note_progress()
+        self._tell_nodes(m.StillStoring(self.plan.id, self._attempt))
 
     def _tell_nodes(self, message: m.AttemptMessage) -> None:
         for link in self._peers:

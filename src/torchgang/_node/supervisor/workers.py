@@ -87,6 +87,7 @@ class Workers:
         worker = self.alive.pop(pid)
         worker.channel.drain()
         worker.channel.close()
+        self.checkpoints.worker_ended(worker.rank)
         if worker.failed or -code in worker.signals_sent:
             return
         if code:

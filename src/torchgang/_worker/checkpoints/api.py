@@ -48,7 +48,11 @@ def save_checkpoint(
     elif channel.rank and not per_rank:
         saving = transfer.leave_to_another_rank(series)
     else:
-        state = _with_state_dicts(state) if per_rank else state
+        try:
+            state = _with_state_dicts(state) if per_rank else state
+        except BaseException:
+            transfer.skip(series)
+            raise
         if not series:
             metrics.count_save()
         saving = transfer.save(

@@ -15,42 +15,71 @@ from torchgang._worker.checkpoints.requests import Reply
 _LEAST, _STEP = 1 << 20, 32 << 20  # the buffer grows by doubling, and then in steps
 _ALWAYS = 16 << 20  # so much is taken however short memory is
 _TELL_EVERY = 8 << 20
+_MOST_MARKS = 50_000  # in one message
 
 _buffer: _Buffer | None = None
 
 
-class Streamed:
-    """A file whose bytes go out as chunks, for a worker that has no supervisor."""
+class Outlet:
+    """The file that a part is written to."""
 
-    def __init__(self, channel: BlockingLink) -> None:
-        self._put = channel.writer(m.CHECKPOINT)
-        channel.send(m.Chunk(*channel.key, m.CHECKPOINT, channel.rank))
+    _released = False
 
     def write(self, data: Any) -> int:
-        view = _bytes_of(data)
-        self._put(view)
-        return len(view)
+        view = memoryview(data)
+        # Torch's writer ends its archive when it is collected, even after an error.
+        if view.nbytes and not self._released:
+            self._put(view.cast("B"))
+        return view.nbytes
 
     def flush(self) -> None:
         pass
 
+    def finish(self) -> None:
+        """The part is whole."""
 
-class Buffered:
-    """A file whose bytes go into the buffer. If memory is short, they pass through it in several rounds."""
+    def release(self) -> None:
+        self._released = True
+
+    def _put(self, data: memoryview) -> None:
+        raise NotImplementedError
+
+
+class Streamed(Outlet):
+    """Its bytes go out as chunks, for a worker that has no supervisor."""
+
+    def __init__(self, channel: BlockingLink) -> None:
+        self._send = channel.writer(m.CHECKPOINT)
+        channel.send(m.Chunk(*channel.key, m.CHECKPOINT, channel.rank))
+
+    def _put(self, data: memoryview) -> None:
+        self._send(data)
+
+
+class Buffered(Outlet):
+    """Its bytes go into the buffer. If memory is short, they pass through it in several rounds."""
 
     def __init__(self, channel: Channel, series: str, per_rank: bool, eager: bool) -> None:
         """`eager`: the supervisor starts on the first bytes, which takes CPU time from the copying."""
         global _buffer
         self._buffer = _buffer = _buffer or _Buffer(channel.assignment.buffer_fd)
         self._channel, self._about, self._eager = channel, (series, per_rank), eager
-        self._size = self._told = 0
-        self._may_grow, self._released = True, False
+        self._size = self._told = self._position = 0
+        self._may_grow = True
+        self._marks: list[list[int]] = []
         self._buffer.wait_until_drained()
 
-    def write(self, data: Any) -> int:
-        if self._released:  # torch's writer ends its archive when it is collected, even after an error
-            return len(data)
-        rest = view = _bytes_of(data)
+    def mark(self, ahead: int, what: int) -> None:
+        """One of `Filled.marks`, so many bytes past those that have been written."""
+        self._marks.append([self._position + ahead, what])
+        if len(self._marks) >= _MOST_MARKS and not self._released:
+            self._tell(0)
+
+    def finish(self) -> None:
+        self._hand_over(full=False)
+
+    def _put(self, data: memoryview) -> None:
+        rest, self._position = data, self._position + len(data)
         while rest:
             if self._size == self._buffer.size:
                 self._may_grow = self._may_grow and self._buffer.grow()
@@ -64,16 +93,6 @@ class Buffered:
             if self._eager and self._size - self._told >= _TELL_EVERY:
                 self._told = self._size
                 self._tell(0)
-        return len(view)
-
-    def flush(self) -> None:
-        pass
-
-    def finish(self) -> None:
-        self._hand_over(full=False)
-
-    def release(self) -> None:
-        self._released = True
 
     def _hand_over(self, full: bool) -> None:
         reply = Reply()
@@ -81,8 +100,8 @@ class Buffered:
         self._buffer.drained = reply
 
     def _tell(self, number: int, full: bool = False) -> None:
-        channel = self._channel
-        channel.send(m.Filled(*channel.key, channel.rank, number, *self._about, self._size, full))
+        channel, marks, self._marks = self._channel, self._marks, []
+        channel.send(m.Filled(*channel.key, channel.rank, number, *self._about, self._size, full, marks))
 
 
 def give_memory_back() -> None:
@@ -139,8 +158,3 @@ class _Buffer:
             self._map.close()
         self._map, self.size = None, 0
         os.ftruncate(self._fd, 0)
-
-
-def _bytes_of(data: Any) -> memoryview:
-    view = memoryview(data)
-    return view.cast("B") if view.nbytes else memoryview(b"")

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import pickle
 import types
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torchgang._serialize import old_names, tensors
 from torchgang._spec.errors import UsageError
 from torchgang._worker import gpu
+from torchgang._worker.checkpoints import zips
 
 
 def write(state: Any, file: Any, *, whole: bool = False) -> None:
@@ -20,8 +20,8 @@ def write(state: Any, file: Any, *, whole: bool = False) -> None:
     import torch
 
     pickler = _RefusesParts if whole else _Sealing
-    with _without_torchs_checksums(torch.serialization):
-        torch.save(state, file, types.SimpleNamespace(__name__="pickle", Pickler=pickler))
+    with zips.crcs_left_to_node(file, torch.serialization) as target:
+        torch.save(state, target, types.SimpleNamespace(__name__="pickle", Pickler=pickler))
 
 
 def read(path: str, map_location: object = None, verify: Callable[[], object] = lambda: None) -> Any:
@@ -46,19 +46,6 @@ def read(path: str, map_location: object = None, verify: Callable[[], object] = 
             verify()
         file.seek(0)
         return torch.load(file, map_location or _ToOwnDevice(), pickles, weights_only=False)
-
-
-@contextlib.contextmanager
-def _without_torchs_checksums(serialization: Any) -> Iterator[None]:
-    """They take four times as long as the copy, and `torch.load` never looks at them."""
-    if not getattr(serialization, "get_crc32_options", bool)():  # an old torch has no such switch
-        yield
-        return
-    serialization.set_crc32_options(False)
-    try:
-        yield
-    finally:
-        serialization.set_crc32_options(True)
 
 
 class _ToOwnDevice(dict[Any, Any]):

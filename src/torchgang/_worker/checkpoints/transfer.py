@@ -17,7 +17,7 @@ from torchgang._worker.channel import BlockingLink, Channel
 from torchgang._worker.checkpoints import outlet, requests
 from torchgang._worker.checkpoints.requests import Reply, link
 
-__all__ = ["Damaged", "Saving", "Stored", "find", "handle", "leave_to_another_rank", "link", "save"]
+__all__ = ["Damaged", "Saving", "Stored", "find", "handle", "leave_to_another_rank", "link", "save", "skip"]
 
 T = TypeVar("T")
 
@@ -175,17 +175,21 @@ def save(
     with requests.one_at_a_time(channel):
         _move_on(series)
         _in_flight[:] = [each for each in _in_flight if not each[1].done()]
-        reply, file = Reply(), None
+        reply, is_buffered = Reply(), isinstance(channel, Channel)
+        file: outlet.Outlet | None = None
         about = (*channel.key, channel.rank, reply.id, per_rank, series, label)
         try:  # whatever happens the controller hears of it, or this rank's next part would take its place
             if len(_in_flight) >= _MOST_IN_FLIGHT:
                 _in_flight[0][1].result()
             ours = carried.collect()
             if isinstance(channel, Channel):
+                if not (waited or per_rank):
+                    channel.send(m.Announce(*channel.key, channel.rank, reply.id, series))
                 file = outlet.Buffered(channel, series, per_rank, eager=waited)
-            write(file or outlet.Streamed(channel))
-            if file:
-                file.finish()
+            else:
+                file = outlet.Streamed(channel)
+            write(file)
+            file.finish()
             channel.send(m.Save(*about, ours))
         except BaseException:
             with contextlib.suppress(OSError):
@@ -195,9 +199,16 @@ def save(
             if file:
                 file.release()
         _in_flight.append((series, saving := Saving(reply, per_rank)))
-    if file is None:  # no supervisor would see it through if this worker ended
+    if not is_buffered:  # no supervisor would see it through if this worker ended
         saving.result()
     return saving
+
+
+def skip(series: str) -> None:
+    """In the place of a `per_rank` save that cannot begin, or this rank's next part would be taken for it."""
+    if channel := link():
+        with contextlib.suppress(OSError):
+            channel.send(m.Save(*channel.key, channel.rank, 0, True, series, abandoned=True))
 
 
 def leave_to_another_rank(series: str) -> Saving:
@@ -207,7 +218,7 @@ def leave_to_another_rank(series: str) -> Saving:
 
 
 def find(series: str = "") -> Stored | None:
-    """The newest checkpoint, without its bytes. It waits for this rank's own saves in the series.
+    """The newest checkpoint, without its bytes. It waits for saves in the series that are under way.
 
     All ranks of an attempt get the same at their first call, even if a quicker one has saved since. A rank
     that has saved, or has been through more collectives than the first to ask, gets what is newest now.

@@ -37,6 +37,7 @@ def run_agent(
         _watch_starts(reports, waiting, relay)
         try:
             run.run(options)
+            relay.close(succeeded=True)
         except ChildFailedError as error:
             return _failures(reports, {rank: failure.exitcode for rank, failure in error.failures.items()})
         finally:

@@ -14,6 +14,7 @@ from torchgang._checkpoint.store import Checkpoints
 from torchgang._protocol.events import CheckpointFile, Notice
 from torchgang._protocol.frames import pieces
 from torchgang._protocol.messages import KEPT_DAYS
+from torchgang._protocol.series import is_internal
 from torchgang._runtime.event_log import EventLog
 
 _MOST_SENT = 256 << 20  # they must not cost the job its result
@@ -43,7 +44,8 @@ def send_back(job: str, checkpoints: Checkpoints, log: EventLog, is_last_stage: 
 
     folder = Path(checkpoints.policy.location)
     room, stays = _MOST_SENT, False
-    for found in filter(None, (checkpoints.newest(tell, series) for series in checkpoints.series())):
+    users_first = sorted(checkpoints.series(), key=is_internal)
+    for found in filter(None, (checkpoints.newest(tell, series) for series in users_first)):
         files = sorted((folder / found.name).iterdir(), reverse=True)  # the manifest comes last
         if (size := sum(path.stat().st_size for path in files)) > room:
             stays = True

@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable
 
-from torchgang._checkpoint.store import LONGEST_SILENCE, STAYS
+from torchgang._checkpoint.store import LONGEST_SILENCE, SILENCE_TO_TELL, STAYS, WAIT_TO_TELL
 from torchgang._node.supervisor.checkpoints.line import Line
 from torchgang._node.supervisor.checkpoints.loader import Loader
 from torchgang._node.supervisor.checkpoints.reach import Reach
@@ -14,8 +14,6 @@ from torchgang._node.supervisor.checkpoints.saver import Saver
 from torchgang._node.supervisor.uplink import Uplink
 from torchgang._os.reactor import Callback, Reactor
 from torchgang._protocol import messages as m
-
-_WAIT_TO_TELL = 2  # seconds
 
 
 class Keeper:
@@ -31,7 +29,8 @@ class Keeper:
         self._loader = Loader(self._line, self._reach)
         self._buffers: dict[int, int] = {}
         self._savers: dict[int, Saver] = {}
-        self._deadline = math.inf
+        self._announced: dict[int, m.Announce] = {}  # by rank, until its `Save` comes
+        self._deadline, self._silence = math.inf, 0
         self._on_finished: Callback | None = None
 
     def buffer_for(self, rank: int) -> int:
@@ -46,15 +45,27 @@ class Keeper:
     def from_worker(self, message: m.CheckpointMessage) -> None:
         match message:
             case m.Filled(rank=rank) | m.Save(rank=rank):
+                if not self._savers:
+                    self._watch(self._line.moves)
                 if rank not in self._savers:
                     self._savers[rank] = Saver(self._line, self._reach, self._buffers[rank])
+                if isinstance(message, m.Save):
+                    self._announced.pop(rank, None)
                 self._savers[rank].put(message)
             case m.Load():
                 self._loader.load(message)
             case _:
                 if isinstance(message, m.Forget):
                     self._loader.forget(message)
+                elif isinstance(message, m.Announce):
+                    self._announced[message.rank] = message
                 self._uplink.send(message)
+
+    def worker_ended(self, rank: int) -> None:
+        """Other ranks may be waiting for a save that it has begun."""
+        if announced := self._announced.get(rank):
+            self.from_worker(m.Save(*announced.key, abandoned=True))
+            self._remark(f"a checkpoint was cut short. {STAYS}")
 
     def from_controller(self, message: m.CheckpointMessage | m.Chunk, body: bytes) -> None:
         if isinstance(message, m.Chunk):
@@ -72,13 +83,13 @@ class Keeper:
 
     def finish(self, then: Callback) -> None:
         """The workers have ended. `then` is called once their saves have left, or were given up."""
-        self._on_finished = then
+        self._on_finished, self._silence = then, 0
         if not self._savers:
             self._finished()
             return
         for rank, saver in self._savers.items():
             saver.finish(functools.partial(self._saver_finished, rank))
-        self._reactor.later(1, lambda: self._watch(1, 0, self._line.moves))
+        self._reactor.later(WAIT_TO_TELL, self._tell_of_the_wait)
         if self._deadline <= self._reactor.now():  # an idle saver still gets its turn
             self._reactor.later(0.25, lambda: self._give_up("the job is being stopped"))
 
@@ -87,19 +98,27 @@ class Keeper:
         if not self._savers:
             self._finished()
 
-    def _watch(self, waited: int, silence: int, moves: int) -> None:
-        if waited == _WAIT_TO_TELL and self._on_finished:
-            self._uplink.send(
-                m.Remark(*self._line.key, "waiting for a checkpoint that is still being stored")
-            )
-        if silence >= LONGEST_SILENCE:
-            self._give_up(f"nothing of it has moved for {silence} s")
-        silence, moves = (silence + 1 if moves == self._line.moves else 0), self._line.moves
-        self._reactor.later(1, lambda: self._watch(waited + 1, silence, moves))
+    def _tell_of_the_wait(self) -> None:
+        if self._on_finished:
+            self._remark("waiting for a checkpoint that is still being stored")
+
+    def _watch(self, moves_before: int) -> None:
+        """Once a second, from the first save on."""
+        moves, waits = self._line.moves, self._on_finished or self._line.writers
+        self._silence = self._silence + 1 if waits and moves == moves_before else 0
+        if self._silence == SILENCE_TO_TELL and self._line.writers:
+            silence = f"which has not answered {os.uname().nodename} for {self._silence} s"
+            self._remark(f"waiting for the checkpoint storage, {silence}")
+        elif self._silence >= LONGEST_SILENCE:
+            self._give_up(f"nothing of it has moved for {self._silence} s")
+        self._reactor.later(1, lambda: self._watch(moves))
+
+    def _remark(self, text: str) -> None:
+        self._uplink.send(m.Remark(*self._line.key, text))
 
     def _give_up(self, reason: str) -> None:
         if self._on_finished:
-            self._uplink.send(m.Remark(*self._line.key, f"gave up on a checkpoint, as {reason}. {STAYS}"))
+            self._remark(f"gave up on a checkpoint, as {reason}. {STAYS}")
             for rank in self._savers:  # so that no later part begins with this one's chunks
                 self._uplink.send(m.Save(*self._line.key, rank, 0, abandoned=True))
             self._uplink.stop_streams()

@@ -1,10 +1,11 @@
 """How the threads that move checkpoints talk to the controller and the workers, through the loop."""
 
+import contextlib
 import functools
 import itertools
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchgang._node.supervisor.uplink import Uplink
@@ -20,6 +21,7 @@ class Line:
     ) -> None:
         self.key, self.post = key, reactor.post
         self.moves = 0  # shows that slow storage, or a slow link, is still at work
+        self.writers: set[int] = set()  # the threads that are at the storage
         self._uplink, self._tell = uplink, tell
         self._ids = itertools.count(-1, -1)  # the workers' are positive
         self._asked: dict[int, queue.SimpleQueue[CheckpointMessage]] = {}
@@ -34,6 +36,14 @@ class Line:
                 self.post(functools.partial(_raise, error))
 
         threading.Thread(target=run, name="torchgang-checkpoints", daemon=True).start()
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        self.writers.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self.writers.discard(threading.get_ident())
 
     def tell(self, reply: CheckpointMessage) -> None:
         self.post(lambda: self._tell(reply.rank, reply))

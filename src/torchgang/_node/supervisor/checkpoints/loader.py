@@ -37,6 +37,7 @@ class Loader:
         copy = self._copies.setdefault((request.name, request.index, request.checksum), _Copy())
         copy.holders.add((request.rank, request.hold))
         self._latest = copy
+        self._drop_unused()  # first, so that room for one is enough
         self._line.start(functools.partial(self._load, request, copy))
 
     def write(self, data: bytes) -> None:
@@ -46,8 +47,12 @@ class Loader:
             self._problem = f"it does not fit into {tempfile.gettempdir()} on this node ({error.strerror})"
 
     def forget(self, request: Forget) -> None:
-        for key, copy in list(self._copies.items()):
+        for copy in self._copies.values():
             copy.holders.discard((request.rank, request.id))
+        self._drop_unused()
+
+    def _drop_unused(self) -> None:
+        for key, copy in list(self._copies.items()):
             if not copy.holders and not (copy is self._latest and copy.file):
                 del self._copies[key]
 

@@ -3,10 +3,10 @@
 import contextlib
 import os
 import queue
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import replace
 
-from torchgang._checkpoint.checksums import Checksum
+from torchgang._checkpoint.checksums import FillingChecksum
 from torchgang._checkpoint.storage import NewFile, is_full
 from torchgang._checkpoint.store import STAYS
 from torchgang._node.supervisor.checkpoints.line import Line
@@ -24,7 +24,7 @@ class Saver:
         self._line, self._reach, self._buffer = line, reach, buffer
         # A worker that is ahead waits for `Drained`, so this stays short.
         self._orders: queue.SimpleQueue[Filled | Save | Callback] = queue.SimpleQueue()
-        self._adder = _Adder(line)
+        self._helper = _Helper(line)
         line.start(self._run)
 
     def put(self, order: Filled | Save) -> None:
@@ -38,7 +38,8 @@ class Saver:
         line, part, last = self._line, None, None
         while isinstance(order := self._orders.get(), Filled | Save):
             if isinstance(order, Filled):
-                part = part or _Part(line, self._reach, self._buffer, self._adder, order)
+                part = part or _Part(line, self._reach, self._buffer, self._helper, order)
+                part.marks += order.marks
                 part.take(order.size)
                 last = order if order.id else None
                 if order.full:
@@ -55,47 +56,55 @@ class Saver:
         line.post(order)
 
 
-class _Adder:
-    """Adds a piece to a checksum while the piece is being written."""
+class _Helper:
+    """A second thread, which prepares a piece while the one before it is being written."""
 
     def __init__(self, line: Line) -> None:
-        self._tasks, self._done = queue.SimpleQueue[Callback](), queue.SimpleQueue[object]()
+        self.pieces = [memoryview(bytearray(_PIECE)) for _ in range(2)]
+        self._tasks, self._errors = queue.SimpleQueue[Callback](), queue.SimpleQueue[OSError | None]()
         line.start(self._run)
 
-    def beside(self, write: Callable[[memoryview], object], checksum: Checksum, piece: memoryview) -> None:
-        self._tasks.put(lambda: checksum.add(piece))
+    @contextlib.contextmanager
+    def meanwhile(self, task: Callback) -> Iterator[None]:
+        self._tasks.put(task)
         try:
-            write(piece)
+            yield
         finally:
-            self._done.get()
+            error = self._errors.get()
+        if error:
+            raise error
 
     def _run(self) -> None:
         while True:
-            self._done.put(self._tasks.get()())
+            try:
+                self._tasks.get()()
+                self._errors.put(None)
+            except OSError as error:
+                self._errors.put(error)
 
 
 class _Part:
     """It goes straight to the storage if it can, and else through the link."""
 
-    def __init__(self, line: Line, reach: Reach, buffer: int, adder: _Adder, first: Filled) -> None:
+    def __init__(self, line: Line, reach: Reach, buffer: int, helper: _Helper, first: Filled) -> None:
         self.first = first
-        self._line, self._buffer, self._adder = line, buffer, adder
+        self.marks: list[list[int]] = []
+        self._line, self._buffer, self._helper = line, buffer, helper
         place = reach.place(first.rank, first.per_rank)
         self._place: Place | None = place if place and place.staging else None
         self._file: NewFile | None = None
         self._name = self._problem = ""
-        self._checksum, self._taken, self._size = Checksum(), 0, 0
+        self._checksum, self._taken, self._size = FillingChecksum(self.marks), 0, 0
         self._wrapped, self._may_find_room = False, True
-        self._piece = memoryview(bytearray(_PIECE))
+        self._unwritten = memoryview(b"")
 
     def take(self, size: int, last: bool = False) -> None:
         """Pass on what the buffer has up to there."""
         self._size = size
         while not self._problem:
             try:
-                self._copy()
-                if last and self._file:
-                    self._file.close()
+                with self._line.writing() if self._place else contextlib.nullcontext():
+                    self._copy(last)
                 return
             except Exception as error:  # each of fsspec's file systems has errors of its own
                 self._recover(error)
@@ -107,30 +116,39 @@ class _Part:
     def finish(self, save: Save) -> Save:
         """Returns what the controller should hear."""
         if not save.abandoned:
-            if not self._place and not self._checksum.size:
-                self._line.stream(Chunk(*self._line.key, CHECKPOINT, save.rank), b"")
             self.take(self._size, last=True)
         if save.abandoned or self._problem:
             self._discard()
             return replace(save, abandoned=True, problem="" if save.abandoned else self._problem)
         return replace(save, checksum=str(self._checksum), staged=self._name)
 
-    def _copy(self) -> None:
+    def _copy(self, last: bool) -> None:
         if self._place and not self._file:
             self._name = f"part-{os.urandom(8).hex()}"
             self._file = self._place.storage.create(f"{self._place.staging}/{self._name}")
+        write = self._file.write if self._file else self._stream
         while self._taken < self._size:
-            count = os.preadv(self._buffer, [self._piece[: self._size - self._taken]], self._taken)
-            if not count:
-                raise OSError("its buffer has shrunk")
-            write = self._file.write if self._file else self._stream
-            self._adder.beside(write, self._checksum, self._piece[:count])
-            self._taken += count
+            piece = self._unwritten
+            with self._helper.meanwhile(self._prepare):
+                if piece:
+                    write(piece)
             self._line.moves += 1
+        if last:
+            write(self._unwritten)
+            if self._file:
+                self._file.close()
+
+    def _prepare(self) -> None:
+        self._helper.pieces.reverse()
+        piece = self._helper.pieces[0][: self._size - self._taken]
+        if not (count := os.preadv(self._buffer, [piece], self._taken)):
+            raise OSError("its buffer has shrunk")
+        self._unwritten, self._taken = piece[:count], self._taken + count
+        self._checksum.fill_and_add(self._unwritten)
 
     def _stream(self, piece: memoryview) -> None:
         chunk = Chunk(*self._line.key, CHECKPOINT, self.first.rank)
-        for start in range(0, len(piece), MAX_BODY):
+        for start in range(0, len(piece) or 1, MAX_BODY):  # an empty part has a chunk too
             self._line.stream(chunk, bytes(piece[start : start + MAX_BODY]))
 
     def _recover(self, error: Exception) -> None:
@@ -144,7 +162,7 @@ class _Part:
                 self._may_find_room = self._line.ask(MakeRoom, self.first.rank, self.first.series).removed
         else:
             self._place = None
-        self._checksum, self._taken = Checksum(), 0
+        self._checksum, self._taken, self._unwritten = FillingChecksum(self.marks), 0, memoryview(b"")
         if self._wrapped or not again:
             self._problem = getattr(error, "strerror", None) or f"{type(error).__name__} on its node"
 
