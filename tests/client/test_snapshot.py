@@ -236,7 +236,7 @@ def test_a_node_gets_the_files_as_they_were_and_only_once(tmp_path_factory):
 def test_earlier_outputs_count_against_no_limit_and_secrets_among_them_stay(monkeypatch):
     touch("train.py", "out/log", "out/.env", "out/deep/ckpt.pt", "runs/1/a.json", "runs/1/b.bin")
     Path("out/deep/ckpt.pt").write_bytes(bytes(5000))
-    assert earlier.find(os.getcwd(), ["out", "runs/*.json", "none", "."]) == [
+    assert list(earlier.find(os.getcwd(), ["out", "runs/*.json", "none", ".", "*.bin", "../*"])) == [
         *("out/deep/ckpt.pt", "out/log", "runs/1/a.json")
     ]
 

@@ -111,12 +111,34 @@ def test_named_outputs_come_from_every_node_and_the_rest_stays(nodes, capsys):
         assert attempt and os.path.exists("unnamed")
 
     job = gang(backend="gloo", max_restarts=1, outputs=["rank-*.log", "clash", "typo"]).submit(work)
-    assert [path.read_text() for path in job.outputs()] == ["0 in 1", "01", "01", "1 in 1", "1 in 0"]
+    assert [path.read_text() for path in job.outputs()] == ["0 in 1", "01", "01", "1 in 1"]
     assert sorted(os.listdir()) == ["clash", "rank-0.log", "rank-1.log"]
     said = capsys.readouterr().err
     assert "no new file matches outputs='typo'" in said
     assert "unnamed did not come back, and will stay for 7 days on n2 in /tmp/" in said
     wait_until(lambda: [left_on(node, job) for node in nodes] == [["unnamed"]] * 2)
+
+
+def test_a_large_cache_stays_on_each_node_and_the_first_nodes_comes_at_the_end(nodes, capsys, monkeypatch):
+    def work():
+        import torch.distributed as dist
+
+        rank, attempt = dist.get_rank(), tg.context().attempt
+        if not attempt:
+            os.mkdir("cache")
+            Path(f"cache/{rank}").write_bytes(bytes(2 << 20))
+            Path("shard").write_text(str(rank))
+        dist.barrier()
+        assert attempt
+        return os.listdir("cache"), Path("shard").read_text()
+
+    monkeypatch.setenv("TORCHGANG_MAX_SHARED", "1MiB")
+    job = gang(backend="gloo", max_restarts=1).submit(work)
+    assert job.results() == [(["0"], "0"), (["1"], "1")]
+    assert [path.name for path in job.outputs()] == ["0", "shard", "shard"]
+    said = capsys.readouterr().err
+    assert said.count("keeps cache to itself") == 1 and "cache/1 did not come back" in said
+    wait_until(lambda: [left_on(node, job) for node in nodes] == [[], ["1"]])
 
 
 def test_a_new_agent_sends_what_a_killed_one_has_left(nodes):

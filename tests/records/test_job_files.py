@@ -20,7 +20,7 @@ from torchgang._node.agent.files.changes import Changes
 from torchgang._node.agent.workspace import Workspace
 from torchgang._protocol import messages as m
 from torchgang._protocol.manifests import FileTree
-from torchgang._protocol.offers import file_frames, offer_frames
+from torchgang._protocol.offers import file_frames, offer_frames, weight
 from torchgang._records.outputs import intake
 from torchgang._records.outputs.collector import Outputs
 from torchgang._records.record import Record
@@ -46,6 +46,8 @@ class Node:
         scratch = str(job.scratch.mktemp("node"))
         self.workspace = Workspace(scratch, "j", FileTree({}, [], {}), os.getcwd())
         self.changes, self.cwd = Changes(self.workspace), Path(self.workspace.root + os.getcwd())
+        self.workspace.named = job.plan.options.outputs or ()
+        self.changes.most_bytes = job.plan.most_shared_bytes
 
     def write(self, files):
         for name, text in files.items():
@@ -83,11 +85,11 @@ class Node:
 
 
 class Job:
-    def __init__(self, scratch, outputs=None):
+    def __init__(self, scratch, outputs, room):
         self.scratch, self.attempt, self.said = scratch, 0, []
         self.plan = plan(remote=True, outputs=outputs)
         role = replace(self.plan.roles[0], program=m.Program("script", "train.py", os.getcwd()))
-        self.plan = replace(self.plan, roles=(role,))
+        self.plan = replace(self.plan, roles=(role,), most_shared_bytes=room * weight(0))
         self.record = Record.create(role.program, self.plan.options, "ssh")
         self.folder = self.record.outputs(0)
         self.start_head()
@@ -99,11 +101,11 @@ class Job:
         self.outputs = Outputs(resumed, self.record, earlier.find, self.said.append)
 
     def begin(self):
-        listing = self.outputs.listing()
+        listing = self.outputs.listing([0, 1])
         self.record.facts["sizes"][str(self.attempt)] = 2
         for node in self.nodes:
             node.crossed = 0
-            node.receive(listing)
+            node.receive(listing[node.number])
 
     def restart(self, lost=(), new_head=False):
         for node in self.nodes:
@@ -128,7 +130,7 @@ class Job:
 def make(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(changes, "open_for_writing", lambda root: dict(WRITING))
     WRITING.clear()
-    return lambda outputs=None: Job(tmp_path_factory, outputs)
+    return lambda outputs=None, room=1000: Job(tmp_path_factory, outputs, room)
 
 
 WRITING = {}
@@ -154,17 +156,78 @@ def test_every_node_gets_what_any_wrote_and_only_what_it_lacks_crosses(make):
     assert job.nodes[1].crossed == 4
 
 
-def test_the_lowest_node_wins_within_an_attempt_and_no_version_is_lost(make):
+def test_nodes_that_write_different_files_of_one_name_each_keep_their_own(make):
     job = make()
-    job.nodes[1].write({"clash": "1", "equal": "a"}).send()
-    job.nodes[0].write({"clash": "0", "equal": "b"}).send()
-    job.nodes[1].write({"equal": "b"}).send()
-    assert job.restart() == [{"clash": "0", "equal": "b"}] * 2 and "different files as clash." in job.said[0]
-    job.nodes[1].write({"clash": "later", "equal": "c"}).send()
-    assert tree(job.folder) == {"clash": "later", "equal": "c"}
-    job.nodes[0].write({"clash": "lower"})
+    job.nodes[1].write({"shard": "1", "run.log": "head"}).send()
+    job.nodes[0].write({"shard": "0", "run.log": "head"}).send()
+    job.nodes[1].write({"run.log": "head 1"})
+    own = [{"shard": "0", "run.log": "head"}, {"shard": "1", "run.log": "head 1"}]
+    assert job.restart() == own and "different files as shard," in job.said[0]
+    job.nodes[1].write(later := {"shard": "later"}).send()
+    assert job.restart(lost=[0, 1], new_head=True) == [own[0], own[1] | later]
+    (job.nodes[0].cwd / "shard").unlink()
+    (job.nodes[1].cwd / "run.log").unlink()
+    assert job.restart() == [{"run.log": "head"}, {"run.log": "head"} | later]
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_nodes_that_have_written_the_same_go_on_from_one_version(make, order):
+    job = make()
+    for number in order:
+        job.nodes[number].write({"ckpt": "step 1"}).send()
+    job.nodes[0].write({"ckpt": "step 2"}).send()
+    job.nodes[1].write({"ckpt": "step 3"}).send()
+    assert job.restart() == [{"ckpt": "step 2"}] * 2
+    assert tree(job.record.folder / "outputs-node-1-attempt-0") == {"ckpt": "step 3"}
+
+
+def test_a_nodes_own_version_ends_when_the_job_goes_on_at_another_size(make):
+    job = make()
+    for node in job.nodes:
+        node.write({"ckpt": f"old {node.number}"})
+    job.restart()
+    job.record.facts["sizes"]["1"] = 1
+    job.nodes[0].write({"ckpt": "newer"})
+    assert job.restart() == [{"ckpt": "newer"}] * 2
+
+
+def test_what_exceeds_the_limit_stays_whole_on_its_node_unless_it_is_named(make):
+    job, cache = make("*.pt", room=4), {f"cache/{number}": "x" for number in range(5)}
+    named = {f"cache/{number}.pt": "named" for number in range(5)}
+    node = job.nodes[0].write({"cache/0": "x", "state": "s"})
+    node.send()
+    job.nodes[1].write({"cache/other": "y"}).send()
+    node.write(cache | named).send()
+    assert "keeps cache to itself" in job.said[0] and not (job.folder / "cache/1").exists()
+    shared = {"state": "s"} | named
+    assert job.restart(new_head=True) == [shared | cache, shared | {"cache/other": "y"}]
+    assert job.restart(lost=[1]) == [shared | cache, shared]
     job.end()
-    assert [path.read_text() for path in job.outputs.paths] == ["lower", "c", "later", "1"]
+    node.workspace.clear(["*.pt"])
+    assert tree(node.cwd) == cache | {"state": "s"}
+
+
+def test_very_many_loose_files_stay_too(make):
+    job = make(room=4)
+    files = {"".join(letters): "" for letters in itertools.permutations("abcde")}
+    job.nodes[1].write(files)
+    assert job.restart() == [{}, files] and "keeps its new files to itself" in job.said[0]
+
+
+def test_earlier_outputs_that_exceed_the_limit_stay_and_the_user_is_told(make):
+    for name in ("runs/1", "runs/2", "runs/3", "model.pt"):
+        put(name, "earlier")
+    job = make(["runs", "model.pt"], room=2)
+    assert tree(job.nodes[0].cwd) == {"model.pt": "earlier"} and "outputs='runs', as they" in job.said[0]
+
+
+def test_nothing_is_written_through_a_link_that_the_job_has_made(make, tmp_path):
+    job = make()
+    put(tmp_path / "mount/table", "the site's")
+    job.nodes[0].write({"data/table": "another"})
+    (job.nodes[1].cwd / "data").symlink_to(tmp_path / "mount")
+    job.restart()
+    assert tree(tmp_path / "mount") == {"table": "the site's"}
 
 
 def test_a_file_that_is_open_or_cut_short_replaces_no_whole_one(make):

@@ -122,8 +122,8 @@ class Job:
     def wanted_files(self, node):
         return [0]
 
-    def shared_files(self):
-        return []
+    def shared_files(self, nodes):
+        return {node: [] for node in nodes}
 
     def has_stored_files(self, node):
         return True

@@ -88,7 +88,7 @@ def start(request: JobRequest) -> OwnedJob:
     return job
 
 
-def _find_earlier(cwd: str, patterns: Iterable[str]) -> list[str]:
+def _find_earlier(cwd: str, patterns: Iterable[str]) -> Iterable[str]:
     from torchgang._client.code import earlier  # slow to import
 
     return earlier.find(cwd, patterns)

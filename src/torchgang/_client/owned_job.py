@@ -139,8 +139,8 @@ class OwnedJob(JobHandle):
     def wanted_files(self, node: int) -> list[int] | None:
         return self._recorder.outputs.wanted(node)
 
-    def shared_files(self) -> list[tuple[m.FileState, str]]:
-        return self._recorder.outputs.listing()
+    def shared_files(self, nodes: Sequence[int]) -> dict[int, list[tuple[m.FileState, str]]]:
+        return self._recorder.outputs.listing(nodes)
 
     def has_stored_files(self, node: int) -> bool:
         return self._recorder.outputs.has_stored(node)

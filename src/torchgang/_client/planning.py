@@ -125,6 +125,7 @@ def prepare(request: JobRequest, undo: contextlib.ExitStack) -> Prepared:
         python_version="{}.{}".format(*sys.version_info) if target.has_bytecode else None,
         hang_warning=hang_warning,
         most_log_bytes=size_setting("TORCHGANG_MAX_LOGS", "16GiB"),
+        most_shared_bytes=size_setting("TORCHGANG_MAX_SHARED", "4GiB"),
         rejoin_timeout=engine.rejoin_timeout(),
     ).on(nodes)
     program = target.program if target.parts else programs[0]

@@ -108,6 +108,7 @@ class JobPlan:
     manifest: str = field(default="", repr=False)  # the same, packed
     # Of new files that come back although `outputs` does not name them. Set where files go only at the end.
     most_unasked_bytes: int | None = None
+    most_shared_bytes: int = 1 << 62  # of those as the job runs, and again of earlier outputs
     python_version: str | None = None  # what nodes must have, because the payload holds bytecode
     hang_warning: float = 60.0  # 0: never
     most_log_bytes: int = 1 << 62  # of output in the record, and again of metrics

@@ -159,9 +159,11 @@ class Sharing(Encodable):
     node: int  # its number
     live: bool  # it sends them as they are written
     incoming: bool  # it is ready only when it has those that the caller offers
+    named: list[str]  # the job's `outputs`
+    most_bytes: int  # that it may share of other files
 
 
-FILE, LINK, GONE, CUT = "file", "link", "gone", "cut"
+FILE, LINK, GONE, CUT, LOCAL = "file", "link", "gone", "cut", "local"
 
 
 @frozen
@@ -169,7 +171,7 @@ class FileState(Encodable):
     """A path in the job's folder, as its sender has it."""
 
     name: str  # from the working folder
-    kind: str = FILE  # or a LINK to a folder, GONE, or CUT short by a failure
+    kind: str = FILE  # or a LINK to a folder, GONE, CUT short by a failure, or an area that is LOCAL
     digest: str = ""  # of a link, its target
     size: int = 0
     mode: int = 0o644

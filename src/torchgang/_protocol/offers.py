@@ -22,6 +22,11 @@ def mark(found: os.stat_result) -> Mark:
     return found.st_size, found.st_mtime_ns
 
 
+def weight(size: int) -> int:
+    """What a file counts against the limit of what is shared. Many small ones take as long as a large one."""
+    return max(size, 128 << 10)
+
+
 def digests(path: str | os.PathLike[str], *lengths: int) -> list[str]:
     """The digest of the file's beginning, at each of the rising `lengths`. "" where it is shorter."""
     found, running, position = [], hashlib.sha256(), 0

@@ -1,5 +1,6 @@
 """A job's events as frames, for an owner that is not where the controller is."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import IO
 
@@ -31,8 +32,8 @@ class EventLog:
     def wanted_files(self, node: int) -> list[int]:
         return self._offsets.pop(node)
 
-    def shared_files(self) -> list[tuple[FileState, str]]:
-        return []
+    def shared_files(self, nodes: Sequence[int]) -> dict[int, list[tuple[FileState, str]]]:
+        return {node: [] for node in nodes}
 
     def has_stored_files(self, node: int) -> bool:
         return True

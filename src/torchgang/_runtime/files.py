@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torchgang._os.reactor import Callback, Executor
@@ -53,7 +53,8 @@ class FileTraffic:
         """A new agent first sends what a lost one has left in the folder, so the list waits for all."""
         self._unannounced.discard(link)
         if link in self._preparing and not self._unannounced:
-            self._disk.run(self._owner.shared_files, functools.partial(self._offer, self._preparing))
+            listings = functools.partial(self._owner.shared_files, sorted(self._numbers))
+            self._disk.run(listings, functools.partial(self._offer, self._preparing))
 
     def end_attempt(self) -> None:
         for delivery in self._deliveries.values():
@@ -93,12 +94,14 @@ class FileTraffic:
         )
 
     def _offer(
-        self, preparing: dict[Link, tuple[m.Prepare, int]], listing: Sequence[tuple[m.FileState, str]]
+        self,
+        preparing: dict[Link, tuple[m.Prepare, int]],
+        listings: Mapping[int, Sequence[tuple[m.FileState, str]]],
     ) -> None:
         if preparing is not self._preparing:
             return
-        files, paths = [file for file, _ in listing], [path for _, path in listing]
         for link, (order, node) in preparing.items():
+            files, paths = [file for file, _ in listings[node]], [path for _, path in listings[node]]
             offer = m.Offer(order.job, order.attempt, node, next(self._rounds), files)
             self._deliveries[link] = _Delivery(offer, paths, Sender(link, self._reader, shares_link=True))
             self._deliveries[link].sender.stream(offer_frames(offer))

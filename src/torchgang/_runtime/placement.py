@@ -72,8 +72,8 @@ class JobOwner(Protocol):
     def has_stored_files(self, node: int) -> bool:
         """Whether what the node has just sent is safe."""
 
-    def shared_files(self) -> Sequence[tuple[FileState, str]]:
-        """What the nodes' folders must hold beyond the code, each with the path of its contents here."""
+    def shared_files(self, nodes: Sequence[int]) -> Mapping[int, Sequence[tuple[FileState, str]]]:
+        """What each node's folder must hold beyond the code, with the paths of the contents here."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What the name of a file says: whether `outputs` asks for it, and what it is likely to be."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
 EVERYTHING = "/"  # as a pattern of outputs, which no user can give
@@ -27,6 +27,23 @@ def is_asked_for(path: str, patterns: Iterable[str]) -> bool:
         )
         for pattern in patterns
     )
+
+
+def may_be_asked_for(folder: str, patterns: Iterable[str]) -> bool:
+    """Whether one of `outputs` could name a file below the folder."""
+    starts = ("" if pattern == "." else re.split(r"[*?[]", pattern)[0] for pattern in patterns)
+    return any(f"{folder}/".startswith(start) or start.startswith(f"{folder}/") for start in starts)
+
+
+def area_of(name: str) -> str:
+    """What is shared whole or not at all: an entry of the working folder, with those numbered alike."""
+    parts = name.split("/")
+    return _NUMBER.sub("*", "/".join(parts[: parts.count("..") + 1]))
+
+
+def is_local(name: str, areas: Collection[str], patterns: Iterable[str]) -> bool:
+    """Whether it lies in one of the areas that each node keeps to itself, and `outputs` does not name it."""
+    return (EVERYTHING in areas or area_of(name) in areas) and not is_asked_for(name, patterns)
 
 
 def checkpoint_folder(name: str) -> tuple[str, str, list[int]] | None:

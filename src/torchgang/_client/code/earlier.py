@@ -12,27 +12,24 @@ from torchgang._client.code.ignores import is_shared, unwanted
 from torchgang._spec.patterns import is_asked_for
 from torchgang._spec.settings import home
 
-_EVERYTHING = (".", "*", "**")  # these name no output in particular
 _LARGEST_SECRET = 64 << 10
 
 
 def particular(patterns: Iterable[str]) -> list[str]:
-    return [
-        pattern for pattern in patterns if os.path.basename(pattern) != ".." and pattern not in _EVERYTHING
-    ]
+    """Not `.`, nor such as `*.json`: those match data and private files all over the project."""
+    starts = ((pattern, pattern.replace("../", "")) for pattern in patterns)
+    return [pattern for pattern, start in starts if start not in (".", "..") and not start.startswith("*")]
 
 
-def find(cwd: str, patterns: Iterable[str]) -> list[str]:
+def find(cwd: str, patterns: Iterable[str]) -> Iterator[str]:
     """Their names, from the working folder. Git's ignore rules do not count, but those for secrets do."""
-    found = set()
     for pattern in particular(patterns):
         is_literal = os.path.lexists(os.path.join(cwd, pattern))
         fixed = itertools.takewhile(lambda part: not glob.has_magic(part), pattern.split("/"))
         top = os.path.normpath(os.path.join(cwd, *([pattern] if is_literal else fixed)))
         for path in _walk(top, is_top=True):
             if is_asked_for(name := os.path.relpath(path, cwd), [pattern]) and not _is_secret(path):
-                found.add(name)
-    return sorted(found)
+                yield name
 
 
 def _walk(path: str, is_top: bool = False) -> Iterator[str]:
@@ -44,7 +41,7 @@ def _walk(path: str, is_top: bool = False) -> Iterator[str]:
             yield path
     elif (real := os.path.realpath(path)) != os.path.realpath(home()):
         with contextlib.suppress(OSError):
-            for name in os.listdir(path):
+            for name in sorted(os.listdir(path)):
                 if not is_shared(real) or not os.path.isdir(os.path.join(path, name)):
                     yield from _walk(os.path.join(path, name))
 

@@ -44,8 +44,8 @@ def take(
 ) -> Snapshot:
     """Scripts, and the files in `also`, travel in any case. The folders in `never` do not.
 
-    With `lenient`, a project that is too large sends its modules alone. Earlier outputs count against
-    no limit, as they can go from the working folder. With `with_outputs` they are taken along if they fit.
+    With `lenient`, a project that is too large sends its modules alone. Earlier outputs do not count,
+    as they can go from the working folder. With `with_outputs` they are taken along if they fit.
     """
     stores = [*never, options.checkpoint_dir or home(), home()]
     picker = _Picker(programs, options, also, stores, only_modules=False)

@@ -33,7 +33,6 @@ def preparation(plan: JobPlan, attempt: int, index: int, workers_on_machine: int
     env, torchrun = job_environment(plan, node, workers_on_machine), plan.launch.torchrun
     role = plan.role_of(node)
     serves_store = plan.launch.ranked and node is plan.nodes[0]
-    incoming = plan.shares_files and (plan.may_have_files or bool(plan.options.outputs))
     return Prepare(
         plan.id,
         attempt,
@@ -50,8 +49,16 @@ def preparation(plan: JobPlan, attempt: int, index: int, workers_on_machine: int
         nccl_interface=_nccl_interface(plan, node),
         window=plan.window,
         auto_resume=plan.options.auto_resume,
-        sharing=Sharing(index, plan.shares_files, incoming) if plan.code else None,
+        sharing=_sharing(plan, index) if plan.code else None,
     )
+
+
+def _sharing(plan: JobPlan, index: int) -> Sharing:
+    """The first node, which usually saves, has the whole limit. The others have as much between them."""
+    named = list(plan.options.outputs or ())
+    incoming = plan.shares_files and (plan.may_have_files or bool(named))
+    most = plan.most_shared_bytes // (len(plan.nodes) - 1 if index else 1)
+    return Sharing(index, plan.shares_files, incoming, named, most)
 
 
 def _nccl_interface(plan: JobPlan, node: NodePlan) -> str:

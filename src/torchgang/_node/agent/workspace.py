@@ -12,7 +12,7 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from torchgang._os import locks
 from torchgang._protocol.manifests import FileTree
 from torchgang._protocol.messages import Program
 from torchgang._protocol.offers import Mark, mark
-from torchgang._spec.patterns import checkpoint_folder, is_asked_for
+from torchgang._spec.patterns import checkpoint_folder, is_asked_for, is_local, may_be_asked_for
 
 
 class Known(NamedTuple):
@@ -32,6 +32,7 @@ class Known(NamedTuple):
     digest: str
     size: int
     is_code: bool = False
+    is_received: bool = False
 
 
 class Workspace:
@@ -39,6 +40,8 @@ class Workspace:
         self.root, self._lock, self.taken_over = _claim(scratch, job)
         self.known: dict[str, Known] = {}
         self.removed: set[str] = set()  # code that the job has deleted
+        self.named: Sequence[str] = ()  # the job's `outputs`
+        self.local: set[str] = set()  # the areas that are too large to share
         self._own = f"{self.root}/.torchgang"
         self.held, self.arriving = f"{self._own}/held", f"{self._own}/arriving"
         self._aside, self._started = f"{self._own}/unfinished", Path(self._own, "started")
@@ -126,22 +129,23 @@ class Workspace:
         links = self._code.links.items()
         return any(f"{name}/".startswith(f"{link}/") and self._leads_somewhere(to) for link, to in links)
 
-    def files(self) -> Iterator[tuple[str, os.stat_result]]:
+    def is_local(self, path: str) -> bool:
+        return bool(self.local) and is_local(self.name(path), self.local, self.named)
+
+    def keep_local(self, areas: Collection[str]) -> None:
+        """From now on nothing in these is sent, replaced or removed."""
+        if not self.local.issuperset(areas):
+            self.local.update(areas)
+            self.known = {
+                path: it for path, it in self.known.items() if it.is_code or not self.is_local(path)
+            }
+
+    def files(self, with_local: bool = False) -> Iterator[tuple[str, os.stat_result]]:
         """Those that can travel. A link to a file counts as that file."""
-        folders = [self.root]
-        while folders:
-            with contextlib.suppress(OSError), os.scandir(folders.pop()) as entries:
-                for entry in entries:
-                    try:
-                        if entry.is_dir(follow_symlinks=False):
-                            if entry.name != "__pycache__" and entry.path != self._own:
-                                folders.append(entry.path)
-                        elif entry.is_file():
-                            yield entry.path, entry.stat()
-                        elif entry.is_symlink():
-                            yield entry.path, entry.stat(follow_symlinks=False)
-                    except OSError:
-                        continue
+        for entry in self._entries(with_local):
+            with contextlib.suppress(OSError):
+                if (entry.is_file() or entry.is_symlink()) and (with_local or not self.is_local(entry.path)):
+                    yield entry.path, entry.stat(follow_symlinks=entry.is_file())
 
     def set_aside(self, path: str) -> None:
         """Take a file out of the job's sight, and keep it."""
@@ -158,8 +162,9 @@ class Workspace:
 
     def remove_empty_checkpoints(self) -> None:
         """A script would take one for its newest."""
-        for folder, _, files in os.walk(self.root, topdown=False):
-            if not files and checkpoint_folder(self.name(folder) + "/") and self._is_the_jobs(folder):
+        folders = [entry.path for entry in self._entries(False) if entry.is_dir(follow_symlinks=False)]
+        for folder in reversed(folders):
+            if checkpoint_folder(self.name(folder) + "/") and self._is_the_jobs(folder):
                 with contextlib.suppress(OSError):
                     os.rmdir(folder)
 
@@ -176,7 +181,7 @@ class Workspace:
         return None
 
     def staying(self, delivered: Sequence[str]) -> list[str]:
-        return sorted(self.name(path) for path, found in self.files() if self._stays(path, found, delivered))
+        return sorted(map(self.name, self._staying(delivered)))
 
     def strayed(self) -> bool:
         return self._absent is not None and os.path.exists(self._absent)
@@ -185,7 +190,7 @@ class Workspace:
         """Remove all but the new files that the caller lacks, or that `delivered` does not name."""
         with contextlib.suppress(OSError):
             self._arriving.close()
-        staying = {path for path, found in self.files() if self._stays(path, found, delivered)}
+        staying = self._staying(delivered)
         for folder, folders, files in os.walk(self.root, topdown=False):
             for path in (os.path.join(folder, name) for name in (*files, *folders)):
                 if path not in staying and not path.startswith(self._aside + "/"):
@@ -194,6 +199,27 @@ class Workspace:
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
         locks.unlock(self._lock)
+
+    def _entries(self, with_local: bool) -> Iterator[os.DirEntry[str]]:
+        folders = [self.root]
+        while folders:
+            with contextlib.suppress(OSError), os.scandir(folders.pop()) as entries:
+                for entry in entries:
+                    if not entry.is_dir(follow_symlinks=False):
+                        yield entry
+                    elif entry.name == "__pycache__" or entry.path == self._own:
+                        continue
+                    elif with_local or not self._is_all_local(entry.path):
+                        folders.append(entry.path)
+                        yield entry
+
+    def _is_all_local(self, folder: str) -> bool:
+        if not self.is_local(folder) or f"{self._cwd}/".startswith(f"{folder}/"):
+            return False
+        return not may_be_asked_for(self.name(folder), self.named)
+
+    def _staying(self, delivered: Sequence[str]) -> set[str]:
+        return {path for path, found in self.files(with_local=True) if self._stays(path, found, delivered)}
 
     def _stays(self, path: str, found: os.stat_result, delivered: Sequence[str]) -> bool:
         known = self.known.get(path)

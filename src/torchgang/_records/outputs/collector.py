@@ -3,18 +3,18 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from torchgang._control.plans import JobPlan
 from torchgang._protocol import messages as m
 from torchgang._protocol.offers import some
 from torchgang._records.outputs import series
-from torchgang._records.outputs.folder import UNFINISHED, FindEarlier, JobFolder
-from torchgang._records.outputs.index import MAIN, Key
+from torchgang._records.outputs.folder import UNFINISHED, FindEarlier, JobFolder, own_key
+from torchgang._records.outputs.index import EARLIER, MAIN, Entry, Key
 from torchgang._records.outputs.intake import Intake
 from torchgang._records.record import Record
-from torchgang._spec.patterns import is_asked_for
+from torchgang._spec.patterns import EVERYTHING, is_asked_for, is_local, is_log
 from torchgang._spec.sizes import show_size
 
 _WORTH_A_WORD = 100 << 20  # of earlier outputs that go to the nodes
@@ -47,6 +47,7 @@ class Outputs:
         self._flushed: set[tuple[int, int]] = set()  # attempts and nodes
         self._has_news = True  # since the checkpoints were judged
         self._told: set[str] = set()
+        self._limit = f"TORCHGANG_MAX_SHARED ({show_size(plan.most_shared_bytes)})"
 
     @property
     def roots(self) -> list[str]:
@@ -77,26 +78,38 @@ class Outputs:
     def has_stored(self, node: int) -> bool:
         return node in self._stored
 
-    def listing(self) -> list[tuple[m.FileState, str]]:
+    def listing(self, nodes: Iterable[int]) -> dict[int, list[tuple[m.FileState, str]]]:
+        """What each of the nodes must have in the next attempt."""
         self._end_attempt()
         self._folder.catch_up(self._find_earlier)
+        own, entries = self._folder.own_versions(), self._index.entries
         self._index.save()
-        entries = self._index.main()
-        if (
-            size := sum(each.state.size for each in entries.values() if not each.is_the_jobs)
-        ) > _WORTH_A_WORD:
+        for pattern in self._folder.too_large:
+            self._tell_once(
+                f"the job does not get the earlier files in outputs={pattern!r}, as they exceed "
+                f"{self._limit}. To resume from them, raise that, or move the older ones away"
+            )
+        size = sum(each.state.size for each in entries.values() if not each.is_the_jobs)
+        if size > _WORTH_A_WORD:
             self._tell_once(f"the nodes get {show_size(size)} of earlier files that `outputs` names")
         if self._errors:
             self._tell_once(
                 "the next attempt finds the files that could not be stored only where they were written"
             )
-        disputed = {name for place, name in self._index.entries if place.startswith("outputs-node-")}
-        if disputed := disputed & entries.keys():
-            self._tell_once(
-                f"nodes wrote different files as {some(sorted(disputed))}. All now get the lowest node's, "
-                f"and the others stay in {self._shown('outputs-node-N')}"
-            )
-        return [(entry.state, str(self._folder.path((MAIN, name)))) for name, entry in entries.items()]
+        if disputed := sorted({name for _, name in own if not is_log(name)}):
+            self._tell_once(f"nodes wrote different files as {some(disputed)}, so each goes on with its own")
+        areas, named = {name for place, name in entries if place == m.LOCAL}, self._plan.options.outputs or ()
+
+        def listed(keys: Iterable[Key]) -> dict[str, tuple[m.FileState, str]]:
+            shared = (key for key in keys if not is_local(key[1], areas, named))
+            return {key[1]: (entries[key].state, str(self._folder.path(key))) for key in shared}
+
+        main = listed(key for key in entries if key[0] == MAIN)
+        local = [(m.FileState(area, m.LOCAL), "") for area in sorted(areas)]
+        return {
+            node: [*(main | listed(key for key in own if entries[key].node == node)).values(), *local]
+            for node in nodes
+        }
 
     def conclude(self, succeeded: bool) -> list[str]:
         """Return what the user should be told."""
@@ -152,11 +165,22 @@ class Outputs:
         node = intake.offer.node
         self._missing[node] = {file.name for file in intake.files if file.kind == m.FILE}
         self._cut.update(file.name for file in intake.files if file.kind == m.CUT)
+        self._keep_local([file.name for file in intake.files if file.kind == m.LOCAL])
         digests = {file.digest for file in intake.files if file.size > 1 << 20}
         if intake.offer.can_wait and any(other.asked & digests for other in self._intakes.values()):
             del self._intakes[node]  # another node is sending the same, as when each has downloaded it
         else:
             self._wanted[node] = intake.begin()
+
+    def _keep_local(self, areas: list[str]) -> None:
+        if new := [area for area in areas if (m.LOCAL, area) not in self._index.entries]:
+            for area in new:
+                self._index.put((m.LOCAL, area), Entry(m.FileState(area, m.LOCAL), (0, 0), EARLIER))
+            self._tell(
+                f"each node now keeps {'its new files' if EVERYTHING in new else some(new)} to itself, and a "
+                f"restart finds that on no other, as the job's files exceed {self._limit} in size or number. "
+                "If it is no cache, name it in `outputs`"
+            )
 
     def _commit(self, intake: Intake, withdrawn: list[int]) -> None:
         attempt, node = intake.offer.attempt, intake.offer.node
@@ -165,18 +189,13 @@ class Outputs:
         if gone is None:
             return
         dropped = set(withdrawn)
-        names = {
-            file.name for at, file in enumerate(intake.files) if at not in dropped and file.kind != m.CUT
-        }
+        files = (file for at, file in enumerate(intake.files) if at not in dropped)
+        names = {file.name for file in files if file.kind not in (m.CUT, m.LOCAL)}
         self._missing[node] -= names
         self._leaving -= names
         for name in gone:
-            holder = self._index.entries.get((MAIN, name))
-            if holder and holder.attempt == attempt and holder.node < node:
-                if (
-                    own := self._index.entries.get(key := (f"outputs-node-{node}", name))
-                ) and own.attempt == attempt:
-                    self._folder.remove(key)
+            if self._folder.is_taken(name, attempt, node):
+                self._folder.remove(own_key(node, name))
             else:
                 self._leaving.add(name)
         if gone and node == 0:

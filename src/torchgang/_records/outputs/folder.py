@@ -1,7 +1,8 @@
 """The job's one folder at the caller: where each file lies, and which version counts.
 
 A named output lies in the caller's working folder, and any other file in the record. A later attempt's
-version replaces an earlier one's. Within an attempt the lowest node's counts, and the others are kept.
+version replaces an earlier one's. Where nodes write different files of one name, the lowest node's is the
+main one, and each of the others has its own.
 """
 
 import contextlib
@@ -17,10 +18,10 @@ from torchgang._control.plans import JobPlan
 from torchgang._os.files import replacing, retried, write_at
 from torchgang._protocol.frames import pieces
 from torchgang._protocol.messages import CUT, FILE, GONE, LINK, FileState
-from torchgang._protocol.offers import Mark, digests, is_plain, mark
+from torchgang._protocol.offers import Mark, digests, is_plain, mark, weight
 from torchgang._records.outputs.index import EARLIER, EDITED, MAIN, Entry, Index, Key
 from torchgang._records.record import Record
-from torchgang._spec.patterns import is_asked_for
+from torchgang._spec.patterns import checkpoint_folder, is_asked_for, is_log
 
 UNFINISHED = "outputs-unfinished"
 FindEarlier = Callable[[str, Iterable[str]], Iterable[str]]
@@ -31,7 +32,9 @@ class JobFolder:
         self.index = Index(record.logs / "files.index", resumes=plan.first_attempt > 0)
         self.delivers = delivers
         self.replaced: dict[Path, tuple[str, bool]] = {}  # kept files of the user's, and if the job saw them
+        self.too_large: list[str] = []  # the patterns whose earlier files do not go to the nodes
         self._plan, self._record = plan, record
+        self._disputed: set[str] = set()  # the names of which a node has had its own version
         self.path = functools.lru_cache(1 << 16)(self._path)  # a data set has many files
 
     def is_named(self, name: str) -> bool:
@@ -64,21 +67,44 @@ class JobFolder:
 
     def catch_up(self, find_earlier: FindEarlier) -> None:
         """Take note of the named outputs that were there before the job, and of what the user has changed."""
-        known = self.index.main()
-        for name, entry in known.items():
+        for name, entry in self.index.main().items():
             if entry.state.kind != GONE and not self.is_intact((MAIN, name)):
                 self._adopt(name, EDITED)
-        if self.delivers:
-            for name in find_earlier(self._plan.cwd, self._plan.options.outputs or ()):
-                if name not in known and not self._is_as_sent(name):
-                    self._adopt(name, EARLIER)
+        for pattern in self._plan.options.outputs or ():
+            if self.delivers and pattern not in self.too_large:
+                self._adopt_earlier(pattern, find_earlier(self._plan.cwd, [pattern]))
+
+    def own_versions(self) -> list[Key]:
+        """Those that their nodes have in the next attempt too. The rest are put away."""
+        keys = []
+        for key, entry in list(self.index.entries.items()):
+            if key != own_key(entry.node, key[1]):
+                continue
+            if self.is_intact(key) and self._is_still_own(entry):
+                keys.append(key)
+            else:
+                with contextlib.suppress(OSError):
+                    self.move(key, f"{key[0]}-attempt-{entry.attempt}")
+        self._disputed = {name for _, name in keys}
+        return keys
+
+    def is_taken(self, name: str, attempt: int, node: int) -> bool:
+        """Whether the node's version, or its removal, leaves the main one as it is."""
+        holder = self.index.entries.get((MAIN, name))
+        if node and own_key(node, name) in self.index.entries:
+            return True
+        if not holder or not holder.is_the_jobs:
+            return False
+        if name in self._disputed:
+            return holder.node < node
+        return (holder.attempt, -holder.node) > (attempt, -node)
 
     def place_for(self, file: FileState, attempt: int, node: int) -> Key:
         if file.kind == CUT:
             return UNFINISHED, file.name
-        holder = self.index.entries.get((MAIN, file.name))
-        is_taken = holder and holder.is_the_jobs and (holder.attempt, -holder.node) > (attempt, -node)
-        return (f"outputs-node-{node}" if is_taken or self._clashes(file.name) else MAIN), file.name
+        if self.is_taken(file.name, attempt, node) or self._clashes(file.name):
+            return own_key(node, file.name)
+        return MAIN, file.name
 
     def stage(self, key: Key, draft: Path) -> Path:
         """Bring a draft to the file system of its place, where it can be renamed."""
@@ -95,15 +121,24 @@ class JobFolder:
         if place != MAIN and entry.state.kind == LINK:
             return
         main, holder = self.index.entries.get((MAIN, name)), self.index.entries.get(key)
-        if place not in (MAIN, UNFINISHED) and main and main.state.digest == entry.state.digest:
-            self.remove(key)
-            return
+        if place not in (MAIN, UNFINISHED):
+            if main and main.state.digest == entry.state.digest:
+                self.remove(key)
+                self.index.put((MAIN, name), _alike(main, entry.node))
+                return
+            self._disputed.add(name)
         if holder and holder.is_the_jobs and holder.state.kind == FILE and self.is_intact(key):
-            if place == MAIN and holder.attempt == entry.attempt and holder.node != entry.node:
-                if holder.state.digest != entry.state.digest:
-                    self.move(key, f"outputs-node-{holder.node}")
-            elif place != MAIN and holder.attempt != entry.attempt:
+            entry = replace(entry, alike=holder.alike)
+            if place == UNFINISHED and holder.attempt != entry.attempt:
                 self.move(key, f"{place}-attempt-{holder.attempt}")
+            is_rival = holder.node != entry.node and (
+                holder.attempt == entry.attempt or name in self._disputed
+            )
+            if place == MAIN and is_rival and holder.state.digest == entry.state.digest:
+                entry = _alike(entry, holder.node)
+            elif place == MAIN and is_rival:
+                self.move(key, own_key(holder.node, name)[0])
+                self._disputed.add(name)
         elif place == MAIN:
             self._keep_users(name, entry.state)
         target = self._target(key, draft)
@@ -132,9 +167,11 @@ class JobFolder:
     def drop_copies(self, name: str) -> None:
         """Other nodes' versions that the one that counts has caught up with."""
         main = self.index.entries.get((MAIN, name))
-        for key in list(self.index.holding(main.state.digest if main and main.state.size else "")):
-            if key[1] == name and key[0].startswith("outputs-node-"):
-                self.remove(key)
+        if main and main.state.size and name in self._disputed:
+            for key in list(self.index.holding(main.state.digest)):
+                if key == own_key(node := self.index.entries[key].node, name):
+                    self.remove(key)
+                    self.index.put((MAIN, name), main := _alike(main, node))
 
     def remove(self, key: Key) -> None:
         """A file that the job has not written is only hidden from its later attempts."""
@@ -179,6 +216,30 @@ class JobFolder:
 
     def _note(self, key: Key, entry: Entry) -> None:
         self.index.put(key, replace(entry, mark=_mark(self.path(key), entry.state.kind) or (0, 0)))
+
+    def _is_still_own(self, entry: Entry) -> bool:
+        """Not if it is only a copy that is a step ahead or behind, or the job has gone on without it."""
+        name = entry.state.name
+        main = self.index.entries.get((MAIN, name))
+        if not main or main.state.kind == GONE:
+            return entry.node > 0 and not checkpoint_folder(name) and not self._clashes(name)
+        return (
+            0 <= main.node < entry.node and main.workers == entry.workers and not main.alike >> entry.node & 1
+        )
+
+    def _adopt_earlier(self, pattern: str, names: Iterable[str]) -> None:
+        """All of them or none."""
+        earlier = (entry for entry in self.index.main().values() if entry.node == EARLIER)
+        room, new = self._plan.most_shared_bytes - sum(weight(entry.state.size) for entry in earlier), []
+        for name in names:
+            if (MAIN, name) not in self.index.entries and not self._is_as_sent(name):
+                new.append(name)
+                room -= weight((_mark(self.path((MAIN, name)), FILE) or (0, 0))[0])
+                if room < 0:
+                    self.too_large.append(pattern)
+                    return
+        for name in new:
+            self._adopt(name, EARLIER)
 
     def _adopt(self, name: str, node: int) -> None:
         path, entry = self.path((MAIN, name)), None
@@ -226,6 +287,16 @@ class JobFolder:
                 if name.name in ("", "..") or str(name) in (self._plan.options.outputs or ()):
                     return
                 folder.rmdir()
+
+
+def own_key(node: int, name: str) -> Key:
+    return f"outputs-node-{node}", name
+
+
+def _alike(main: Entry, node: int) -> Entry:
+    """Note that the node has written the same. Of a log's beginning, or an empty file, that says nothing."""
+    tells = main.state.size and not is_log(main.state.name)
+    return replace(main, alike=main.alike | 1 << node) if tells else main
 
 
 def folders_above(name: str) -> Iterator[str]:

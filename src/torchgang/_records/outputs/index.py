@@ -25,6 +25,7 @@ class Entry:
     attempt: int = -1
     workers: int = 0  # of that attempt
     is_late: bool = False  # it came only after the attempt
+    alike: int = 0  # a bit for each other node that has written the same as some version of this
 
     @property
     def is_the_jobs(self) -> bool:

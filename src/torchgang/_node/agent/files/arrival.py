@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torchgang._node.agent.workspace import Known, Workspace
 from torchgang._os.files import write_at
-from torchgang._protocol.messages import FILE, GONE, LINK, FileState, Output
+from torchgang._protocol.messages import FILE, GONE, LINK, LOCAL, FileState, Output
 from torchgang._protocol.offers import date_checkpoints, digests, mark
 
 
@@ -26,13 +26,18 @@ class Arrival:
         workspace, offsets = self._workspace, [-1] * len(self._files)
         shutil.rmtree(workspace.arriving, ignore_errors=True)
         os.makedirs(workspace.arriving)
+        workspace.keep_local([file.name for file in self._files if file.kind == LOCAL])
         self._found = dict(workspace.files())
+        links = (path for path, found in self._found.items() if stat.S_ISLNK(found.st_mode))
+        elsewhere = tuple(f"{path}/" for path in links if self._stays(path))  # the job's links out of here
         here = {known.digest: path for path, known in workspace.known.items() if self._is_as_known(path)}
         listed = set()
         for index, file in enumerate(self._files):
             path = workspace.path(file.name)
             if file.kind == GONE:
                 workspace.removed.add(path)
+                continue
+            if file.kind == LOCAL or workspace.is_local(path) or path.startswith(elsewhere):
                 continue
             listed.add(path)
             if self._stays(path) or workspace.is_shared(path) or self._has(path, file):
@@ -78,7 +83,7 @@ class Arrival:
             if os.path.isdir(path):
                 shutil.rmtree(path)
             draft.replace(path)
-            workspace.known[path] = Known(mark(os.lstat(path)), file.digest, file.size)
+            workspace.known[path] = Known(mark(os.lstat(path)), file.digest, file.size, is_received=True)
         workspace.remove_empty_checkpoints()
         workspace.restore_code()
         date_checkpoints((file, workspace.path(file.name)) for file in self._files)
@@ -103,7 +108,7 @@ class Arrival:
         if not found or file.kind != FILE or not stat.S_ISREG(found.st_mode) or found.st_size != file.size:
             return False
         if is_same := digests(path, file.size) == [file.digest]:
-            self._workspace.known[path] = Known(mark(found), file.digest, file.size)
+            self._workspace.known[path] = Known(mark(found), file.digest, file.size, is_received=True)
         return is_same
 
     def _remove(self, path: str) -> None:

@@ -16,15 +16,16 @@ from dataclasses import dataclass, field, replace
 from torchgang._node.agent.files.whole import is_whole, open_for_writing
 from torchgang._node.agent.workspace import Known, Workspace
 from torchgang._protocol.frames import Frame
-from torchgang._protocol.messages import CUT, GONE, LINK, Collect, FileState, Sent, Wanted
-from torchgang._protocol.offers import Mark, digests, file_frames, mark
-from torchgang._spec.patterns import checkpoint_folder, is_asked_for, is_log
+from torchgang._protocol.messages import CUT, GONE, LINK, LOCAL, Collect, FileState, Sent, Wanted
+from torchgang._protocol.offers import Mark, digests, file_frames, mark, weight
+from torchgang._spec.patterns import EVERYTHING, area_of, checkpoint_folder, is_asked_for, is_log
 
 _SETTLED = 0.5  # seconds without a write, after which a folder's files are taken to belong together
 _MOST_WAITS = 3  # looks for which a file waits for a folder that is never still
 _GIVEN_UP = 60.0  # seconds after which a closed file that is not whole holds up no other
 _TICK = 0.05  # a second write within this time may leave the same date
 _UNSURE = (-1, -1)
+_MOST_AREAS = 100  # with more that are too large to share, none is shared
 
 Found = dict[str, os.stat_result]
 
@@ -48,7 +49,9 @@ class Changes:
     def __init__(self, workspace: Workspace) -> None:
         self.any = False  # whether there has ever been one
         self.cost = 0.0  # the seconds that the latest look has spent on what was not new
+        self.most_bytes = math.inf  # that are shared of the files that `outputs` does not name
         self._workspace = workspace
+        self._untold: set[str] = set()  # areas that have become local
         self._writing: dict[str, tuple[int, Mark]] = {}  # the files that were open at the latest look
         self._waits: Counter[str] = Counter()
         self._restless: set[str] = set()  # these were rewritten while they were read
@@ -93,7 +96,7 @@ class Changes:
             or change.path not in self._workspace.known
         ]
         missed = changed.keys() - logs - {change.path for change in batch.changes}
-        batch.changes += self._removals(gone, missed - (unfinished - being_saved))
+        batch.changes += self._removals(gone, missed - (unfinished - being_saved)) + self._news()
         return batch
 
     def after_attempt(self, order: Collect, sudden: bool, since_ns: int = 0) -> tuple[Batch, list[str]]:
@@ -102,9 +105,7 @@ class Changes:
         With `since_ns`, only files that were written since then count, and no removal.
         """
         workspace = self._workspace
-        changed, gone = self._differences()
-        if since_ns:
-            changed = {path: found for path, found in changed.items() if _written(found) >= since_ns}
+        changed, gone = self._differences(since_ns)
         room = math.inf if order.most_bytes is None else order.most_bytes
         for path, found in sorted(changed.items()):
             if found.st_size <= room and is_asked_for(workspace.name(path), order.patterns):
@@ -123,7 +124,7 @@ class Changes:
             workspace.set_aside(path)
             batch.changes.append(Change(FileState(workspace.name(path), CUT), path))
         gone = [path for path in gone if not since_ns and is_asked_for(workspace.name(path), order.patterns)]
-        batch.changes += self._removals(gone, cut)
+        batch.changes += self._removals(gone, cut) + ([] if order.last else self._news())
         return batch, sorted(map(workspace.name, cut))
 
     def contents(self, batch: Batch, wanted: Wanted) -> Iterator[Frame]:
@@ -157,23 +158,53 @@ class Changes:
                 continue
             if change.state.kind == GONE:
                 known.pop(change.path, None)
+            elif change.state.kind == LOCAL:
+                self._untold.discard(change.state.name)
             elif change.state.digest:
                 known[change.path] = Known(change.mark, change.state.digest, change.state.size)
         shutil.rmtree(self._workspace.held, ignore_errors=True)
 
+    def lift_limit(self) -> None:
+        self.most_bytes, self._workspace.local = math.inf, set()
+
     def forget_writers(self) -> None:
         self._writing = {}
 
-    def _differences(self) -> tuple[Found, list[str]]:
+    def _differences(self, since_ns: int = 0) -> tuple[Found, list[str]]:
         known, found = self._workspace.known, dict(self._workspace.files())
         changed = {
-            path: it for path, it in found.items() if path not in known or known[path].mark != mark(it)
+            path: it
+            for path, it in found.items()
+            if (path not in known or known[path].mark != mark(it))
+            and (not since_ns or _written(it) >= since_ns)
         }
+        if changed and (areas := self._too_large(found, changed)):
+            self._workspace.keep_local(areas)
+            self.any, self._untold = True, self._untold | areas
+            return self._differences(since_ns)
         gone = [
             path for path in known.keys() - found.keys() if os.path.isdir(path) or not os.path.lexists(path)
         ]
         self.any = self.any or bool(changed or gone)
         return changed, sorted(gone)
+
+    def _too_large(self, found: Found, changed: Found) -> set[str]:
+        """The largest areas, without which the rest of what was written here is within the limit."""
+        workspace, areas = self._workspace, Counter[str]()
+        sent = (path for path, it in workspace.known.items() if not (it.is_code or it.is_received))
+        weights = {path: weight(found[path].st_size) for path in (*sent, *changed) if path in found}
+        for path in weights if sum(weights.values()) > self.most_bytes else ():
+            if not is_asked_for(name := workspace.name(path), workspace.named):
+                areas[area_of(name)] += weights[path]
+        total, chosen = areas.total(), set()
+        for area, size in areas.most_common():
+            if total > self.most_bytes:
+                total -= size
+                chosen.add(area)
+        return {EVERYTHING} if chosen and len(chosen | workspace.local) > _MOST_AREAS else chosen
+
+    def _news(self) -> list[Change]:
+        return [Change(FileState(area, LOCAL), self._workspace.root) for area in sorted(self._untold)]
 
     def _is_cut(self, path: str, changed: Found, sudden: bool) -> bool:
         """The kernel closes a killed writer's files like any other, so this goes by the signs."""

@@ -39,7 +39,7 @@ class Exchange:
         self._thread = reactor.executor("files", _reraise)
         self._changes, self._rounds = Changes(workspace), itertools.count()
         self._order: m.Prepare | None = None
-        self._sharing = m.Sharing(0, live=False, incoming=False)
+        self._sharing = m.Sharing(0, live=False, incoming=False, named=[], most_bytes=0)
         self._writer = (0, 0)  # the latest attempt that has started here, and this node's number in it
         self._unfinished: set[int] = set()  # its ranks that have not come to an orderly end
         self._timer: Timer | None = None
@@ -58,6 +58,8 @@ class Exchange:
     def prepare(self, order: m.Prepare, announce: Callback) -> None:
         assert order.sharing is not None
         self._order, self._sharing = order, order.sharing
+        if order.sharing.live:
+            self.workspace.named, self._changes.most_bytes = order.sharing.named, order.sharing.most_bytes
         self._awaits_files, self._on_arrival, self._arrival = order.sharing.incoming, None, None
         if not self.workspace.is_filled:
             self._writer = max(0, order.attempt - 1), order.sharing.node
@@ -108,10 +110,18 @@ class Exchange:
         def report() -> None:
             self._thread.run(functools.partial(self._summary, order), self._link.send)
 
+        def send_the_rest() -> None:
+            """With no `outputs`, all of the first node's files are results. What is large goes last."""
+            if order.last and order.node == 0 and EVERYTHING in order.patterns and self.workspace.local:
+                self._changes.lift_limit()
+                self._when_free(functools.partial(self._flush, order, report))
+            else:
+                report()
+
         self._hurried, self._only = False, order.patterns
         if self._upload:
             self._drop_if_unwanted(self._upload[0])
-        self._when_free(functools.partial(self._flush, order, report))
+        self._when_free(functools.partial(self._flush, order, send_the_rest))
 
     def hurry(self) -> None:
         """Send no more files."""
@@ -172,7 +182,8 @@ class Exchange:
             self._send(found[0], done, doubtful=bool(since_ns))
 
         def done(stored: bool) -> None:
-            if not (stored or self._hurried) and tries > 1 and self._sharing.live:
+            is_due = self._sharing.live and order.patterns == self._only  # or the job has ended meanwhile
+            if is_due and not (stored or self._hurried) and tries > 1:
                 self._flush(order, then, since_ns, tries - 1)
                 return
             self._has_unsent = not stored
