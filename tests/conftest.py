@@ -30,6 +30,14 @@ def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _no_seed_left():
+    """A caller's seed follows its calls to the workers."""
+    yield
+    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
+        generator.seed()
+
+
 @pytest.fixture
 def write(tmp_path):
     def write(name, source):

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import psutil
@@ -95,6 +96,7 @@ def test_a_role_that_has_returned_still_answers_rpc():
         (lambda: tg.submit(tg.App("x", [tg.Role("a", print)]), on="spark"), "cannot run an app"),
     ],
 )
-def test_a_wrong_app_is_refused(make, text):
+def test_a_wrong_app_is_refused(make, text, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyspark", None)  # a refusal needs no session
     with pytest.raises(tg.UsageError, match=text):
         make()

@@ -61,12 +61,16 @@ class Prepared:
     trackers: Trackers
 
 
-def find_nodes(engine: Engine, options: JobOptions, parts: Sequence[Part] = ()) -> tuple[NodePlan, ...]:
-    env = {**os.environ, **options.env}
+def _check_capabilities(engine: Engine, options: JobOptions, parts: Sequence[Part]) -> None:
     if options.detach and not engine.capabilities.detaches:
         raise UsageError(f"A job on {engine!r} ends with its session, so it cannot be detached.")
     if parts and not engine.capabilities.runs_apps:
         raise UsageError(f"{engine!r} cannot run an app with roles. Use another engine, or a Gang.")
+
+
+def find_nodes(engine: Engine, options: JobOptions, parts: Sequence[Part] = ()) -> tuple[NodePlan, ...]:
+    _check_capabilities(engine, options, parts)
+    env = {**os.environ, **options.env}
 
     def with_image(node: NodePlan) -> NodePlan:
         if node.resources.image is None:  # the engine has no containers
@@ -89,6 +93,7 @@ def find_nodes(engine: Engine, options: JobOptions, parts: Sequence[Part] = ()) 
 def prepare(request: JobRequest, undo: contextlib.ExitStack) -> Prepared:
     """`undo` gets what takes all this back."""
     engine, options, target, launch = request.engine, request.options, request.target, request.launch
+    _check_capabilities(engine, options, target.parts)  # before anything starts a session
     parts = target.parts or (Part(launch.torchrun.role if launch.torchrun else "default", target, options),)
     policy = Policy(
         options.checkpoint_dir or "", target.fingerprint, options.keep_checkpoints, options.force_resume
