@@ -163,6 +163,19 @@ def test_rounds_of_an_outer_loop_and_a_second_model_go_on_too():
     assert all(report["step"] == report["count"] for report in job.metrics())
 
 
+def test_an_outer_loop_that_ends_before_it_is_where_it_was_fails():
+    def counts_its_epochs():
+        model, state = torch.nn.parallel.DistributedDataParallel(network()), {"epoch": 0}
+        while state["epoch"] < 3:
+            for step in tg.steps(range(4), model, state):
+                torch.distributed.barrier()
+                fault([(2, 2, [0])], step, state["epoch"])
+            state["epoch"] += 1
+
+    with pytest.raises(tg.JobFailed, match=r"was in run 3 of its tg\.steps loop.*ended after 1"):
+        results(counts_its_epochs, options={"max_restarts": 1})
+
+
 def test_folds_with_names_may_be_skipped_and_nested_loops_are_refused():
     def folds():
         for fold in range(tg.context().attempt, 2):

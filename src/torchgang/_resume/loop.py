@@ -13,7 +13,7 @@ from torchgang._resume.snapshots.series import Series
 from torchgang._resume.snapshots.sources import Snapshot
 from torchgang._resume.state import TrainingState
 from torchgang._spec.errors import UsageError
-from torchgang._worker import carried
+from torchgang._worker import carried, shutdown
 from torchgang._worker.channel import BlockingLink
 from torchgang._worker.context import tell_user
 from torchgang._worker.stops import should_stop
@@ -53,12 +53,24 @@ def _series_of(objects: Sequence[Any], name: str | None, link: BlockingLink) -> 
         if name in _names:
             raise UsageError(f"An earlier tg.steps loop had name={name!r}. Give each its own.")
         if _latest:
+            _check_rounds()
             _latest[0].close()
+        shutdown.checks.add(_check_rounds)
         _names.update(filter(None, [name]))
         series = Series(f"named-{name}" if name else str(next(_numbers)), link)
         _latest = series, name, list(map(_reference, objects))
     _latest[0].round += 1
     return _latest[0]
+
+
+def _check_rounds() -> None:
+    """An outer loop may count, or stop early, in another way when its finished rounds are empty."""
+    if _latest and (found := _latest[0].found) and found.progress[0] > _latest[0].round:
+        raise UsageError(
+            f"The job was in run {found.progress[0] + 1} of its tg.steps loop, but after the restart the "
+            f"code around it has ended after {_latest[0].round + 1}, so training is unfinished. Call tg.steps "
+            "once, with epochs=, and give it the values that decide when to stop."
+        )
 
 
 def _reference(value: object) -> Callable[[], object]:

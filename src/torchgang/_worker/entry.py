@@ -105,6 +105,8 @@ def _run_and_report(channel: Channel) -> int:
             if failures.exit_code(error) == 0 and channel.mine:
                 gpu.synchronize()
             raise
+        if channel.mine:
+            shutdown.check_end()
         stops.tell_count(returned=True)
         return 0
     except BaseException as error:

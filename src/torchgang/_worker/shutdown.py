@@ -7,12 +7,21 @@ import io
 import os
 import sys
 import threading
+from collections.abc import Callable
 from types import ModuleType
 from typing import NoReturn
 
 from torchgang._spec.errors import logged
 
 _FILE = io.IOBase.__base__  # the real base of files written in C and in Python
+
+
+checks: set[Callable[[], object]] = set()  # each raises if a target that has returned has not done its work
+
+
+def check_end() -> None:
+    for check in checks:
+        check()
 
 
 def mark_start() -> None:

@@ -31,6 +31,7 @@ def main(args: list[str]) -> None:
         scripts.prepare(kind, name, script_args)
         with auto_resume.if_wanted():
             scripts.run(kind, name)
+        shutdown.check_end()
     except BaseException as error:
         if failures.exit_code(error) == 0:
             return
