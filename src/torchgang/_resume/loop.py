@@ -68,8 +68,8 @@ def _check_rounds() -> None:
     if _latest and (found := _latest[0].found) and found.progress[0] > _latest[0].round:
         raise UsageError(
             f"The job was in run {found.progress[0] + 1} of its tg.steps loop, but after the restart the "
-            f"code around it has ended after {_latest[0].round + 1}, so training is unfinished. Call tg.steps "
-            "once, with epochs=, and give it the values that decide when to stop."
+            f"code around it has ended after {_latest[0].round + 1}, so training is unfinished. Call "
+            "tg.steps once, with epochs=, and give it the values that decide when to stop."
         )
 
 
