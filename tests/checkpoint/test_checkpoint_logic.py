@@ -14,7 +14,7 @@ import torch
 from torchgang._checkpoint import opening
 from torchgang._checkpoint.checksums import FillingChecksum
 from torchgang._checkpoint.store import Checkpoints, Policy
-from torchgang._node.supervisor.checkpoints import keeper, loader
+from torchgang._node.supervisor.checkpoints import handler, loader
 from torchgang._protocol import messages as m
 from torchgang._runtime.snapshots import HeldSnapshots
 from torchgang._worker.checkpoints import outlet, states
@@ -93,7 +93,7 @@ def test_over_spark_connect_the_users_series_come_back_before_our_own(monkeypatc
 
 
 def test_a_node_lets_go_of_its_copy_before_it_fetches_another():
-    loads = loader.Loader(mock.Mock(), mock.Mock())
+    loads = loader.PartLoader(mock.Mock(), mock.Mock())
     loads.load(m.Load("job", 0, 0, 2, 1, "first", 0, "", False))
     loads._latest.file = mock.Mock()
     loads.forget(m.Forget("job", 0, 0, 1))
@@ -103,11 +103,11 @@ def test_a_node_lets_go_of_its_copy_before_it_fetches_another():
 
 def test_storage_that_does_not_answer_a_node_is_named(monkeypatch):
     reactor, uplink = mock.Mock(), mock.Mock()
-    monkeypatch.setattr(keeper, "Saver", mock.Mock())
-    node = keeper.Keeper(reactor, uplink, ("job", 0), mock.Mock())
+    monkeypatch.setattr(handler, "PartSaver", mock.Mock())
+    node = handler.CheckpointHandler(reactor, uplink, ("job", 0), mock.Mock())
     os.close(node.buffer_for(0))
     node.from_worker(m.Filled("job", 0, 0, 1, "", False, 0, False, []))
-    with node._line.writing():
+    with node._link.writing():
         for _ in range(99):
             reactor.later.call_args.args[1]()
     assert ["has not answered" in call.args[0].text for call in uplink.send.call_args_list] == [True]

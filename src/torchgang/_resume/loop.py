@@ -9,8 +9,8 @@ from typing import Any, Protocol
 from torchgang._resume.data.reader import Reader, set_epoch
 from torchgang._resume.random_state import random_state, set_random_state
 from torchgang._resume.snapshots.packing import Packer, Section
-from torchgang._resume.snapshots.series import Series
-from torchgang._resume.snapshots.sources import Snapshot
+from torchgang._resume.snapshots.series import SnapshotSeries
+from torchgang._resume.snapshots.sources import FoundSnapshot
 from torchgang._resume.state import TrainingState
 from torchgang._spec.errors import UsageError
 from torchgang._worker import carried, shutdown
@@ -19,7 +19,9 @@ from torchgang._worker.context import tell_user
 from torchgang._worker.stops import should_stop
 
 _numbers = itertools.count()
-_latest: tuple[Series, str | None, list[Callable[[], object]]] | None = None  # with its name and objects
+_latest: tuple[SnapshotSeries, str | None, list[Callable[[], object]]] | None = (
+    None  # with its name and objects
+)
 _names: set[str] = set()
 _runs = 0  # a loop that was left by `break` may never be closed, so only the latest counts as running
 
@@ -46,7 +48,7 @@ def run(
         state.watch.close()
 
 
-def _series_of(objects: Sequence[Any], name: str | None, link: BlockingLink) -> Series:
+def _series_of(objects: Sequence[Any], name: str | None, link: BlockingLink) -> SnapshotSeries:
     """A loop over the same objects as the last one is its next round. Any other has a series of its own."""
     global _latest
     if _latest is None or (name, [*map(id, objects)]) != (_latest[1], [id(each()) for each in _latest[2]]):
@@ -57,7 +59,7 @@ def _series_of(objects: Sequence[Any], name: str | None, link: BlockingLink) -> 
             _latest[0].close()
         shutdown.checks.add(_check_rounds)
         _names.update(filter(None, [name]))
-        series = Series(f"named-{name}" if name else str(next(_numbers)), link)
+        series = SnapshotSeries(f"named-{name}" if name else str(next(_numbers)), link)
         _latest = series, name, list(map(_reference, objects))
     _latest[0].round += 1
     return _latest[0]
@@ -82,7 +84,7 @@ def _reference(value: object) -> Callable[[], object]:
 
 
 class _Loop:
-    def __init__(self, series: Series, state: TrainingState, data: Any, epochs: float | None) -> None:
+    def __init__(self, series: SnapshotSeries, state: TrainingState, data: Any, epochs: float | None) -> None:
         self._series, self._state, self._data, self._epochs = series, state, data, epochs
         self._reader = Reader(data, series.peers.rank, series.peers.size)
         self._epoch = self._step = 0
@@ -165,12 +167,12 @@ class _Loop:
         packer.add("data", self._reader.state())
         packer.add("loop", (self._epoch, random_state(), carried.collect(), self._series.since_store))
 
-    def _sections(self, found: Snapshot) -> tuple[Section, list[Section]]:
+    def _sections(self, found: FoundSnapshot) -> tuple[Section, list[Section]]:
         """A new rank takes over from an old one."""
         own = self._series.peers.rank % found.ranks
         return found.sections[own], [section for rank, section in found.sections.items() if rank != own]
 
-    def _resume(self, found: Snapshot) -> Iterator[Any]:
+    def _resume(self, found: FoundSnapshot) -> Iterator[Any]:
         peers, (own, others) = self._series.peers, self._sections(found)
         self._step, (self._epoch, random, ours, since_store) = found.progress[1], own.get("loop", copy=True)
         carried.hand_out(ours)

@@ -11,7 +11,7 @@ from torchgang._resume.values import Original, entries_of, item
 from torchgang._serialize import sharded
 
 
-class Part:
+class StatePart:
     """Anything with `state_dict` and `load_state_dict`."""
 
     def __init__(self, name: str, value: Any) -> None:
@@ -39,7 +39,7 @@ class Part:
         return []
 
 
-class Model(Part):
+class Model(StatePart):
     kind = "model"
 
     def __init__(self, name: str, value: Any) -> None:
@@ -68,7 +68,7 @@ class Model(Part):
         return [state["state"].get(name) for name, _ in self.value.named_parameters()]
 
 
-class Optimizer(Part):
+class Optimizer(StatePart):
     kind = "optimizer"
     parameters: Sequence[Any] = ()  # all of the loop's, by whose numbers a group that it adds is rebuilt
     numbers: Mapping[int, int] = {}  # of those, by id
@@ -116,7 +116,7 @@ class Optimizer(Part):
         return [value for values in states if isinstance(values, dict) for value in values.values()]
 
 
-class Tensors(Part):
+class Tensors(StatePart):
     kind = "tensor"
 
     def get(self) -> Any:
@@ -133,7 +133,7 @@ class Tensors(Part):
         return [saved for saved, own in zip(state, self.value, strict=False) if own.requires_grad]
 
 
-class Generator(Part):
+class Generator(StatePart):
     def get(self) -> Any:
         if isinstance(self.value, random.Random):
             return self.value.getstate()
@@ -148,7 +148,7 @@ class Generator(Part):
             self.value.bit_generator.state = state
 
 
-class Values(Part):
+class Values(StatePart):
     """A dict, a list or a plain object of the loop's own."""
 
     def __init__(self, name: str, original: Original) -> None:
@@ -164,9 +164,9 @@ class Values(Part):
             raise ValueError("what was saved in its place is of another kind or shape")
 
 
-def parts_of(objects: Sequence[Any]) -> list[Part]:
+def parts_of(objects: Sequence[Any]) -> list[StatePart]:
     """`is_keepable` has passed them all."""
-    found: dict[int, Part] = {}
+    found: dict[int, StatePart] = {}
 
     def claim(name: str, value: Any) -> bool:
         if part := _single(name, value):
@@ -207,7 +207,7 @@ def _always(value: Any) -> dict[Any, Any]:
     return collections.defaultdict(lambda: value)
 
 
-def _single(name: str, value: Any) -> Part | None:
+def _single(name: str, value: Any) -> StatePart | None:
     if isinstance(value, torch.nn.Module):
         return Model(name, value)
     if isinstance(value, torch.optim.Optimizer):
@@ -215,6 +215,6 @@ def _single(name: str, value: Any) -> Part | None:
     if isinstance(value, torch.Tensor):
         return Tensors(name, [value]) if value.requires_grad and value.is_leaf else None
     if not isinstance(value, type) and hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
-        return Part(name, value)
+        return StatePart(name, value)
     is_numpys = type(value).__module__.startswith("numpy.random.") and hasattr(value, "normal")
     return Generator(name, value) if is_numpys or isinstance(value, torch.Generator | random.Random) else None

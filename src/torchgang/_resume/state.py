@@ -99,13 +99,13 @@ class TrainingState:
         return {part.name: part.kind for part in self._parts}
 
 
-def _parameters(part: parts.Part) -> list[Any]:
+def _parameters(part: parts.StatePart) -> list[Any]:
     if isinstance(part, parts.Model):
         return list(part.value.parameters())
     return [each for each in part.value if each.requires_grad] if isinstance(part, parts.Tensors) else []
 
 
-def _are_alike(part: parts.Part, states: list[Any]) -> bool:
+def _are_alike(part: parts.StatePart, states: list[Any]) -> bool:
     first, *rest = ([each for each in part.trained(state) if torch.is_tensor(each)] for state in states)
     return all(len(other) == len(first) and all(map(_is_same, first, other)) for other in rest)
 

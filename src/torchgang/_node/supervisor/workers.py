@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import IO
 
-from torchgang._node.supervisor.checkpoints.keeper import Keeper
+from torchgang._node.supervisor.checkpoints.handler import CheckpointHandler
 from torchgang._node.supervisor.inputs import Inputs
 from torchgang._node.supervisor.launch import Preloaded, start_worker
 from torchgang._node.supervisor.memory import MemoryWatch
@@ -47,7 +47,7 @@ class Workers:
         self.memory = MemoryWatch()
         self._reactor, self._order, self._uplink, self._inputs = reactor, order, uplink, inputs
         self._key = order.job, order.attempt
-        self.checkpoints = Keeper(reactor, uplink, self._key, self.tell)
+        self.checkpoints = CheckpointHandler(reactor, uplink, self._key, self.tell)
         self._watchdog = WatchdogLines()
         self._pulses, self._pulse_fd = os.pipe()
         reactor.watch(self._pulses, self._read_pulses)

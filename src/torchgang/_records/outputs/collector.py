@@ -240,7 +240,7 @@ class Outputs:
         """Take unfinished checkpoints out of the way of whoever looks for the newest."""
         for intake in self._intakes.values():
             intake.discard()
-        attempt, verdict = max(map(int, self._record.facts["sizes"]), default=0), series.Verdict()
+        attempt, verdict = max(map(int, self._record.facts["sizes"]), default=0), series.UnfinishedFolders()
         if self._has_news and not self._has_all_of(attempt):
             kinds = self._record.facts["endings"][attempt:][:1]
             lost = kinds == ["node_lost"] if kinds else len(self._collected) < len(self._hosts)

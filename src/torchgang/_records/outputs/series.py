@@ -16,19 +16,21 @@ Folder = dict[str, Entry]  # by the files' whole names
 
 
 @dataclass
-class Verdict:
+class UnfinishedFolders:
     unfinished: list[Folder] = field(default_factory=list)  # those at the end of their series
     needed: set[str] = field(default_factory=set)  # the files of the last whole folder before such
 
 
-def judge(entries: Mapping[str, Entry], missing: Collection[str] = (), node_lost: bool = False) -> Verdict:
+def judge(
+    entries: Mapping[str, Entry], missing: Collection[str] = (), node_lost: bool = False
+) -> UnfinishedFolders:
     """`missing` names files that are known to have been begun, and have not arrived."""
     all_series: dict[str, dict[tuple[tuple[int, ...], str], Folder]] = defaultdict(lambda: defaultdict(dict))
     for name, entry in entries.items():
         if entry.state.kind == FILE and (found := checkpoint_folder(name)):
             all_series[found[1]][tuple(found[2]), found[0]][name] = entry
     broken = {found[0] for name in missing if name not in entries and (found := checkpoint_folder(name))}
-    verdict = Verdict()
+    verdict = UnfinishedFolders()
     for series in all_series.values():
         order, whole = sorted(series), None
         latest = {entry.node: key for key in order for entry in series[key].values()}

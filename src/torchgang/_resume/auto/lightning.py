@@ -37,9 +37,9 @@ def run(original: Callable[..., Any], trainer: Any, model: Any, *args: Any, **kw
 class _Fit:
     def __init__(self, trainer: Any, model: Any, patches: Patches) -> None:
         self._trainer, self._patches = trainer, patches
-        keepers = lightning_best.keepers(trainer)
-        self._without_folder = [each for each in keepers if each.dirpath is None]
-        places = [trainer.default_root_dir, *(each.dirpath for each in keepers)]
+        model_checkpoints = lightning_best.model_checkpoints(trainer)
+        self._without_folder = [each for each in model_checkpoints if each.dirpath is None]
+        places = [trainer.default_root_dir, *(each.dirpath for each in model_checkpoints)]
         # Lightning keeps the folder that it has chosen for a trainer's first fit.
         places = [str(each) for each in places if each and "version_" not in str(each)]
         self._training = Training(choice.identify("lightning", model, places), self._write)

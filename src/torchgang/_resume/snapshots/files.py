@@ -40,7 +40,7 @@ class SnapshotFile:
         self.header = header
 
 
-class SnapshotFiles:
+class RankFiles:
     """Those of the node's agent. Where it has none, or the node lacks the memory, they are temporary ones."""
 
     def __init__(self, paths: Sequence[str], tell: Callable[[str], object]) -> None:

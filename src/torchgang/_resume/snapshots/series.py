@@ -12,7 +12,7 @@ from torchgang._protocol import messages, snapshots
 from torchgang._protocol.snapshots import OWN, Header, Progress
 from torchgang._resume.peers import Peers, empty
 from torchgang._resume.snapshots import schedule, sources
-from torchgang._resume.snapshots.files import SnapshotFiles
+from torchgang._resume.snapshots.files import RankFiles
 from torchgang._resume.snapshots.packing import Packer, checksum
 from torchgang._resume.snapshots.replicas import ReplicatedState
 from torchgang._serialize import tensors
@@ -28,7 +28,7 @@ _FIRST_COST, _FIRST_SPEED = 0.002, 2e9  # seconds, and bytes a second into new p
 Pack = Callable[[Packer], object]
 
 
-class Series:
+class SnapshotSeries:
     """All ranks call its methods at the same steps."""
 
     def __init__(self, name: str, link: channel.BlockingLink) -> None:
@@ -40,7 +40,7 @@ class Series:
         lent = None
         if isinstance(link, channel.Channel):
             lent = link.ask(messages.OpenSnapshots(*link.key, link.rank, self._name), messages.SnapshotFiles)
-        self._files = SnapshotFiles(lent.paths if lent else [], self._tell)
+        self._files = RankFiles(lent.paths if lent else [], self._tell)
         own = sources.Holdings(lent.node if lent else str(link.rank), self._files.find_whole())
         holdings = peers.gather(own)
         self._nodes = [holding.node for holding in holdings]

@@ -23,31 +23,31 @@ class Holdings(NamedTuple):
     snapshots: list[tuple[str, Header]]
 
 
-class Place(NamedTuple):
+class SectionLocation(NamedTuple):
     rank: int  # that holds it now
     number: int  # among its snapshots
     section: int
 
 
 @dataclass(frozen=True)
-class InMemory:
+class WholeSnapshot:
     """Where the sections of a whole snapshot are."""
 
     progress: Progress
     ended: bool
-    own: list[list[Place]]  # for each old rank
-    stripes: list[list[Place]]  # for each node that has all of them
+    own: list[list[SectionLocation]]  # for each old rank
+    stripes: list[list[SectionLocation]]  # for each node that has all of them
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class FoundSnapshot:
     progress: Progress
     name: str  # of the checkpoint. Empty: it was in memory
     ranks: int
     sections: dict[int, Section]  # this rank's, and after a change of size those of all old ranks
 
 
-def newest(series: str, holdings: Sequence[Holdings], peers: Peers) -> Snapshot | None:
+def newest(series: str, holdings: Sequence[Holdings], peers: Peers) -> FoundSnapshot | None:
     whole = find_whole(holdings)
     while stored := transfer.find(series):
         with stored, contextlib.suppress(transfer.Damaged):
@@ -63,7 +63,7 @@ def newest(series: str, holdings: Sequence[Holdings], peers: Peers) -> Snapshot 
     return _from_memory(whole[1] if is_repeated else whole[0], holdings, peers)
 
 
-def find_whole(holdings: Sequence[Holdings]) -> list[InMemory]:
+def find_whole(holdings: Sequence[Holdings]) -> list[WholeSnapshot]:
     """The newest first."""
     found: dict[Progress, list[tuple[int, int, Header]]] = defaultdict(list)
     for rank, holding in enumerate(holdings):
@@ -71,22 +71,22 @@ def find_whole(holdings: Sequence[Holdings]) -> list[InMemory]:
             found[header.progress].append((rank, index, header))
     whole = []
     for progress, held in sorted(found.items(), reverse=True):
-        own: list[list[Place]] = [[] for _ in range(held[0][2].ranks)]
-        stripes: dict[tuple[int, int], list[Place]] = defaultdict(list)
+        own: list[list[SectionLocation]] = [[] for _ in range(held[0][2].ranks)]
+        stripes: dict[tuple[int, int], list[SectionLocation]] = defaultdict(list)
         for rank, index, header in held:
-            own[header.rank].append(Place(rank, index, OWN))
+            own[header.rank].append(SectionLocation(rank, index, OWN))
             if header.mirrored is not None:
-                own[header.mirrored].append(Place(rank, index, MIRROR))
-            stripes[header.node, header.stripes].append(Place(rank, index, STRIPE))
+                own[header.mirrored].append(SectionLocation(rank, index, MIRROR))
+            stripes[header.node, header.stripes].append(SectionLocation(rank, index, STRIPE))
         complete = [places for (_, count), places in stripes.items() if len(places) == count]
         if all(own) and complete and len({header.sample for _, _, header in held}) == 1:
-            whole.append(InMemory(progress, any(header.ended for _, _, header in held), own, complete))
+            whole.append(WholeSnapshot(progress, any(header.ended for _, _, header in held), own, complete))
     return whole
 
 
-def needs(snapshot: InMemory, nodes: Sequence[str]) -> dict[Place, list[int]]:
+def needs(snapshot: WholeSnapshot, nodes: Sequence[str]) -> dict[SectionLocation, list[int]]:
     """Which ranks read each section. `nodes` has each rank's node, and what is there is preferred."""
-    readers: dict[Place, list[int]] = defaultdict(list)
+    readers: dict[SectionLocation, list[int]] = defaultdict(list)
     local = {nodes[places[0].rank]: places for places in snapshot.stripes}
     for rank, node in enumerate(nodes):
         for place in local.get(node, snapshot.stripes[0]):
@@ -99,9 +99,9 @@ def needs(snapshot: InMemory, nodes: Sequence[str]) -> dict[Place, list[int]]:
     return readers
 
 
-def _from_memory(snapshot: InMemory, holdings: Sequence[Holdings], peers: Peers) -> Snapshot:
+def _from_memory(snapshot: WholeSnapshot, holdings: Sequence[Holdings], peers: Peers) -> FoundSnapshot:
     nodes = [holding.node for holding in holdings]
-    read: dict[Place, Section] = {}
+    read: dict[SectionLocation, Section] = {}
     for place, readers in needs(snapshot, nodes).items():
         path, header = holdings[place.rank].snapshots[place.number]
         memory = None
@@ -115,10 +115,10 @@ def _from_memory(snapshot: InMemory, holdings: Sequence[Holdings], peers: Peers)
             read[place] = Section(memory)
     own = {rank: read[place] for rank, places in enumerate(snapshot.own) for place in places if place in read}
     stripes = [section for place, section in read.items() if place.section == STRIPE]
-    return Snapshot(snapshot.progress, "", len(snapshot.own), _joined(own, stripes))
+    return FoundSnapshot(snapshot.progress, "", len(snapshot.own), _joined(own, stripes))
 
 
-def _from_storage(stored: transfer.Stored, peers: Peers) -> Snapshot:
+def _from_storage(stored: transfer.Stored, peers: Peers) -> FoundSnapshot:
     def open_parts(ranks: Iterable[int]) -> dict[int, tuple[Header, list[torch.Tensor]]]:
         parts = {}
         for rank, path in zip(wanted := list(ranks), stored.paths(wanted), strict=True):
@@ -133,7 +133,7 @@ def _from_storage(stored: transfer.Stored, peers: Peers) -> Snapshot:
     # A sharded model has no stripes, and no rank should fetch another's part for nothing.
     holders = open_parts(next(iter(own.values())).get("stripes", copy=False))
     stripes = [Section(sections[STRIPE]) for _, sections in holders.values()]
-    return Snapshot(progress_of(stored.label), stored.name, stored.parts, _joined(own, stripes))
+    return FoundSnapshot(progress_of(stored.label), stored.name, stored.parts, _joined(own, stripes))
 
 
 def _joined(own: dict[int, Section], stripes: list[Section]) -> dict[int, Section]:

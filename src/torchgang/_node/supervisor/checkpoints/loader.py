@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from torchgang._checkpoint import checksums
 from torchgang._checkpoint.store import part_name
-from torchgang._node.supervisor.checkpoints.line import Line
-from torchgang._node.supervisor.checkpoints.reach import Place, Reach
+from torchgang._node.supervisor.checkpoints.direct import DirectRoute, DirectStorage
+from torchgang._node.supervisor.checkpoints.thread_link import ThreadLink
 from torchgang._os.unnamed_file import UnnamedFile
 from torchgang._protocol.messages import Forget, Load, Loaded
 from torchgang._spec.errors import logged
@@ -23,14 +23,14 @@ class _Copy:
     file: UnnamedFile | None = None  # unless it is read where it is stored
 
 
-class Loader:
+class PartLoader:
     """Its public methods are for the loop's thread."""
 
-    def __init__(self, line: Line, reach: Reach) -> None:
-        self._line, self._reach = line, reach
+    def __init__(self, link: ThreadLink, route: DirectRoute) -> None:
+        self._link, self._route = link, route
         self._copies: dict[tuple[str, int, str], _Copy] = {}
         self._latest: _Copy | None = None  # stays for ranks that come late
-        self._link = threading.Lock()  # chunks do not say which part they belong to
+        self._downloading = threading.Lock()  # chunks do not say which part they belong to
         self._arriving, self._problem = UnnamedFile(), ""
 
     def load(self, request: Load) -> None:
@@ -38,7 +38,7 @@ class Loader:
         copy.holders.add((request.rank, request.hold))
         self._latest = copy
         self._drop_unused()  # first, so that room for one is enough
-        self._line.start(functools.partial(self._load, request, copy))
+        self._link.start(functools.partial(self._load, request, copy))
 
     def write(self, data: bytes) -> None:
         try:
@@ -58,18 +58,18 @@ class Loader:
 
     def _load(self, request: Load, copy: _Copy) -> None:
         reply = Loaded(*request.key)
-        place = self._reach.place(request.rank, request.per_rank)
+        place = self._route.place(request.rank, request.per_rank)
         if request.early and place and (path := place.storage.path(part_name(request.name, request.index))):
-            self._line.tell(replace(reply, id=request.early, path=path))
+            self._link.tell(replace(reply, id=request.early, path=path))
         with copy.lock:
             if place and not copy.path:
                 with logged("read a checkpoint from its storage"):
                     self._read_here(request, copy, place)
             if not copy.path:  # only the controller can say that a part is damaged for everyone
                 reply = self._fetch(request, copy)
-        self._line.tell(replace(reply, id=request.id, path=copy.path))
+        self._link.tell(replace(reply, id=request.id, path=copy.path))
 
-    def _read_here(self, request: Load, copy: _Copy, place: Place) -> None:
+    def _read_here(self, request: Load, copy: _Copy, place: DirectStorage) -> None:
         name, download = part_name(request.name, request.index), None
         if not (path := place.storage.path(name)):
             with place.storage.stream(name) as source:
@@ -80,9 +80,9 @@ class Loader:
                 copy.path, copy.file = path, download
 
     def _fetch(self, request: Load, copy: _Copy) -> Loaded:
-        with self._link:
+        with self._downloading:
             fields = request.hold, request.name, request.index, request.checksum, request.per_rank
-            reply: Loaded = self._line.ask(Load, request.rank, *fields)
+            reply: Loaded = self._link.ask(Load, request.rank, *fields)
             self.write(b"")  # an empty part has no chunks
             file, problem, self._arriving, self._problem = self._arriving, self._problem, UnnamedFile(), ""
         if not (problem := reply.problem or problem):

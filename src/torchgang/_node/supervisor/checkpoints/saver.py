@@ -9,8 +9,8 @@ from dataclasses import replace
 from torchgang._checkpoint.checksums import FillingChecksum
 from torchgang._checkpoint.storage import NewFile, is_full
 from torchgang._checkpoint.store import STAYS
-from torchgang._node.supervisor.checkpoints.line import Line
-from torchgang._node.supervisor.checkpoints.reach import Place, Reach
+from torchgang._node.supervisor.checkpoints.direct import DirectRoute, DirectStorage
+from torchgang._node.supervisor.checkpoints.thread_link import ThreadLink
 from torchgang._os.reactor import Callback
 from torchgang._protocol.frames import MAX_BODY
 from torchgang._protocol.messages import CHECKPOINT, Chunk, Drained, Filled, MakeRoom, Remark, Save
@@ -19,13 +19,13 @@ from torchgang._spec.errors import logged
 _PIECE = 2 << 20
 
 
-class Saver:
-    def __init__(self, line: Line, reach: Reach, buffer: int) -> None:
-        self._line, self._reach, self._buffer = line, reach, buffer
+class PartSaver:
+    def __init__(self, link: ThreadLink, route: DirectRoute, buffer: int) -> None:
+        self._link, self._route, self._buffer = link, route, buffer
         # A worker that is ahead waits for `Drained`, so this stays short.
         self._orders: queue.SimpleQueue[Filled | Save | Callback] = queue.SimpleQueue()
-        self._helper = _Helper(line)
-        line.start(self._run)
+        self._helper = _Helper(link)
+        link.start(self._run)
 
     def put(self, order: Filled | Save) -> None:
         self._orders.put(order)
@@ -35,34 +35,34 @@ class Saver:
         self._orders.put(then)
 
     def _run(self) -> None:
-        line, part, last = self._line, None, None
+        link, part, last = self._link, None, None
         while isinstance(order := self._orders.get(), Filled | Save):
             if isinstance(order, Filled):
-                part = part or _Part(line, self._reach, self._buffer, self._helper, order)
+                part = part or _Part(link, self._route, self._buffer, self._helper, order)
                 part.marks += order.marks
                 part.take(order.size)
                 last = order if order.id else None
                 if order.full:
                     part.wrap()
-                    line.tell(Drained(*order.key))
+                    link.tell(Drained(*order.key))
             else:
-                line.send(part.finish(order) if part else order)
+                link.send(part.finish(order) if part else order)
                 if last and not last.full:  # only now, as a part that has failed is read again
-                    line.tell(Drained(*last.key))
+                    link.tell(Drained(*last.key))
                 part = last = None
         if part:
-            line.send(part.finish(Save(*part.first.key, abandoned=True)))
-            line.send(Remark(*line.key, f"a checkpoint was cut short. {STAYS}"))
-        line.post(order)
+            link.send(part.finish(Save(*part.first.key, abandoned=True)))
+            link.send(Remark(*link.key, f"a checkpoint was cut short. {STAYS}"))
+        link.post(order)
 
 
 class _Helper:
     """A second thread, which prepares a piece while the one before it is being written."""
 
-    def __init__(self, line: Line) -> None:
+    def __init__(self, link: ThreadLink) -> None:
         self.pieces = [memoryview(bytearray(_PIECE)) for _ in range(2)]
         self._tasks, self._errors = queue.SimpleQueue[Callback](), queue.SimpleQueue[OSError | None]()
-        line.start(self._run)
+        link.start(self._run)
 
     @contextlib.contextmanager
     def meanwhile(self, task: Callback) -> Iterator[None]:
@@ -86,12 +86,14 @@ class _Helper:
 class _Part:
     """It goes straight to the storage if it can, and else through the link."""
 
-    def __init__(self, line: Line, reach: Reach, buffer: int, helper: _Helper, first: Filled) -> None:
+    def __init__(
+        self, link: ThreadLink, route: DirectRoute, buffer: int, helper: _Helper, first: Filled
+    ) -> None:
         self.first = first
         self.marks: list[list[int]] = []
-        self._line, self._buffer, self._helper = line, buffer, helper
-        place = reach.place(first.rank, first.per_rank)
-        self._place: Place | None = place if place and place.staging else None
+        self._link, self._buffer, self._helper = link, buffer, helper
+        place = route.place(first.rank, first.per_rank)
+        self._place: DirectStorage | None = place if place and place.staging else None
         self._file: NewFile | None = None
         self._name = self._problem = ""
         self._checksum, self._taken, self._size = FillingChecksum(self.marks), 0, 0
@@ -103,7 +105,7 @@ class _Part:
         self._size = size
         while not self._problem:
             try:
-                with self._line.writing() if self._place else contextlib.nullcontext():
+                with self._link.writing() if self._place else contextlib.nullcontext():
                     self._copy(last)
                 return
             except Exception as error:  # each of fsspec's file systems has errors of its own
@@ -132,7 +134,7 @@ class _Part:
             with self._helper.meanwhile(self._prepare):
                 if piece:
                     write(piece)
-            self._line.moves += 1
+            self._link.moves += 1
         if last:
             write(self._unwritten)
             if self._file:
@@ -147,9 +149,9 @@ class _Part:
         self._checksum.fill_and_add(self._unwritten)
 
     def _stream(self, piece: memoryview) -> None:
-        chunk = Chunk(*self._line.key, CHECKPOINT, self.first.rank)
+        chunk = Chunk(*self._link.key, CHECKPOINT, self.first.rank)
         for start in range(0, len(piece) or 1, MAX_BODY):  # an empty part has a chunk too
-            self._line.stream(chunk, bytes(piece[start : start + MAX_BODY]))
+            self._link.stream(chunk, bytes(piece[start : start + MAX_BODY]))
 
     def _recover(self, error: Exception) -> None:
         """Begin again, after room has been made or through the link. Or give up."""
@@ -159,7 +161,7 @@ class _Part:
             # Once more even if nothing was removed: that may have been under way for another reason.
             again, self._may_find_room = self._may_find_room, False
             if again:
-                self._may_find_room = self._line.ask(MakeRoom, self.first.rank, self.first.series).removed
+                self._may_find_room = self._link.ask(MakeRoom, self.first.rank, self.first.series).removed
         else:
             self._place = None
         self._checksum, self._taken, self._unwritten = FillingChecksum(self.marks), 0, memoryview(b"")

@@ -7,16 +7,16 @@ import tempfile
 from collections.abc import Callable
 
 from torchgang._checkpoint.store import LONGEST_SILENCE, SILENCE_TO_TELL, STAYS, WAIT_TO_TELL
-from torchgang._node.supervisor.checkpoints.line import Line
-from torchgang._node.supervisor.checkpoints.loader import Loader
-from torchgang._node.supervisor.checkpoints.reach import Reach
-from torchgang._node.supervisor.checkpoints.saver import Saver
+from torchgang._node.supervisor.checkpoints.direct import DirectRoute
+from torchgang._node.supervisor.checkpoints.loader import PartLoader
+from torchgang._node.supervisor.checkpoints.saver import PartSaver
+from torchgang._node.supervisor.checkpoints.thread_link import ThreadLink
 from torchgang._node.supervisor.uplink import Uplink
 from torchgang._os.reactor import Callback, Reactor
 from torchgang._protocol import messages as m
 
 
-class Keeper:
+class CheckpointHandler:
     """Its methods are for the loop's thread."""
 
     def __init__(
@@ -24,11 +24,11 @@ class Keeper:
     ) -> None:
         """`tell` sends to a rank's worker."""
         self._reactor, self._uplink = reactor, uplink
-        self._line = Line(reactor, uplink, key, tell)
-        self._reach = Reach(self._line)
-        self._loader = Loader(self._line, self._reach)
+        self._link = ThreadLink(reactor, uplink, key, tell)
+        self._route = DirectRoute(self._link)
+        self._loader = PartLoader(self._link, self._route)
         self._buffers: dict[int, int] = {}
-        self._savers: dict[int, Saver] = {}
+        self._savers: dict[int, PartSaver] = {}
         self._announced: dict[int, m.Announce] = {}  # by rank, until its `Save` comes
         self._deadline, self._silence = math.inf, 0
         self._on_finished: Callback | None = None
@@ -46,9 +46,9 @@ class Keeper:
         match message:
             case m.Filled(rank=rank) | m.Save(rank=rank):
                 if not self._savers:
-                    self._watch(self._line.moves)
+                    self._watch(self._link.moves)
                 if rank not in self._savers:
-                    self._savers[rank] = Saver(self._line, self._reach, self._buffers[rank])
+                    self._savers[rank] = PartSaver(self._link, self._route, self._buffers[rank])
                 if isinstance(message, m.Save):
                     self._announced.pop(rank, None)
                 self._savers[rank].put(message)
@@ -71,10 +71,10 @@ class Keeper:
         if isinstance(message, m.Chunk):
             self._loader.write(body)
         else:
-            self._line.hear(message)
+            self._link.hear(message)
 
     def note_progress(self) -> None:
-        self._line.moves += 1
+        self._link.moves += 1
 
     def hurry(self, seconds: float) -> None:
         """A save that is still on this node by then is given up."""
@@ -104,9 +104,9 @@ class Keeper:
 
     def _watch(self, moves_before: int) -> None:
         """Once a second, from the first save on."""
-        moves, waits = self._line.moves, self._on_finished or self._line.writers
+        moves, waits = self._link.moves, self._on_finished or self._link.writers
         self._silence = self._silence + 1 if waits and moves == moves_before else 0
-        if self._silence == SILENCE_TO_TELL and self._line.writers:
+        if self._silence == SILENCE_TO_TELL and self._link.writers:
             silence = f"which has not answered {os.uname().nodename} for {self._silence} s"
             self._remark(f"waiting for the checkpoint storage, {silence}")
         elif self._silence >= LONGEST_SILENCE:
@@ -114,13 +114,13 @@ class Keeper:
         self._reactor.later(1, lambda: self._watch(moves))
 
     def _remark(self, text: str) -> None:
-        self._uplink.send(m.Remark(*self._line.key, text))
+        self._uplink.send(m.Remark(*self._link.key, text))
 
     def _give_up(self, reason: str) -> None:
         if self._on_finished:
             self._remark(f"gave up on a checkpoint, as {reason}. {STAYS}")
             for rank in self._savers:  # so that no later part begins with this one's chunks
-                self._uplink.send(m.Save(*self._line.key, rank, 0, abandoned=True))
+                self._uplink.send(m.Save(*self._link.key, rank, 0, abandoned=True))
             self._uplink.stop_streams()
             self._finished()
 

@@ -13,7 +13,7 @@ from torchgang._os.reactor import Callback, Reactor
 from torchgang._protocol.messages import CheckpointMessage, Chunk, Message
 
 
-class Line:
+class ThreadLink:
     """Only `hear` is for the loop's own thread."""
 
     def __init__(
