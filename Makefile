@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 LANES := lane-schedulers lane-others
 VERSIONS := oldest newest-torch newest-python
-.PHONY: test-control coverage bench-simulation demo docs test test-slow test-gpu test-simulated-gpus test-clusters test-versions lint bench bench-clusters bench-checkpoints bench-scale bench-goodput chaos $(LANES) $(VERSIONS)
+.PHONY: test-control coverage bench-simulation demo docs test test-slow test-loaders test-gpu test-simulated-gpus test-clusters test-versions lint bench bench-clusters bench-checkpoints bench-scale bench-goodput chaos $(LANES) $(VERSIONS)
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/digits.py
@@ -35,6 +35,12 @@ coverage: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	command -v chromium >/dev/null || tests/clusters/install.sh
 	$(BIN)/pytest -n 3 -m slow
+
+# tg.steps with other libraries' loaders. They are installed apart, as `datasets` holds fsspec back.
+test-loaders: export PYTHONPATH := $(abspath $(VENV)/loaders)
+test-loaders: $(VENV)/loaders
+	$(BIN)/python -c 'import accelerate, datasets, torchdata.stateful_dataloader'
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -n 2 -m 'slow or not slow' tests/resume/test_place.py tests/resume/test_place_resized.py
 
 # For a machine with real cards. It installs nothing: $(PYTHON) must have torch, pytest, pytest-timeout,
 # psutil, hypothesis and cloudpickle.
@@ -110,6 +116,10 @@ $(VENV)/.clusters: $(VENV)/.dev tests/clusters/requirements.txt
 
 $(VENV)/cuda-torch: | $(VENV)/.dev
 	$(BIN)/pip install --quiet --no-compile --target $@ torch==2.14.1 || { rm -rf $@; false; }
+
+$(VENV)/loaders: | $(VENV)/.dev
+	$(BIN)/pip install --quiet --no-compile --target $@ datasets requests safetensors || { rm -rf $@; false; }
+	$(BIN)/pip install --quiet --no-compile --target $@ --no-deps accelerate torchdata || { rm -rf $@; false; }
 
 $(VENV)/minio: | $(VENV)/.dev
 	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge minio-server
