@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, TYPE_CHECKING, Any, Protocol
 
 from torchgang._control.plans import JobPlan, Resources
+from torchgang._protocol.frames import pieces
 from torchgang._protocol.link import Connection
 from torchgang._protocol.messages import (
     Failure,
@@ -31,6 +32,7 @@ class NodeRequest:
     alone: bool = False  # it is of use without the others of the same call
     resources: Resources = field(default_factory=Resources)
     feed: Any = None  # that of the job's inputs, if this node is to get it
+    avoid: frozenset[str] = frozenset()  # bad hosts, by the names that their agents have given
 
 
 # Starts agents, and gives a `Release` for each. Nodes that are needed together come in one call. A pool
@@ -54,6 +56,15 @@ class JobInputs:
     feeds: dict[str, Any] = field(default_factory=dict)  # by node: data that the engine itself brings there
     # Gives new values for inherited variables that expire, such as a token. It may block.
     renew_login: Callable[[], Mapping[str, str]] | None = None
+    paths: dict[str, str] = field(default_factory=dict)  # by digest: contents that are read where they lie
+
+    def content(self, digest: str) -> Iterator[bytes]:
+        """Read a file that travels, in pieces."""
+        if self.contents and digest in self.places:
+            yield from pieces(self.contents, *self.places[digest])
+        else:
+            with open(self.paths[digest], "rb") as file:
+                yield from pieces(file)
 
     def close(self) -> None:
         for file in filter(None, (*self.payloads, self.contents, *(table.file for table in self.tables))):

@@ -215,10 +215,8 @@ class Transfers:
             case m.MissingFiles():
                 self._publish(message)
                 self._files.announced(link)
-                if contents := self._inputs.contents:
-                    places = (self._inputs.places[digest] for digest in message.digests)
-                    bodies = (body for place in places for body in pieces(contents, *place))
-                    self._stream(message, m.CODE, bodies, link)
+                bodies = (body for digest in message.digests for body in self._inputs.content(digest))
+                self._stream(message, m.CODE, bodies, link)
             case m.Collected(job, attempt, last=True):
                 self._publish(message, then=lambda: link.send(m.Clear(job, attempt, self._keeps_files)))
             case m.Collected():
