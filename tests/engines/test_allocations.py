@@ -1,5 +1,6 @@
 """Allocations are given back whatever happens. Slurm's commands are stand-ins here."""
 
+import dataclasses
 import os
 import queue
 import socket
@@ -7,6 +8,7 @@ import threading
 
 import pytest
 
+from torchgang._protocol.tls_listener import TlsListener
 from torchgang._runtime.placement import NodeRequest
 from torchgang.engines import Slurm
 from torchgang.engines._shared.allocation import Allocation, Allocations
@@ -95,3 +97,32 @@ def test_a_late_release_leaves_the_nodes_next_request_alone():
         explained.set()
         release.join()
     assert allocation.awaited() == {0: second} and not allocation.unwanted
+
+
+@pytest.mark.parametrize(("bad", "submissions"), [("elsewhere", [set()]), ("host-1", [set(), {"host-1"}])])
+def test_a_node_on_a_bad_host_is_asked_for_anew(bad, submissions):
+    identity, links, avoided = new_identity(), queue.SimpleQueue(), []
+
+    class Counted(Allocation):
+        free = ending = lambda *args: "gone"
+
+        def supervise(self):
+            avoided.append(set().union(*(member.avoid for member in self.members)))
+            while not self.unwanted:
+                for number, wanted in self.awaited().items():
+                    listener = TlsListener(identity, None, [lambda link: link.close()])
+                    plain = socket.create_connection(("127.0.0.1", listener.port))
+                    try:
+                        self.admit(number, wanted, plain, host=f"host-{len(avoided)}")
+                    finally:
+                        listener.close()
+                self.pause(0.05)
+            return ""
+
+    pool = Allocations(lambda gang: Counted(gang, identity))
+    first = dataclasses.replace(request("node-0", links), fill=links.put)
+    for each in (first, dataclasses.replace(first, avoid=frozenset([bad]))):
+        pool.place([each])
+        links.get(timeout=30).close()
+    pool.close()
+    assert avoided == submissions

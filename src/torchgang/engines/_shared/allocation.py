@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from torchgang._protocol import tls
 from torchgang._protocol.messages import Failure
-from torchgang._spec.errors import Error, log_error, logged
+from torchgang._spec.errors import Error, PlacementError, log_error, logged
 from torchgang.engines import NodeRequest, Release
 from torchgang.engines._shared.grouping import gangs, node_number
 
@@ -31,6 +31,7 @@ class Allocation(abc.ABC):
         self.waiting = {request.node: request for request in requests}
         self._latest = dict(self.waiting)  # each node's newest request
         self.reached: set[str] = set()  # at any time since the latest submission
+        self._hosts: dict[str, str] = {}  # of the nodes in `reached`
         self._links: dict[str, socket.socket] = {}
         self._tls = tls.context(identity, server=False)
         self._thread = threading.Thread(target=self._run, name="torchgang-allocation", daemon=True)
@@ -58,10 +59,10 @@ class Allocation(abc.ABC):
     def take_back(self, request: NodeRequest) -> bool:
         """Give a lost node its place again, if this allocation can."""
         with self.changed:
-            if self.unwanted or self._number(request) is None:
+            if self.unwanted or (number := self._number(request)) is None:
                 return False
             self._cut(request.node)  # the lost agent's release may be late
-            self.waiting[request.node] = self._latest[request.node] = request
+            self.members[number] = self.waiting[request.node] = self._latest[request.node] = request
             self.changed.notify_all()
             return True
 
@@ -97,14 +98,27 @@ class Allocation(abc.ABC):
             nodes = enumerate(member.node for member in self.members)
             return {number: self.waiting[node] for number, node in nodes if node in self.waiting}
 
+    def check_hosts(self) -> None:
+        """Raise `PlacementError` if a node is wanted back from a bad host. All are then asked for anew."""
+        with self.changed:
+            for node, request in self.waiting.items():
+                if self._hosts.get(node) in request.avoid:
+                    raise PlacementError(f"{self._hosts[node]} is left out")
+
     def pause(self, seconds: float) -> None:
         with self.changed:
+            self.check_hosts()
             if not self.unwanted:
                 self.changed.wait(seconds)
 
-    def admit(self, number: int, request: NodeRequest, plain: socket.socket) -> None:
-        """Secure a connection, and answer the request. Raise OSError if it leads to anyone else."""
+    def admit(self, number: int, request: NodeRequest, plain: socket.socket, host: str = "") -> None:
+        """Secure a connection, and answer the request. Raise OSError if it leads to anyone else.
+
+        `host` is the listener's, by the name that its agents give.
+        """
         with contextlib.ExitStack() as refused:
+            refused.enter_context(plain)
+            self.check_hosts()
             handle = refused.enter_context(plain.dup())  # to cut the link from this side
             link = tls.secure(plain, self._tls, number)
             with self.changed:
@@ -112,7 +126,7 @@ class Allocation(abc.ABC):
                     link.close()
                     return
                 refused.pop_all()
-                self._links[request.node] = handle
+                self._links[request.node], self._hosts[request.node] = handle, host
                 self.reached.add(self.waiting.pop(request.node).node)
         request.fill(link)
 
@@ -144,7 +158,7 @@ class Allocation(abc.ABC):
 
     def _submit_once(self) -> str:
         """Submit, supervise and free. Return the problem, unless another submission is worth a try."""
-        self.reached = set()
+        self.reached, self._hosts = set(), {}
         try:
             problem = self.supervise()
         except (Error, OSError) as error:
