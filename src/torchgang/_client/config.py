@@ -149,6 +149,8 @@ def _plain(key: str) -> str:
 def _anchored(value: object, folder: Path) -> object:
     if isinstance(value, list):
         return [_anchored(item, folder) for item in value]
+    if isinstance(value, dict):  # of `data`, whose values are the nodes' paths
+        return {_anchored(key, folder): item for key, item in value.items()}
     relative = isinstance(value, str) and value and "://" not in value and not value.startswith("~")
     return str(folder / str(value)) if relative else value
 

@@ -20,7 +20,7 @@ from torchgang._client.targets.resolve import Part
 from torchgang._control.plans import JobPlan, NodePlan, RolePlan
 from torchgang._protocol.frames import MAX_MESSAGE
 from torchgang._protocol.manifests import FileTree, pack
-from torchgang._protocol.messages import Program, Terminal
+from torchgang._protocol.messages import DataPlan, Program, Terminal
 from torchgang._records.record import Record, new_id
 from torchgang._runtime.placement import JobInputs
 from torchgang._serialize.tables import Table
@@ -105,8 +105,13 @@ def prepare(request: JobRequest, undo: contextlib.ExitStack) -> Prepared:
         undo.callback(inputs.checkpoints.release)
         announcement = claim(inputs.checkpoints, options.timeout, say)
     programs, code, left_out = [part.target.program for part in parts], None, dict[str, str]()
+    data = None
     if engine.remote:
-        programs, code, left_out = _pack(programs, request, inputs)
+        programs, code, left_out, data = _pack(programs, request, inputs)
+    elif options.data and not programs[0].linked:  # a search has seen to it
+        from torchgang._client.code.data import use_here
+
+        use_here(options, programs[0].cwd)
     programs = [inherited.capture(program, engine.remote) for program in programs]
     nodes = request.nodes or find_nodes(engine, options, target.parts)
     if request.held and not options.detach:
@@ -127,6 +132,7 @@ def prepare(request: JobRequest, undo: contextlib.ExitStack) -> Prepared:
         remote=engine.remote,
         code=code,
         manifest=pack(code) if code else "",
+        data=data,
         python_version="{}.{}".format(*sys.version_info) if target.has_bytecode else None,
         hang_warning=hang_warning,
         most_log_bytes=size_setting("TORCHGANG_MAX_LOGS", "16GiB"),
@@ -231,8 +237,8 @@ def _within(nodes: Sequence[NodePlan], held: Sequence[NodePlan]) -> tuple[NodePl
 
 def _pack(
     programs: list[Program], request: JobRequest, inputs: JobInputs
-) -> tuple[list[Program], FileTree | None, dict[str, str]]:
-    """The programs as a node runs them, the files that travel, and why others do not."""
+) -> tuple[list[Program], FileTree | None, dict[str, str], DataPlan | None]:
+    """The programs as a node runs them, the files that travel, why others do not, and the data."""
     from torchgang._client.code import credentials, ownpath, snapshot
 
     if request.options.code is False:
@@ -240,6 +246,7 @@ def _pack(
             [replace(each, sys_path=ownpath.own_entries(each.sys_path, each.cwd)) for each in programs],
             None,
             {},
+            None,
         )
     is_apart = not request.engine.runs_controller_here(request.options.detach)  # from the working folder
     taken = request.snapshot or snapshot.take(
@@ -249,7 +256,9 @@ def _pack(
     inputs.contents, inputs.places = taken.contents, taken.places
     if request.snapshot:
         inputs.contents = _own_copy(taken.contents)
-    return taken.programs, taken.code, taken.left_out
+    if taken.data:
+        inputs.paths.update(taken.data.paths)
+    return taken.programs, taken.code, taken.left_out, taken.data.plan if taken.data else None
 
 
 def _inherited(remote: bool) -> Mapping[str, str]:

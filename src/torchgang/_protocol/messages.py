@@ -20,6 +20,11 @@ Around the attempts of a job on other machines:
     down  Probe          Prepare               Chunk(code)* ...  Collect             Clear
     up           Probed          MissingFiles                            Collected
 
+Before a node opens an attempt, for its data:
+
+    down  Prepare                    Chunk(contents)*
+    up            Supplying* Fetch
+
 The files that the job writes, in either direction. Only a node is told whether they are stored:
 
     from the sender    Offer+          Output* Sent
@@ -36,6 +41,7 @@ from torchgang._spec.frozen import frozen
 
 STDOUT, STDERR, PAYLOAD, RESULT, EXCEPTION = "stdout", "stderr", "payload", "result", "exception"
 CODE, CHECKPOINT, TABLES, METRICS, TIMELINE = "code", "checkpoint", "tables", "metrics", "timeline"
+CONTENTS = "contents"
 # Each has a window of its own: what workers print, all other chunks, and the files that a job writes.
 OUTPUT, DATA, FILES = "output", "data", "files"
 WINDOW = 8 * 2**20  # the size of each but the first, which `Prepare` gives
@@ -163,6 +169,16 @@ class Sharing(Encodable):
     most_bytes: int  # that it may share of other files
 
 
+@frozen
+class DataPlan(Encodable):
+    """A job's `data`, by whole paths on the caller's machine."""
+
+    sent: list[str]
+    mapped: dict[str, str]  # to the nodes' own paths
+    listing: str = ""  # the digest of a packed `FileTree` of what is sent
+    listing_size: int = 0
+
+
 FILE, LINK, GONE, CUT, LOCAL = "file", "link", "gone", "cut", "local"
 
 
@@ -249,6 +265,26 @@ class Prepare(AttemptMessage):
     window: int = 1 << 62  # the bytes of output that may be on their way before a `WindowUpdate`
     auto_resume: bool = False
     sharing: Sharing | None = None  # set with `manifest`
+    data: DataPlan | None = None
+
+
+@frozen
+class SupplyMessage(AttemptMessage):
+    """From a node that is getting an attempt's data or packages."""
+
+
+@frozen
+class Supplying(SupplyMessage):
+    step: str  # the same on all nodes
+    text: str  # for the user
+
+
+@frozen
+class Fetch(SupplyMessage):
+    """The contents come in order, each ended by an empty chunk. Their `rank` is this number."""
+
+    number: int
+    digests: list[str]
 
 
 @frozen

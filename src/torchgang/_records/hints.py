@@ -49,10 +49,15 @@ def _words(line: str) -> Iterator[str]:
 
 def _about_path(path: str, plan: JobPlan) -> str:
     assert plan.code is not None
-    if path not in plan.code.files and path not in plan.code.folders:
+    if path not in plan.code.files and path not in plan.code.folders and not _is_data(path, plan):
         return ""
     near = os.path.relpath(path, plan.cwd)
     return f"{path} is its path on the caller's machine. It has travelled: open it as {near!r}."
+
+
+def _is_data(path: str, plan: JobPlan) -> bool:
+    tops = [*plan.data.sent, *plan.data.mapped] if plan.data else []
+    return any(f"{path}/".startswith(f"{top}/") for top in tops)
 
 
 def _about_module(name: str, plan: JobPlan, report: Report, left_out: dict[str, str]) -> str:
@@ -95,7 +100,7 @@ def _about_file(named: str, plan: JobPlan, left_out: dict[str, str], is_module: 
     assert plan.code is not None
     path = os.path.normpath(os.path.join(plan.cwd, named))
     near = os.path.relpath(path, plan.cwd)
-    if path in plan.code.files or path in plan.code.folders:
+    if path in plan.code.files or path in plan.code.folders or _is_data(path, plan):
         return ""
     if not os.path.exists(path):
         folder = os.path.dirname(path)
@@ -111,4 +116,5 @@ def _about_file(named: str, plan: JobPlan, left_out: dict[str, str], is_module: 
     return (
         f"{near if is_module else named} was left out of what travels: {reason}. "
         f"To send it, name it: code={example!r}, or --code on the command line."
+        + ("" if is_module else f" If it is large, data={[near]!r} sends it once and keeps it on the nodes.")
     )

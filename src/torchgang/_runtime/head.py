@@ -5,6 +5,7 @@ The caller writes all that it needs as one stream, which only the release that w
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import tempfile
@@ -20,6 +21,8 @@ from torchgang._protocol.frames import MAX_BODY, pieces
 from torchgang._protocol.startup import LENGTH, sized
 from torchgang._runtime.placement import JobInputs, JobOwner, Pool
 from torchgang._serialize.tables import Layout, Table
+from torchgang._spec.errors import UsageError
+from torchgang._spec.settings import home
 
 
 class Site:
@@ -32,6 +35,14 @@ class Site:
 
     def open(self) -> Pool:
         raise NotImplementedError
+
+    def sees(self, path: str) -> bool:
+        """Whether the head is sure to find this file of the caller's, so that it needs no copy."""
+        with contextlib.suppress(OSError):
+            # It finds the records. A disk of this machine's own may be shared only in part.
+            own = {os.stat(folder).st_dev for folder in ("/", tempfile.gettempdir())}
+            return self.shares_files and os.stat(path).st_dev in {os.stat(home()).st_dev} - own
+        return False
 
     def was_cancelled(self, spool: Path) -> bool:
         """Whether a person has ended the job through the scheduler."""
@@ -63,16 +74,32 @@ class _Manifest:
     places: dict[str, tuple[int, int]]
     sizes: list[int | None]  # of the contents, and then of each payload
     tables: list[tuple[int, Layout]]
+    paths: dict[str, str]
 
 
 def write_package(package: JobPackage, inputs: JobInputs) -> Iterator[bytes]:
+    """Those of `inputs.paths` that the head may not see become part of its contents."""
     files = [inputs.contents, *inputs.payloads]
     sizes = [os.fstat(file.fileno()).st_size if file else None for file in files]
-    manifest = _Manifest(
-        inputs.checkpoints.policy, inputs.places, sizes, [table[:2] for table in inputs.tables]
+    places, paths, copied = dict(inputs.places), {}, {}
+    for digest, path in inputs.paths.items():
+        if package.site.sees(path):
+            paths[digest] = path
+        elif digest not in places:
+            copied[path] = size = os.path.getsize(path)
+            places[digest], sizes[0] = (sizes[0] or 0, size), (sizes[0] or 0) + size
+    tables = [table[:2] for table in inputs.tables]
+    yield sized(
+        pickle.dumps((package, _Manifest(inputs.checkpoints.policy, places, sizes, tables, paths)), 5)
     )
-    yield sized(pickle.dumps((package, manifest), 5))
-    for file in filter(None, [*files, *(table.file for table in inputs.tables)]):
+    if inputs.contents:
+        yield from pieces(inputs.contents)
+    for path, size in copied.items():
+        with open(path, "rb") as source:
+            yield from pieces(source, 0, size)
+            if os.fstat(source.fileno()).st_size != size:
+                raise UsageError(f"{path} has changed while it was sent. Submit the job again.")
+    for file in filter(None, [*inputs.payloads, *(table.file for table in inputs.tables)]):
         yield from pieces(file)
 
 
@@ -80,7 +107,8 @@ def read_package(stream: IO[bytes]) -> tuple[JobPackage, JobInputs]:
     package, manifest = pickle.loads(_exactly(stream, *LENGTH.unpack(_exactly(stream, LENGTH.size))))
     contents, *payloads = (None if size is None else _spool(stream, size) for size in manifest.sizes)
     tables = [Table(role, layout, _spool(stream, layout.offsets[-1])) for role, layout in manifest.tables]
-    return package, JobInputs(Checkpoints(manifest.policy), payloads, contents, manifest.places, tables)
+    checkpoints = Checkpoints(manifest.policy)
+    return package, JobInputs(checkpoints, payloads, contents, manifest.places, tables, paths=manifest.paths)
 
 
 def _exactly(stream: IO[bytes], size: int) -> bytes:

@@ -24,6 +24,7 @@ from torchgang._runtime.files import FileTraffic
 from torchgang._runtime.placement import JobInputs, JobOwner
 from torchgang._runtime.renewal import Renewal
 from torchgang._runtime.snapshots import HeldSnapshots
+from torchgang._runtime.supplies import SupplyTraffic
 from torchgang._runtime.timeline import Timeline
 from torchgang._serialize import tables
 from torchgang._spec.status import State
@@ -59,6 +60,7 @@ class Transfers:
             inputs.checkpoints, reactor, self._tell, abort, self._note_storing, self._snapshots.refused
         )
         self._files = FileTraffic(owner, self._disk, self._reader, self._publish)
+        self._supplies = SupplyTraffic(inputs, reactor, self._publish)
         self._renewal = inputs.renew_login and Renewal(
             inputs.renew_login, plan.inherited, reactor, self._send
         )
@@ -83,7 +85,8 @@ class Transfers:
             self._receive(message, body, link)
         except Exception as error:
             self._post(functools.partial(self._abort, error))
-        return not self.over and not isinstance(message, m.Chunk | m.FileMessage | m.WindowUpdate)
+        is_traffic = isinstance(message, m.Chunk | m.FileMessage | m.SupplyMessage | m.WindowUpdate)
+        return not self.over and not is_traffic
 
     def resume(self, link: Link) -> None:
         self._files.resume(link)
@@ -210,6 +213,8 @@ class Transfers:
                 self._once_recorded(self._checkpoints.answer, message, self._peer(link).sender)
             case m.Started() | m.Finished() | m.Failed():
                 self._publish(message)
+            case m.SupplyMessage():
+                self._supplies.hear(message, self._peer(link).sender)
             case m.Remark():
                 self._tell(message.text)
             case m.MissingFiles():

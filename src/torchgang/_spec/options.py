@@ -141,6 +141,20 @@ def _code(name: str, value: object) -> object:
     return value if value is False else _paths(name, value)
 
 
+def _data(name: str, value: object) -> dict[str, str | None]:
+    """Each path, with the nodes' own if it is mapped. In a list that is written `PATH=/THEIRS`."""
+    if not isinstance(value, Mapping):
+        pairs = (re.fullmatch(r"(?s)(.+?)(?:=(~?/.*))?", item) for item in _paths(name, value))
+        return {pair[1]: pair[2] for pair in pairs if pair}
+    found: dict[str, str | None] = {}
+    for path, theirs in value.items():
+        target = None if theirs is None else _paths(name, [theirs])[0]
+        if target and not target.startswith(("/", "~/")):
+            refuse(name, value, "give the nodes' own path in full, as in {'data': '/mnt/data'}")
+        found[_paths(name, [path])[0]] = target
+    return found
+
+
 def _outputs(name: str, value: object) -> tuple[str, ...]:
     patterns = _paths(name, value)
     if any(pattern.startswith(("/", "~")) for pattern in patterns):
@@ -254,6 +268,14 @@ class JobOptions:
         flag=list,
         is_path=True,
     )
+    data: Mapping[str, str | None] | None = _option(
+        None,
+        _data,
+        "Large [inputs](packages.md#data), which are sent once and kept on the nodes. "
+        '`{"data": "/mnt/owt"}`, or `data=/mnt/owt` as a flag, names a path that they have already',
+        flag=list,
+        is_path=True,
+    )
     outputs: tuple[str, ...] | None = _option(
         None,
         _outputs,
@@ -291,6 +313,8 @@ class JobOptions:
             )
         if self.code is False and self.outputs:
             refuse("outputs", self.outputs, "with code=False files stay where they are written. Leave it out")
+        if self.code is False and self.data:
+            refuse("data", self.data, "with code=False the job runs among the caller's files. Leave it out")
 
     def updated(self, changes: Mapping[str, Any]) -> JobOptions:
         for name in changes:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
+from torchgang._client.code import data
 from torchgang._client.owned_job import OwnedJob
 from torchgang._client.request import Held, JobRequest
 from torchgang._client.targets.resolve import Target
@@ -121,7 +122,9 @@ def run(engine: Engine, options: JobOptions, held: Held | None, request: Request
         stack.push(search.close_trackers)
         if not engine.remote and search.remaining():
             never = [store.folder, home(), options.checkpoint_dir or home()]
-            setup.project = Project(objective.program, never, options.outputs or ())
+            data.use_here(options, objective.program.cwd)
+            inputs = data.places(options, objective.program.cwd)
+            setup.project = Project(objective.program, [*never, *inputs], options.outputs or ())
         facts = Facts(search=store.id, study=store.whereabouts())
         launch = LaunchOptions(1, local_rank_flag=request.local_rank_flag)
         each = JobRequest(engine, options, Target(objective.program), launch, held=held, facts=facts)

@@ -15,7 +15,7 @@ from torchgang._client.code import credentials
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
-_CLUTTER = {".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints", "node_modules", ".DS_Store"}
+CLUTTER = {".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints", "node_modules", ".DS_Store"}
 _MARKED = {
     "pyvenv.cfg": "it is a virtual environment",
     "conda-meta": "it is a conda environment",
@@ -33,7 +33,7 @@ _VOLUME = re.compile(r"/Volumes(/[^/]+){0,3}")  # on Databricks. On a Mac, proje
 def unwanted(path: str, is_folder: bool) -> str | None:
     """The reason, for what stays behind whatever git says."""
     name = os.path.basename(path)
-    if name in _CLUTTER:
+    if name in CLUTTER:
         return "it is a tool's own"
     for mark, reason in _MARKED.items():
         if is_folder and os.path.exists(os.path.join(path, mark)):

@@ -1,15 +1,17 @@
 """Choosing the files that travel with a job, and reading them as they are at that moment."""
 
+from __future__ import annotations
+
 import collections
 import hashlib
 import importlib.machinery
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import IO
 
-from torchgang._client.code import credentials, earlier, ownpath, temporary
+from torchgang._client.code import credentials, data, earlier, ownpath, temporary
 from torchgang._client.code.ignores import IgnoreRules, is_shared, repository_of, unwanted
 from torchgang._protocol.manifests import File, FileTree
 from torchgang._protocol.messages import Program
@@ -32,6 +34,7 @@ class Snapshot:
     places: dict[str, tuple[int, int]]
     left_out: dict[str, str]  # with the reason
     withheld: list[str]  # those of them that would have travelled, were they not credentials
+    data: data.DataFiles | None = None
 
 
 def take(
@@ -48,14 +51,21 @@ def take(
     as they can go from the working folder. With `with_outputs` they are taken along if they fit.
     """
     stores = [*never, options.checkpoint_dir or home(), home()]
-    picker = _Picker(programs, options, also, stores, only_modules=False)
+    named = data.places(options, programs[0].cwd)
+    picker = _Picker(programs, options, also, stores, named, only_modules=False)
     picker.fit_outputs(programs[0].cwd, options.outputs or (), with_outputs)
     if lenient and picker.excess():
-        picker = _Picker(programs, options, also, stores, only_modules=True)
+        picker = _Picker(programs, options, also, stores, named, only_modules=True)
     if excess := picker.excess():
         raise UsageError(excess)
+    inputs = data.read(named) if named else None
     with temporary.written("The copy of the project's files") as contents:
-        return picker.read(contents)
+        taken = picker.read(contents)
+        if inputs and inputs.listing:
+            taken.places[inputs.plan.listing] = contents.tell(), len(inputs.listing)
+            contents.write(inputs.listing)
+            taken.withheld.extend(path for path in inputs.withheld if path not in taken.code.files)
+        return replace(taken, data=inputs)
 
 
 class _Picker:
@@ -67,8 +77,10 @@ class _Picker:
         options: JobOptions,
         also: Sequence[str],
         stores: Sequence[str | os.PathLike[str]],
+        named_data: Mapping[str, str | None],
         only_modules: bool,
     ) -> None:
+        self._data = named_data
         self._left_out: dict[str, str] = {}
         self._withheld: list[str] = []
         self._named: set[str] = set()  # files, and folders of secrets, that travel whatever they hold
@@ -96,6 +108,8 @@ class _Picker:
         return replace(program, name=name, sys_path=path)
 
     def _add_own(self, path: str, only_modules: bool) -> None:
+        if self._is_data(path):
+            return
         if not os.path.isdir(path):
             self._add_file(path)
         elif path not in self._walked:
@@ -108,6 +122,8 @@ class _Picker:
         path = os.path.normpath(os.path.join(cwd, os.path.expanduser(name)))
         if not os.path.exists(path):
             raise UsageError(f"code names {name!r}, which does not exist in {cwd}. Check the path.")
+        if any(theirs and data.is_within(path, top) for top, theirs in self._data.items()):
+            raise UsageError(f"{name} cannot travel, as `data` maps its folder to a path of the nodes' own.")
         if not os.path.isdir(path) or unwanted(path, True) == credentials.REASON:
             self._named.add(path)
         if not os.path.isdir(path):
@@ -160,6 +176,8 @@ class _Picker:
         for entry in entries:
             if len(self._sizes) > 5 * MOST_FILES:
                 return  # enough to refuse, and to say where most of them are
+            if entry.path in self._data:
+                continue
             path, is_folder = entry.path, os.path.isdir(entry.path)
             is_package = is_folder and os.path.isfile(os.path.join(path, "__init__.py"))
             real = os.path.realpath(path) if entry.is_symlink() else path
@@ -185,6 +203,9 @@ class _Picker:
                 self._links[path] = real
                 self._left_out[path] = f"it is a link to {real}"
 
+    def _is_data(self, path: str) -> bool:
+        return any(data.is_within(path, top) for top in self._data)
+
     def _is_named(self, path: str) -> bool:
         return any(f"{path}/".startswith(f"{named}/") for named in self._named)
 
@@ -205,7 +226,8 @@ class _Picker:
 
     def fit_outputs(self, cwd: str, patterns: Sequence[str], add: bool) -> None:
         for name in earlier.find(cwd, patterns) if add else ():
-            self._add_file(os.path.normpath(os.path.join(cwd, name)))
+            if not self._is_data(path := os.path.normpath(os.path.join(cwd, name))):
+                self._add_file(path)
         if (patterns := earlier.particular(patterns)) and self.excess():
             for path in list(self._sizes):
                 is_code = path.endswith(".py") or path in self._named
@@ -216,7 +238,10 @@ class _Picker:
     def excess(self) -> str | None:
         """What to tell the user, if too much would travel."""
         most = size_setting("TORCHGANG_MAX_CODE", _MOST_BYTES)
-        fix = "List them in a .gitignore, or name what is needed with code=[...] (--code on the command line)"
+        fix = (
+            "Name large inputs with data=[...] (--data), which sends them once. Of the rest, list what is "
+            "not needed in a .gitignore, or name what is with code=[...] (--code)"
+        )
         if len(self._sizes) > MOST_FILES:
             paths = (os.path.relpath(path).split("/") for path in self._sizes)
             counts = collections.Counter("/".join(parts[: parts.count("..") + 1]) for parts in paths)
@@ -237,19 +262,19 @@ class _Picker:
         for path in self._sizes:
             try:
                 with open(path, "rb") as file:
-                    found, data = os.fstat(file.fileno()), file.read()
+                    found, body = os.fstat(file.fileno()), file.read()
             except OSError as error:
                 self._left_out[path] = f"it cannot be read ({error.strerror})"
                 continue
-            if credentials.has_secret_contents(path, data) and not self._is_named(path):
+            if credentials.has_secret_contents(path, body) and not self._is_named(path):
                 self._left_out[path] = credentials.REASON
                 self._withheld.append(path)
                 continue
-            digest = hashlib.sha256(data).hexdigest()
-            files[path] = File(digest, len(data), found.st_mode & 0o777, found.st_mtime_ns)
+            digest = hashlib.sha256(body).hexdigest()
+            files[path] = File(digest, len(body), found.st_mode & 0o777, found.st_mtime_ns)
             if digest not in places:
-                places[digest] = contents.tell(), len(data)
-                contents.write(data)
+                places[digest] = contents.tell(), len(body)
+                contents.write(body)
         withheld = [path for path in self._withheld if not self._is_named(path)]
         links = {path: target for path, target in self._links.items() if path not in self._folders}
         code = FileTree(files, sorted(self._folders), links)

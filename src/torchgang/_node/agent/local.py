@@ -11,6 +11,7 @@ import sys
 from dataclasses import dataclass, field
 
 from torchgang._node.agent.snapshots import Snapshots
+from torchgang._node.agent.supplies.supply import Supply
 from torchgang._node.forkserver.manager import ForkServer, ForkServers, spawn
 from torchgang._node.supervisor import nccl
 from torchgang._os import process_tree
@@ -63,6 +64,7 @@ class Agent:
         self._servers = ForkServers(self._reactor, self._server_died)
         self._snapshots = Snapshots(self._reactor, self._controller)
         self._runs: dict[tuple[str, int], _Supervised] = {}
+        self._supplies: dict[tuple[str, int], Supply] = {}  # for attempts that are not open yet
         self._supervisors: set[int] = set()  # those still stopping their workers as the agent leaves
         self._leaving = False
         self.dismissed = False
@@ -86,14 +88,18 @@ class Agent:
         self._controller.beat(LINK_TIMEOUT / BEATS, most_silent=sys.maxsize)  # the caller may be suspended
 
     def _receive(self, message: Message, body: bytes) -> None:
-        if not self._snapshots.handle(message):
+        if self._snapshots.handle(message):
+            return
+        if isinstance(message, AttemptMessage) and (key := (message.job, message.attempt)) in self._supplies:
+            self._supplies[key].hear(message, body)
+        else:
             self._from_controller(message, body)
 
     def _from_controller(self, message: Message, body: bytes) -> None:
         if isinstance(message, Dismissed):
             self.dismissed = True
         elif isinstance(message, Prepare):
-            self._open(nccl.with_interface(message), warm=message.warm and sys.platform == "linux", tries=1)
+            self._prepare(message)
             if self.notice:
                 self._controller.send(Preemption(message.job, message.attempt, self.notice))
         elif isinstance(message, AttemptMessage) and (run := self._runs.get((message.job, message.attempt))):
@@ -105,6 +111,32 @@ class Agent:
                 if isinstance(message, Stop):
                     grace = 0 if message.signal == "SIGKILL" else run.order.grace
                     self._reactor.later(grace + _DYING_TIME, lambda: self._give_up_if_stuck(run))
+
+    def _prepare(self, order: Prepare) -> None:
+        key = order.job, order.attempt
+
+        def go_on(result: Prepare | Failure | None) -> None:
+            del self._supplies[key]
+            if isinstance(result, Prepare):
+                self._begin(result)
+                return
+            if result:
+                self._report(order, result)
+            self._say_ended(order)
+            self._leave_if_unused()
+
+        if order.data:
+            self._supplies[key] = Supply(order, self._reactor, self._controller)
+            self._supplies[key].start(self._get_supplies, go_on)
+        else:
+            self._begin(order)
+
+    def _get_supplies(self, supply: Supply) -> Prepare:
+        """It runs in the supply's thread."""
+        return supply.order
+
+    def _begin(self, order: Prepare) -> None:
+        self._open(nccl.with_interface(order), warm=order.warm and sys.platform == "linux", tries=1)
 
     def _acknowledge(self, run: _Supervised, update: WindowUpdate | None = None) -> None:
         """The controller sends more only as the supervisor takes it."""
@@ -135,12 +167,12 @@ class Agent:
 
     def _take_notice(self, name: str) -> None:
         self.notice = name
-        for key in self._runs:
+        for key in (*self._runs, *self._supplies):
             self._controller.send(Preemption(*key, name))
         self._leave_if_unused()
 
     def _in_use(self) -> bool:
-        return bool(self._runs) or not self._controller.flushed
+        return bool(self._runs or self._supplies) or not self._controller.flushed
 
     def _leave_if_unused(self) -> None:
         if self.notice and not self._leaving and not self._in_use():
@@ -249,6 +281,8 @@ class Agent:
             run.link.close()
             self._supervisors.update([run.pid] if run.pid else [])
         self._runs.clear()
+        for supply in self._supplies.values():
+            supply.cancel()
         self._servers.end_all()
         self._reap()
 

@@ -15,6 +15,8 @@ from dataclasses import replace
 from torchgang._node.agent import cache, probe
 from torchgang._node.agent.files.exchange import Exchange
 from torchgang._node.agent.local import Agent, _Supervised
+from torchgang._node.agent.supplies import data
+from torchgang._node.agent.supplies.supply import Supply
 from torchgang._node.agent.workspace import Workspace
 from torchgang._node.bootstrap import read_exactly
 from torchgang._node.supervisor import nccl
@@ -178,24 +180,34 @@ class RemoteAgent(Agent):
         program = order.program
         if order.manifest:
             if order.job not in self._files:
-                made = Workspace(_SCRATCH, order.job, unpack(order.manifest), program.cwd)
+                inputs = [*order.data.sent, *order.data.mapped] if order.data else []
+                made = Workspace(_SCRATCH, order.job, unpack(order.manifest), program.cwd, inputs)
                 self._files[order.job] = Exchange(
                     order.job, made, self._reactor, self._controller, self._refuse
                 )
-            workspace = self._files[order.job].workspace
-            program = workspace.translate(program)
-            workspace.expect_contents()
-            # Before the supervisor's Ready, so that the contents get ahead of Start.
-            missing = MissingFiles(
-                order.job, order.attempt, socket.gethostname(), workspace.root, workspace.wanted
-            )
-            self._files[order.job].prepare(order, functools.partial(self._controller.send, missing))
+            program = self._files[order.job].workspace.translate(program)
+            self._files[order.job].workspace.expect_contents()
         elif not os.path.isdir(program.cwd):
             raise OSError(f"{program.cwd} does not exist there. code=False needs a shared file system")
         env = {**{name: os.environ[name] for name in order.inherit}, **order.env}
         if self._settings.interface and order.nccl_interface:  # the user has named it, so no file counts
             env.setdefault(nccl.INTERFACE, order.nccl_interface)
         return replace(order, program=program, env=env, inherit=[], manifest="", ports=self._settings.ports)
+
+    def _get_supplies(self, supply: Supply) -> Prepare:
+        order = supply.order
+        if order.data and not (workspace := self._files[order.job].workspace).has_data:
+            data.provide(supply, _SCRATCH, workspace, order.data)
+            workspace.has_data = True
+        return super()._get_supplies(supply)
+
+    def _begin(self, order: Prepare) -> None:
+        if files := self._files.get(order.job):
+            # Before the supervisor's Ready, so that the contents get ahead of Start.
+            root, wanted = files.workspace.root, files.workspace.wanted
+            missing = MissingFiles(order.job, order.attempt, socket.gethostname(), root, wanted)
+            files.prepare(order, functools.partial(self._controller.send, missing))
+        super()._begin(order)
 
     def _probe(self, order: Probe) -> None:
         def report(problems: probe.Problems) -> None:

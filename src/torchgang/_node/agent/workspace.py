@@ -17,8 +17,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from torchgang._node.agent.cache import Cache
+from torchgang._node.agent.cache import of_code
 from torchgang._os import locks
+from torchgang._protocol.frames import pieces
 from torchgang._protocol.manifests import FileTree
 from torchgang._protocol.messages import Program
 from torchgang._protocol.offers import Mark, mark
@@ -36,8 +37,12 @@ class Known(NamedTuple):
 
 
 class Workspace:
-    def __init__(self, scratch: str, job: str, code: FileTree, cwd: str) -> None:
+    def __init__(self, scratch: str, job: str, code: FileTree, cwd: str, data: Sequence[str] = ()) -> None:
+        """`data` has the paths below which nothing is exchanged with the caller."""
         self.root, self._lock, self.taken_over = _claim(scratch, job)
+        self._data = {self.root + path for path in data}
+        self.inputs: set[str] = set()  # what has been put there
+        self.has_data = not data
         self.known: dict[str, Known] = {}
         self.removed: set[str] = set()  # code that the job has deleted
         self.named: Sequence[str] = ()  # the job's `outputs`
@@ -48,8 +53,9 @@ class Workspace:
         self._code = code
         self._cwd = self.root + cwd.rstrip("/")
         self._absent = None if os.path.exists(cwd) else cwd
-        self._cache = Cache(scratch)
-        self._wanted = self._cache.missing(code.files.values())
+        self._cache = of_code(scratch)
+        sizes = {file.digest: file.size for file in code.files.values()}
+        self._wanted = {digest: sizes[digest] for digest in self._cache.missing(sizes)}
         self._arriving = tempfile.TemporaryFile(dir=self.root)  # noqa: SIM115 (closed by fill or clear)
         self._has_asked = False
         self._folders = set(code.folders)
@@ -68,7 +74,7 @@ class Workspace:
 
     @property
     def wanted(self) -> list[str]:
-        return [] if self._arriving.closed else [file.digest for file in self._wanted]
+        return [] if self._arriving.closed else list(self._wanted)
 
     def translate(self, program: Program) -> Program:
         shipped = program.name in self._code.files or program.name in self._code.folders
@@ -92,9 +98,11 @@ class Workspace:
         """Call it when all wanted contents have arrived."""
         if self._arriving.closed:
             return
-        self._arriving.seek(0)
-        for file in self._wanted:
-            self._cache.add(file, self._arriving)
+        self._arriving.flush()
+        offset = 0
+        for digest, size in self._wanted.items():
+            self._cache.add(digest, pieces(self._arriving, offset, size))
+            offset += size
         for folder in (self._cwd, *(self.root + folder for folder in self._code.folders)):
             os.makedirs(folder, exist_ok=True)
         self._lay_out_code()
@@ -124,7 +132,12 @@ class Workspace:
         return path in self.known and self.known[path].is_code and os.path.lexists(path)
 
     def is_shared(self, path: str) -> bool:
-        """Whether it lies behind one of the project's links to a folder that this node has too."""
+        """Whether it lies behind one of the project's links to a folder that this node has too.
+
+        So does all of the job's data.
+        """
+        if any(f"{path}/".startswith(f"{top}/") for top in self._data):
+            return True
         name = path[len(self.root) :]
         links = self._code.links.items()
         return any(f"{name}/".startswith(f"{link}/") and self._leads_somewhere(to) for link, to in links)
@@ -205,6 +218,8 @@ class Workspace:
         while folders:
             with contextlib.suppress(OSError), os.scandir(folders.pop()) as entries:
                 for entry in entries:
+                    if entry.path in self.inputs or (entry.path in self._data and not with_local):
+                        continue
                     if not entry.is_dir(follow_symlinks=False):
                         yield entry
                     elif entry.name == "__pycache__" or entry.path == self._own:
@@ -238,12 +253,15 @@ class Workspace:
         for name, file in self._code.files.items():
             if (path := self.root + name) in self.removed or os.path.lexists(path):
                 continue
-            shutil.copyfile(self._cache.path(file), draft := f"{self._own}/code")
+            shutil.copyfile(self._cache.path(file.digest), draft := f"{self._own}/code")
             os.chmod(draft, file.mode | stat.S_IRUSR)
             os.utime(draft, ns=(file.mtime_ns, file.mtime_ns))
             os.makedirs(os.path.dirname(path), exist_ok=True)
             os.rename(draft, path)
-            self.known[path] = Known(mark(os.lstat(path)), file.digest, file.size, is_code=True)
+            if self._data and self.is_shared(path):
+                self.inputs.add(path)
+            else:
+                self.known[path] = Known(mark(os.lstat(path)), file.digest, file.size, is_code=True)
 
 
 def _claim(scratch: str, job: str) -> tuple[str, int, bool]:

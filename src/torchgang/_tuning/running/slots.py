@@ -111,7 +111,7 @@ class TrialSlots:
     def _empty_job(self) -> JobRequest:
         request, options = self._request, self.options
         warm = request.target.program.kind == "function" if options.warm is None else options.warm
-        bare: dict[str, Any] = dict.fromkeys(("backend", "timeout", "checkpoint_dir", "outputs"))
+        bare: dict[str, Any] = dict.fromkeys(("backend", "timeout", "checkpoint_dir", "outputs", "data"))
         options = replace(options, warm=warm, max_restarts=0, auto_resume=False, code=(), **bare)
         target = resolve.function(int, (), {})
         return replace(request, options=options, target=target, launch=LaunchOptions(), facts={})

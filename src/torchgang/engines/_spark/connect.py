@@ -208,10 +208,12 @@ class Connect:
     def run(self, plan: JobPlan, inputs: JobInputs, owner: JobOwner) -> Outcome | None:
         engine, identity, tasks = self.engine, new_identity(), len(plan.nodes)
         files = [inputs.payloads[0], inputs.contents, *(table.file for table in inputs.tables)]
-        if (size := sum(os.fstat(file.fileno()).st_size for file in files if file)) > _MOST_INPUT:
+        size = sum(os.fstat(file.fileno()).st_size for file in files if file)
+        if (size := size + sum(map(os.path.getsize, inputs.paths.values()))) > _MOST_INPUT:
             problem = (
-                f"its code and arguments take {size >> 20} MiB, and Spark Connect carries "
-                f"{_MOST_INPUT >> 20}. Shard large data from a Spark DataFrame or a URL"
+                f"its code{', data' if inputs.paths else ''} and arguments take {size >> 20} MiB, and Spark "
+                f"Connect carries {_MOST_INPUT >> 20}. Shard large data from a Spark DataFrame or a URL, or "
+                "map `data` to a path that the nodes have"
             )
             return _failed("placement", problem)
         # No node can be replaced within a stage, so disruptions end it.

@@ -33,6 +33,9 @@ class InTask(head.Site):
     timeouts: Timeouts
     requests: list[NodeRequest] = field(default_factory=list)
 
+    def sees(self, path: str) -> bool:
+        return False
+
     def open(self) -> Pool:
         return ControlLoop(self._place, self.timeouts)
 

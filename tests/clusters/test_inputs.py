@@ -1,0 +1,88 @@
+"""`data` and `packages` on hosts that see none of the caller's files."""
+
+import hashlib
+import os
+import subprocess
+from pathlib import Path
+
+import lab
+import pytest
+
+import torchgang as tg
+
+pytestmark = pytest.mark.cluster
+
+
+def gang(hosts=("n1", "n2"), scratch=None, **options):
+    return tg.Gang(len(hosts), on=tg.engines.SSH(hosts, config=lab.ssh_config(), scratch=scratch), **options)
+
+
+def kept(node):
+    return {path.name: path.stat().st_ino for path in (node.tmp / "torchgang-0/data").iterdir()}
+
+
+def digest(data):
+    return hashlib.sha256(data).hexdigest()
+
+
+def test_data_is_sent_once_outlives_a_job_that_damages_it_and_never_comes_back(nodes, write, capsys):
+    def read():
+        paths = (path for path in Path("data").rglob("*") if path.is_file())
+        return {str(path): hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
+
+    def damage():
+        with open("data/small/1", "r+b") as file:  # root may
+            file.write(b"X")
+        os.unlink("data/small/2")
+        Path("data/cache").write_text("derived")
+        Path("result").write_text("mine")
+
+    write(".gitignore", "data")
+    for number in range(5100):
+        write(f"data/small/{number}", str(number))
+    write("data/empty", "")
+    Path("data/large").write_bytes(os.urandom(1 << 20) * 110)
+    expected, jobs = read(), gang(data=["data"])
+
+    racing = [jobs.submit(read), gang(("n2", "n1"), data="data").submit(read)]
+    assert [job.results() for job in racing] == [[expected] * 2] * 2
+    assert "sending data to the nodes: 110 MiB" in capsys.readouterr().err
+    before = kept(nodes[0])
+
+    (job := jobs.submit(damage)).result()
+    assert [path.name for path in job.outputs()] == ["result"]
+    assert "data/cache did not come back" in capsys.readouterr().err
+
+    write("data/small/3", "edited")
+    assert jobs.submit(read).results() == [{**expected, "data/small/3": digest(b"edited")}] * 2
+    new = {name for name, inode in kept(nodes[0]).items() if before.get(name) != inode}
+    assert len(new) == 3 and new > {digest(b"1"), digest(b"edited")}  # and the list
+
+
+def test_mapped_data_is_the_nodes_own_and_a_node_that_lacks_it_is_named(nodes, write, cli):
+    write("data/sample", "only here")
+    write("read.py", "import os; print(os.listdir('data'))")
+    (nodes[0].tmp / "owt").mkdir()
+    (nodes[0].tmp / "owt/whole").touch()
+    ssh = ["--on", "ssh", "-o", "hosts=n1", "-o", f"config={lab.ssh_config()}"]
+    assert "['whole']" in cli(*ssh, "--data", "data=/tmp/owt", "read.py").stdout
+    with pytest.raises(
+        tg.PlacementError, match="on n2: `data` maps 'data' to /tmp/owt, which does not exist"
+    ):
+        gang(data={"data": "/tmp/owt"}, max_restarts=3).run("read.py")
+    assert os.listdir(nodes[0].tmp / "owt") == ["whole"]
+
+
+def test_data_for_which_a_node_has_no_room_is_refused(nodes):
+    mount = "mkdir /tmp/small && mount -t tmpfs -o size=20m tmpfs /tmp/small"
+    subprocess.run([*nodes[0].prefix, "sh", "-c", mount], check=True)
+    Path("large").write_bytes(bytes(30 << 20))
+    with pytest.raises(tg.PlacementError, match=r"on n1: `data` needs 30 MiB more in /tmp/small.*`scratch`"):
+        gang(("n1",), "/tmp/small", data="large").run(int)
+
+
+def test_a_detached_job_has_its_data(nodes, write):
+    write("data/a", "for a head")
+    assert gang(("n1",), data="data", detach=True).submit(lambda: Path("data/a").read_text()).result() == (
+        "for a head"
+    )
