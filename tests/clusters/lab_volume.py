@@ -2,6 +2,7 @@
 
 It shows the folder through FUSE. A file is written once, from its start: there is no appending and no
 write elsewhere. Like other mounts of object stores, it has no links, modes, dates or `fsync` either.
+With a third argument, `allow-delete` or `default`, it behaves as Mountpoint for S3 documents instead.
 It speaks the kernel's protocol (linux/fuse.h, version 7.19), so it needs root and no library.
 """
 
@@ -123,8 +124,45 @@ class Volume:
         return b""
 
 
-def serve(folder, mount_point):
-    volume, device = Volume(folder), os.open("/dev/fuse", os.O_RDWR)
+class Mountpoint(Volume):
+    """It neither renames nor overwrites, `fsync` ends a file, and a folder goes with its last file."""
+
+    def __init__(self, folder, deletes):
+        super().__init__(folder)
+        self._deletes, self._ended = deletes, set()
+
+    def _opened(self, path, flags):
+        if flags & os.O_ACCMODE and os.path.exists(path):
+            raise OSError(errno.EPERM, "")
+        return super()._opened(path, flags)
+
+    def rename(self, path, data):
+        raise OSError(errno.ENOSYS, "")
+
+    def unlink(self, path, data):
+        if not self._deletes:
+            raise OSError(errno.EPERM, "")
+        super().unlink(path, data)
+        while path != self._paths[1] and not os.listdir(path):
+            os.rmdir(path)
+            path = os.path.dirname(path)
+
+    def fsync(self, path, data):
+        self._ended.add(*struct.unpack_from("Q", data))
+
+    def write(self, path, data):
+        if struct.unpack_from("Q", data)[0] in self._ended:
+            raise OSError(errno.EIO, "")
+        return super().write(path, data)
+
+    def release(self, path, data):
+        self._ended.discard(*struct.unpack_from("Q", data))
+        super().release(path, data)
+
+
+def serve(folder, mount_point, flag=None):
+    volume = Mountpoint(folder, flag == "allow-delete") if flag else Volume(folder)
+    device = os.open("/dev/fuse", os.O_RDWR)
     options = f"fd={device},rootmode=40000,user_id=0,group_id=0".encode()
     assert ctypes.CDLL(None).mount(b"volume", os.fsencode(mount_point), b"fuse", 0, options) == 0
     print("ready", flush=True)

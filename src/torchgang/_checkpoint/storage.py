@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import json
+import functools
 import os
 import shutil
 import tempfile
@@ -12,13 +12,15 @@ from collections.abc import Iterable
 from pathlib import PurePath
 from typing import IO, Any, Protocol
 
-from torchgang._os import locks
-from torchgang._os.lease import Entry, Lease
+from torchgang._checkpoint.lock_files import LockFiles
+from torchgang._os import locks, mounts
+from torchgang._os.lease import Lease
 from torchgang._spec.errors import logged
 
-_LOCK = "torchgang-lock-"
+_LOCK, _LEASE, _PROBE = ".torchgang-lock", "torchgang-lock-", ".torchgang-probe-"
 # What a mount of an object store answers to a call that it lacks.
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
+_NO_RENAMING = (*_UNSUPPORTED, errno.ENOTSUP, errno.EXDEV, errno.EPERM)
 _FLUSH_EVERY, _SYNC_EVERY = 8 << 20, 1 << 30
 
 
@@ -52,14 +54,14 @@ class Storage(Protocol):
     def create(self, name: str) -> NewFile:
         """In a folder that exists."""
 
-    def move(self, name: str, to: str) -> None:
-        """Into a folder that exists. It is safe after the next `write` there."""
+    def move(self, name: str, to: str) -> bool:
+        """Into a folder that exists. It is safe after the next `write` there. False if it cannot rename."""
 
     def remove(self, name: str) -> None:
         """A file, or a folder with all that is in it."""
 
     def lock(self) -> bool:
-        """Returns False if another job has it."""
+        """Returns False if another job has it. Raises if the storage is unfit for checkpoints."""
 
     def is_lost(self) -> bool:
         """Whether another job has taken the lock over."""
@@ -82,7 +84,9 @@ def is_full(error: Exception) -> bool:
 class _Folder:
     def __init__(self, path: str) -> None:
         self._path = path
-        self._lock: int | None = None
+        self._renames = True
+        self._locks = contextlib.ExitStack()
+        self._lease: Lease | None = None
 
     def names(self, folder: str = "") -> list[str]:
         return os.listdir(os.path.join(self._path, folder))
@@ -104,49 +108,100 @@ class _Folder:
     def create(self, name: str) -> NewFile:
         return _NewLocalFile(self.path(name))
 
-    def move(self, name: str, to: str) -> None:
-        os.rename(self.path(name), path := self.path(to))
+    def move(self, name: str, to: str) -> bool:
+        try:
+            os.rename(self.path(name), path := self.path(to))
+        except OSError as error:
+            if error.errno not in _NO_RENAMING:
+                raise
+            self._renames = False
+            return False
         with contextlib.suppress(OSError):  # a node may have another umask than whoever made the folder
             mode = os.stat(os.path.dirname(path)).st_mode & 0o666
             if os.stat(path).st_mode & 0o666 != mode:  # on a mount of an object store, that is a copy
                 os.chmod(path, mode)
+        return True
 
     def write(self, name: str, pieces: Iterable[bytes]) -> None:
         self.make_folder(os.path.dirname(name))
-        file = self.create(f"{name}.part")
-        try:
-            for piece in pieces:
-                file.write(piece)
-            file.close()
-        finally:
-            file.discard()
-        self.move(f"{name}.part", name)
+        if not self._renames:  # such a mount shows a file once it is closed
+            with contextlib.suppress(FileNotFoundError):  # and may not overwrite
+                self.remove(name)
+            self._fill(name, pieces)
+            return
+        self._fill(draft := f"{name}.part", pieces)
+        if not self.move(draft, name):
+            with self.open(draft) as file:
+                self.write(name, iter(lambda: file.read(_FLUSH_EVERY), b""))
+            with contextlib.suppress(OSError):
+                self.remove(draft)
         for folder in map(self.path, map(str, PurePath(name).parents)):
             with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # not every file system can
                 stack.callback(os.close, fd := os.open(folder, os.O_RDONLY))
                 os.fsync(fd)
 
     def remove(self, name: str) -> None:
-        path = os.path.join(self._path, name)
-        if os.path.isdir(path):
-            shutil.rmtree(path)
-        else:
+        path = self.path(name)
+        if os.path.islink(path) or not os.path.isdir(path):
             os.unlink(path)
+            return
+        for inner in os.listdir(path):
+            with contextlib.suppress(FileNotFoundError):
+                self.remove(os.path.join(name, inner))
+        try:
+            os.rmdir(path)
+        except (FileNotFoundError, PermissionError):
+            if self._renames:  # on a mount of an object store, a folder goes with its last file
+                raise
 
     def lock(self) -> bool:
         os.makedirs(self._path, exist_ok=True)
         if not os.access(self._path, os.W_OK):
             raise PermissionError("it cannot be written to")
-        self._lock = locks.lock_folder(self._path, wait=False)
-        return self._lock is not None
+        # Earlier releases lock only this. It also holds on a disk that has no room for a file.
+        if (fd := locks.lock_folder(self._path, wait=False)) is None:
+            return False
+        self._locks.callback(locks.unlock, fd)
+        try:
+            return self._lock_other_machines_out()
+        except OSError as error:
+            if is_full(error):  # a save makes room, or says so
+                return True
+            raise
 
     def is_lost(self) -> bool:
-        return False
+        return self._lease is not None and self._lease.is_lost()
 
     def unlock(self) -> None:
-        if self._lock is not None:
-            locks.unlock(self._lock)
-            self._lock = None
+        self._locks.close()
+
+    def _lock_other_machines_out(self) -> bool:
+        try:
+            fd = locks.lock_file(self.path(_LOCK))
+        except BlockingIOError:
+            return False
+        if fd is not None:
+            self._locks.callback(self._unlock_file, fd, os.getpid())
+            return True
+        _check(self, "Mount it for writing", "Mount it so that they can (Mountpoint for S3: --allow-delete)")
+        self._lease = Lease(LockFiles(self, _LEASE))
+        self._locks.callback(self._lease.release)
+        return self._lease.acquire()
+
+    def _unlock_file(self, fd: int, holder: int) -> None:
+        if holder == os.getpid():
+            with contextlib.suppress(OSError):
+                self.remove(_LOCK)
+        locks.unlock(fd)
+
+    def _fill(self, name: str, pieces: Iterable[bytes]) -> None:
+        file = self.create(name)
+        try:
+            for piece in pieces:
+                file.write(piece)
+            file.close()
+        finally:
+            file.discard()
 
 
 class _NewLocalFile:
@@ -159,7 +214,8 @@ class _NewLocalFile:
         while rest:
             rest = rest[self._file.write(rest) :]
         self._size += len(data)
-        if self._size - self._synced >= _SYNC_EVERY:  # or the last one could be taken for silence
+        # Or the last one could be taken for silence. But to a mount of an object store, it ends the file.
+        if self._size - self._synced >= _SYNC_EVERY and not self._is_on_fuse:
             self._sync()
         elif self._size - self._flushed >= _FLUSH_EVERY:
             with contextlib.suppress(AttributeError, OSError):  # it has the disk start on these bytes
@@ -174,6 +230,10 @@ class _NewLocalFile:
     def discard(self) -> None:
         with contextlib.suppress(OSError):
             self._file.close()
+
+    @functools.cached_property
+    def _is_on_fuse(self) -> bool:
+        return mounts.is_fuse(self._file.fileno())
 
     def _sync(self) -> None:
         self._synced = self._size
@@ -234,13 +294,21 @@ class _Url:
 
     def make_folder(self, name: str) -> None:
         with logged("make a folder"):  # an object store has no folders
-            self._system.makedirs(f"{self._root}/{name}".rstrip("/"), exist_ok=True)
+            if self._may_make_folders:
+                self._system.makedirs(f"{self._root}/{name}".rstrip("/"), exist_ok=True)
+
+    @functools.cached_property
+    def _may_make_folders(self) -> bool:
+        """Not if that would create a bucket. A path that begins with a slash has none."""
+        bucket = self._root.partition("/")[0]
+        return not bucket or bool(self._system.exists(bucket))
 
     def create(self, name: str) -> NewFile:
         return _NewObject(self._system.open(f"{self._root}/{name}", "wb"))
 
-    def move(self, name: str, to: str) -> None:
+    def move(self, name: str, to: str) -> bool:
         self._system.mv(f"{self._root}/{name}", f"{self._root}/{to}")
+        return True
 
     def write(self, name: str, pieces: Iterable[bytes]) -> None:
         self.make_folder(name.rpartition("/")[0])
@@ -253,7 +321,8 @@ class _Url:
         self._system.rm(f"{self._root}/{name}", recursive=True)
 
     def lock(self) -> bool:
-        self._lease = Lease(_LockFiles(self))
+        _check(self, "Give credentials that may write there", "Give credentials that may delete there")
+        self._lease = Lease(LockFiles(self, _LEASE))
         return self._lease.acquire()
 
     def is_lost(self) -> bool:
@@ -264,28 +333,23 @@ class _Url:
             self._lease.release()
 
 
-class _LockFiles:
-    """A lease's entries."""
+def _check(storage: Storage, to_write: str, to_delete: str) -> None:
+    """Try what saves will do, and raise an error that ends in the advice that fits."""
+    probe = _PROBE + os.urandom(8).hex()
+    try:
+        storage.write(probe, [b"probe"])
+    except FileNotFoundError as error:
+        raise OSError(
+            f"it does not exist ({_text(error)}). Check the name, or create the bucket first"
+        ) from None
+    except PermissionError as error:
+        raise OSError(f"it cannot be written to ({_text(error)}). {to_write}") from None
+    with contextlib.suppress(PermissionError):
+        storage.remove(probe)
+    with contextlib.suppress(FileNotFoundError):
+        if probe in storage.names():  # s3fs does not tell of a refusal
+            raise OSError(f"files there cannot be deleted, as old checkpoints must be. {to_delete}")
 
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
 
-    def read(self) -> dict[str, Entry]:
-        entries: dict[str, Entry] = {}
-        with contextlib.suppress(FileNotFoundError):
-            for name in (name for name in self._storage.names() if name.startswith(_LOCK)):
-                try:
-                    with self._storage.open(name) as file:
-                        entries[name.removeprefix(_LOCK)] = json.load(file)
-                except FileNotFoundError:
-                    continue  # it has just been released
-                except ValueError:
-                    entries[name.removeprefix(_LOCK)] = {}  # its holder is writing it, or died doing so
-        return entries
-
-    def write(self, token: str, entry: Entry | None) -> None:
-        if entry is not None:
-            self._storage.write(_LOCK + token, [json.dumps(entry).encode()])
-            return
-        with contextlib.suppress(FileNotFoundError):
-            self._storage.remove(_LOCK + token)
+def _text(error: OSError) -> str:
+    return (error.strerror or str(error)).rstrip(".")

@@ -219,7 +219,7 @@ class Checkpoints:
         def put(index: int) -> None:
             source, checksum = parts[index]
             if isinstance(source, str):
-                self._storage.move(self._staged(source), part_name(name, index))
+                self._move(self._staged(source), part_name(name, index))
                 self.pieces_moved += 1
                 if self._storage.size(part_name(name, index)) != size_in(checksum):
                     raise _Unusable(f"the part that rank {index} has written is not all there")
@@ -366,6 +366,13 @@ class Checkpoints:
         if not self._staging or not re.fullmatch(r"part-\w+", file):
             raise _Unusable("its part is not one of this attempt's")
         return f"{self._staging}/{file}"
+
+    def _move(self, name: str, to: str) -> None:
+        if not self._storage.move(name, to):
+            with self._storage.stream(name) as file:
+                self._storage.write(to, self._counted(iter(lambda: file.read(MAX_BODY), b"")))
+            with logged("remove a part that has been copied"):
+                self._storage.remove(name)
 
     def _clear_staging(self) -> None:
         """Also what a job that was killed has left."""
