@@ -13,16 +13,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from torchgang._os import locks
+from torchgang._checkpoint.lock_files import LockFiles
+from torchgang._checkpoint.storage import storage_at
+from torchgang._os import locks, mounts
 from torchgang._os.files import NO_APPENDING, can_append
-from torchgang._os.lease import Entry, Lease
+from torchgang._os.lease import Entries, Entry, Lease
 from torchgang._records import spare_home
 from torchgang._records.facts import StudyFacts
 from torchgang._records.record import new_id
 from torchgang._spec.checks import refuse, suggest
-from torchgang._spec.errors import Error, UsageError, require
+from torchgang._spec.errors import Error, UsageError, require, say
 from torchgang._spec.paths import check_path, without_secrets
 from torchgang._spec.settings import home
+from torchgang._tuning import database
 from torchgang._tuning.identity import Identity
 from torchgang._tuning.journal import Journal
 
@@ -123,6 +126,7 @@ class Store:
         self._journal: Journal | None = None
         self._locked = False
         self._lease: Lease | None = None
+        self._server: Any = None  # its SQLAlchemy engine
         folder = _folder_of(check_path("storage", self.given)) if is_text else None
         self._only_readable = folder is not None and not can_append(folder)
         if self._only_readable and not exists(self.given.removeprefix(_SQLITE)):
@@ -132,6 +136,8 @@ class Store:
                 self.backend = self._optuna.storages.RDBStorage(self.given)
             elif is_text:
                 self._open_path(_absolute(self.given))
+            if isinstance(self.backend, self._optuna.storages.RDBStorage):
+                self._adapt_to_server(self.backend.engine)
 
     def open(self, identity: Identity, force: bool) -> None:
         """Claim the study, so that no one else runs it. `force` allows another target, code or gang."""
@@ -162,6 +168,8 @@ class Store:
             for trial in self.study.get_trials(deepcopy=False):
                 if trial.number in self.set_aside:
                     self.fail(trial)
+        if self._server:  # only now: one that has never answered may be mistyped
+            self._stack.callback(database.Reconnector(self._server, self._tell_of_outage).stop)
 
     def trials(self) -> list[Any]:
         """Return those that count."""
@@ -245,31 +253,47 @@ class Store:
         self._journal = Journal(file, writer)
         self.backend = self._optuna.storages.JournalStorage(self._journal)
 
+    def _adapt_to_server(self, engine: Any) -> None:
+        if engine.name != "sqlite":
+            database.check_connections(engine)
+            self._server = engine
+            self.backend = database.LargeSteps(self._optuna.storages.get_storage(self.backend))
+
+    def _tell_of_outage(self, error: Exception) -> None:
+        say(f"waiting for the search's database at {self.shown}: {self._reason(error)}")
+
     def _claim(self, identity: Identity) -> None:
+        if self._journal and not self._locked:  # first, as creating the study writes to the journal
+            self._lock_journal()
         self.study = self._optuna.create_study(
             storage=self.backend, study_name=self._name, direction=identity.direction, load_if_exists=True
         )
-        if self._journal:
-            free = self._locked or self._lock_file()
-        else:
-            self._lease = Lease(_StudyEntries(self.backend, self._name))
-            self._stack.callback(self._lease.release)
-            free = self._lease.acquire()
-        if not free:
-            raise UsageError(
-                f"storage={self.shown}: that search is still running. Wait for it, or give another storage."
-            )
+        if not self._journal:
+            self._take_lease(_StudyEntries(self.backend, self._name))
 
-    def _lock_file(self) -> bool:
-        name = hashlib.sha256(self._name.encode(errors="replace")).hexdigest()[:8]
-        fd = os.open(self.folder / f".lock-{name}", os.O_RDWR | os.O_CREAT, 0o666)
+    def _lock_journal(self) -> None:
+        name = ".lock-" + hashlib.sha256(self._name.encode(errors="replace")).hexdigest()[:8]
+        fd = os.open(self.folder / name, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            self._locked = locks.lock(fd, wait=False)
+            locked = locks.lock(fd, wait=False)
         except BlockingIOError:
             locks.hand_over(fd)
-            return False
+            self._refuse_to_share()
         self._stack.callback(locks.unlock, fd)
-        return True
+        if not locked or mounts.has_local_locks(fd):
+            self._take_lease(LockFiles(storage_at(str(self.folder)), f"{name}-"))
+        self._locked = True
+
+    def _take_lease(self, entries: Entries) -> None:
+        self._lease = Lease(entries)
+        self._stack.callback(self._lease.release)
+        if not self._lease.acquire():
+            self._refuse_to_share()
+
+    def _refuse_to_share(self) -> NoReturn:
+        raise UsageError(
+            f"storage={self.shown}: that search is still running. Wait for it, or give another storage."
+        )
 
     def _start_anew(self, facts: dict[str, Any], identity: Identity) -> dict[str, Any]:
         """Set aside the trials of a search in which nothing worked, and return the new facts."""
@@ -290,7 +314,7 @@ class Store:
             to_storage=self.backend,
             to_study_name=f"{self._name}-failed-{new_id()}",
         )
-        if self._lease:
+        if self._lease and not self._journal:  # it is kept in the study
             self._lease.release()
         self._optuna.delete_study(study_name=self._name, storage=self.backend)
         self._claim(identity)
@@ -314,6 +338,10 @@ class Store:
         except UsageError:
             raise
         except Exception as error:
+            if isinstance(driver := error.__cause__, ModuleNotFoundError):
+                raise UsageError(
+                    f"storage={self.shown} needs the driver {driver.name}. Install it."
+                ) from None
             reason = self._reason(error)
             raise UsageError(f"storage={self.shown} cannot be used: {reason}. Give another.") from None
 
