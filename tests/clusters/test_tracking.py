@@ -4,6 +4,7 @@ import argparse
 import math
 import os
 import socket
+import sys
 from pathlib import Path
 
 import lab
@@ -204,6 +205,41 @@ def test_trackers_that_are_down_fail_nothing(mlflow, monkeypatch, capsys):
     said = capsys.readouterr().err
     assert said.count("(no answer within 1 s). The job goes on") == said.count("Not a directory") == 2
     assert "made-up" not in said
+
+
+def test_reports_that_are_refused_for_good_cost_only_themselves(mlflow, capsys):
+    def work():
+        for step in (0, 1 << 70, 2):
+            tg.report(loss=1, step=step)
+
+    job = tg.Gang(1, log_to=["mlflow", "tensorboard"]).submit(work)
+    job.result()
+    (run,) = runs(mlflow)
+    assert run.info.status == "FINISHED"
+    assert history(mlflow, run, "loss") == events(Path("runs", job.id))[0]["loss"] == [(0, 1), (2, 1)]
+    assert capsys.readouterr().err.count("has refused reports") == 2
+
+
+def test_what_the_server_refuses_leaves_a_run_its_other_parameters_and_its_outcome(mlflow, monkeypatch):
+    """The job logs a parameter of that name just after torchgang has looked."""
+
+    def get_run_and_log(client, run_id):
+        found = get_run(client, run_id)
+        client.log_param(run_id, "lr", "mine")
+        return found
+
+    get_run = mlflow.MlflowClient.get_run
+    monkeypatch.setattr(mlflow.MlflowClient, "get_run", get_run_and_log)
+    tg.Gang(1, log_to="mlflow").run(train, 1, steps=2)
+    (run,) = runs(mlflow)
+    assert (run.info.status, run.data.params) == ("FINISHED", {"lr": "mine", "steps": "2"})
+
+
+def test_what_mlflow_skinny_lacks_for_a_database_is_named(mlflow, monkeypatch):
+    mlflow.set_tracking_uri(None)
+    monkeypatch.setitem(sys.modules, "alembic", None)
+    with pytest.raises(tg.UsageError, match=r"without a tracking server needs alembic.*torchgang\[mlflow\]"):
+        tg.Gang(1, log_to="mlflow").run(int)
 
 
 def test_a_tracker_that_goes_down_halfway_fails_nothing(capsys):

@@ -19,10 +19,15 @@ class Subject:
     params: Mapping[str, object]
 
 
+class Refused(Exception):
+    """The tracker works, but will never take something that is among these reports."""
+
+
 class TrackerRun(Protocol):
     """One subject's run in one tracker. It can be pickled, for the head of a detached job.
 
     `open`, `log` and `close` are called in a thread of the run's own, and again if they raise.
+    After `Refused`, `log` gets the reports in smaller parts.
     """
 
     @classmethod

@@ -15,7 +15,7 @@ from typing import Any
 
 from torchgang._protocol.measures import Measure
 from torchgang._spec.errors import logged, require
-from torchgang._tracking.base import Subject, tracker_timeout
+from torchgang._tracking.base import Refused, Subject, tracker_timeout
 from torchgang._worker.patches.mlflow_runs import LENT_RUN
 
 PREFIXES = ("MLFLOW_", "DATABRICKS_")  # of the variables that say where runs go
@@ -23,6 +23,8 @@ _DATABRICKS = [f"DATABRICKS_{name}" for name in ("HOST", "TOKEN", "CLIENT_ID", "
 _LOGIN = [f"MLFLOW_TRACKING_{name}" for name in ("TOKEN", "USERNAME", "PASSWORD")]
 _EXPERIMENT = {"MLFLOW_EXPERIMENT_ID", "MLFLOW_EXPERIMENT_NAME"}
 _MOST_AT_ONCE = 1000
+_MOST_FAILURES = 3  # of one request, on a server that takes others
+_DATABASE = re.compile(r"(sqlite|postgresql|mysql|mssql)[+:]")
 _STATUSES = {"succeeded": "FINISHED", "failed": "FAILED"}
 _borrowed: set[str] = set()
 
@@ -111,12 +113,19 @@ class MlflowRun:
     parent: str | None = None
     id: str | None = None
     owned: bool = True  # False: the caller's active run, which the caller ends
+    _failures: int = 0
 
     @classmethod
     def begin(cls, subject: Subject, where: str) -> MlflowRun:
         """An active run is the first job's own, as with MLflow's autologging. Later jobs nest in it."""
         mlflow = require("mlflow", "log_to='mlflow'", "mlflow")
         active, run = mlflow.active_run(), cls(mlflow.get_tracking_uri(), subject, where)
+        if _DATABASE.match(run.uri):  # `mlflow-skinny` lacks these, although SQLite is its default
+            for module in ("sqlalchemy", "alembic"):
+                require(module, "log_to='mlflow' without a tracking server", "mlflow")
+        if run.uri.startswith("sqlite"):
+            with logged("create MLflow's tables"):  # which may take longer than a job waits for a tracker
+                run._client()
         known = active.info.run_id if active else os.environ.get("MLFLOW_RUN_ID")
         if known in _borrowed and not where:
             run.parent = known
@@ -156,14 +165,20 @@ class MlflowRun:
             for name, value in measure.values.items()
         ]
         for start in range(0, len(metrics), _MOST_AT_ONCE):
-            client.log_batch(self.id, metrics=metrics[start : start + _MOST_AT_ONCE])
+            self._log_batch(client, metrics=metrics[start : start + _MOST_AT_ONCE])
 
     def close(self, state: str, cause: str) -> None:
         """Parameters come last, as none may change: the job's own `log_param` must not meet one of ours."""
         client, param = self._client(), sys.modules["mlflow.entities"].Param
         have = client.get_run(self.id).data.params
         params = {_key(name): str(value) for name, value in self.subject.params.items()}
-        client.log_batch(self.id, params=[param(*item) for item in params.items() if item[0] not in have])
+        new = [param(*item) for item in params.items() if item[0] not in have]
+        try:
+            self._log_batch(client, params=new)
+        except Refused:  # that must not leave the run without its outcome
+            for each in new:
+                with logged("log a parameter"):
+                    client.log_batch(self.id, params=[each])
         client.set_tag(self.id, "torchgang.state", state)
         if cause:
             client.set_tag(self.id, "torchgang.cause", cause[:1000])
@@ -171,6 +186,17 @@ class MlflowRun:
             with contextlib.suppress(AttributeError):  # it would print the run's address from this thread
                 client._tracking_client._log_url = lambda run: None
             client.set_terminated(self.id, _STATUSES.get(state, "KILLED"))
+
+    def _log_batch(self, client: Any, **batch: list[Any]) -> None:
+        try:
+            client.log_batch(self.id, **batch)
+        except Exception as error:
+            self.open()  # it raises if the trouble is with the server, the login or the run, and may pass
+            self._failures += 1
+            if _is_invalid(error) or self._failures >= _MOST_FAILURES:
+                raise Refused(error) from None
+            raise
+        self._failures = 0
 
     def _client(self) -> Any:
         return require("mlflow", "log_to='mlflow'", "mlflow").MlflowClient(self.uri)
@@ -182,6 +208,12 @@ class MlflowRun:
             return sys.modules["mlflow.tracking.fluent"]._get_experiment_id()
         found = client.get_experiment_by_name(self.experiment)
         return found.experiment_id if found else client.create_experiment(self.experiment)
+
+
+def _is_invalid(error: Exception) -> bool:
+    """Whether the server says so, or the client cannot even encode the request."""
+    said = getattr(error, "error_code", None) in ("INVALID_PARAMETER_VALUE", "BAD_REQUEST")
+    return said or isinstance(error, ValueError | TypeError | OverflowError)
 
 
 def _key(name: str) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 
 from torchgang._protocol.measures import Measure
 from torchgang._spec.errors import require
-from torchgang._tracking.base import Subject
+from torchgang._tracking.base import Refused, Subject
 
 
 @dataclass
@@ -65,7 +65,11 @@ class TensorBoardRun:
             _event([{"tag": name, "simple_value": value} for name, value in each.values.items()], each)
             for each in measures
         )
-        self._add(_encoded(events))
+        try:
+            data = _encoded(events)
+        except (ValueError, TypeError, OverflowError) as error:  # such as a step beyond 64 bits
+            raise Refused(error) from None
+        self._add(data)
 
     def close(self, state: str, cause: str) -> None:
         end = _module("plugins.hparams.plugin_data_pb2").HParamsPluginData()

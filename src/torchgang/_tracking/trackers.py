@@ -18,17 +18,18 @@ from torchgang._spec.errors import say
 from torchgang._spec.paths import without_secrets
 from torchgang._spec.status import Status
 from torchgang._spec.trackers import TRACKERS
-from torchgang._tracking.base import Subject, TrackerRun, tracker_timeout
+from torchgang._tracking.base import Refused, Subject, TrackerRun, tracker_timeout
 
 _PAUSE = 1.0  # between two requests
 _MOST_WAITING, _MOST_AT_ONCE = 200_000, 500  # reports
+_MOST_PARTS = 100  # of a refused batch that are tried, so that later ones do not fall behind
 
 Tell = Callable[[str], object]
 _open: set[_RunWriter] = set()
 
 
 class Trackers:
-    """Subwriters to a job's events. A search, which is no job, calls `log` and `close` itself."""
+    """Subscribes to a job's events. A search, which is no job, calls `log` and `close` itself."""
 
     def __init__(self, tell: Tell = say, status: Callable[[], Status] | None = None) -> None:
         """`status` is that of the job's record, whose reason is the first line of its failure."""
@@ -98,6 +99,7 @@ class _RunWriter:
         self.opened, self.ended, self._closing = SafeEvent(), SafeEvent(), threading.Event()
         self._outcome: tuple[str | None, str] = None, ""
         self._error: Exception | None = None
+        self._lost, self._refusal = False, ""  # whether the tracker has refused something, and why
         self._timeout = tracker_timeout()
         self._moved_at = time.monotonic()
         self._changed = threading.Condition()
@@ -120,24 +122,47 @@ class _RunWriter:
     def trouble(self) -> str:
         reason = f"no answer within {self._timeout:g} s"
         if self._error:
-            reason = " ".join(str(self._error).split())[:300].rstrip(".") or type(self._error).__name__
+            reason = _one_line(self._error)
         return without_secrets(self.run.place, f"{self.run.place} cannot be written to ({reason})")
+
+    def refusals(self) -> str | None:
+        text = f"{self.run.place} has refused reports ({self._refusal})"
+        return without_secrets(self.run.place, text) if self._lost else None
 
     def _work(self) -> None:
         if self._keep_trying(self.run.open, self.opened) and self._send_reports():
             state, cause = self._outcome
             self._keep_trying(lambda: self.run.close(state, cause) if state else None, self.ended)
-        if self.ended.is_set() or not self.opened.is_set():
+        if (self.ended.is_set() and not self._lost) or not self.opened.is_set():
             _open.discard(self)
 
     def _send_reports(self) -> bool:
         while True:
             closing = self._closing.wait(_PAUSE)
             while batch := [self.waiting.popleft() for _ in range(min(len(self.waiting), _MOST_AT_ONCE))]:
-                if not self._keep_trying(lambda: self.run.log(batch)):
+                if not self._send(batch):
                     return False
             if closing:
                 return True
+
+    def _send(self, batch: list[measures.Measure]) -> bool:
+        """Send all of it that the tracker takes. Return False if it is down, and the job has ended."""
+        parts = collections.deque([batch])
+
+        def send_next() -> None:
+            try:
+                self.run.log(parts[0])
+            except Refused as refusal:
+                parts.extend(halves := _halves(parts[0]))
+                self._refusal = _one_line(refusal)
+                self._lost |= not halves
+            parts.popleft()
+
+        for _ in range(_MOST_PARTS):
+            if parts and not self._keep_trying(send_next):
+                return False
+        self._lost |= bool(parts)
+        return True
 
     def _keep_trying(self, action: Callable[[], object], done: threading.Event | None = None) -> bool:
         """Repeat a failing action, for the last time after the job has ended. Return whether it worked."""
@@ -161,11 +186,29 @@ class _RunWriter:
             self._closing.wait(pause := min(60.0, 2 * pause))
 
 
+def _halves(batch: list[measures.Measure]) -> list[list[measures.Measure]]:
+    """Split by name, the likelier cause, and then by report. One value has no halves."""
+    names = sorted({name for each in batch for name in each.values})
+    if len(names) < 2:
+        return [batch[: len(batch) // 2], batch[len(batch) // 2 :]] if len(batch) > 1 else []
+    halves = []
+    for kept in (set(names[: len(names) // 2]), set(names[len(names) // 2 :])):
+        cut = (each._replace(values={k: v for k, v in each.values.items() if k in kept}) for each in batch)
+        halves.append([each for each in cut if each.values])
+    return halves
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+
+
 def _finish(writers: Iterable[_RunWriter], tell: Tell) -> None:
     troubles = {}
     for writer in writers:
         if writer.opened.is_set() and not writer.wait(writer.ended):
             troubles[writer.run.place] = writer.trouble()
+        elif refusals := writer.refusals():
+            troubles.setdefault(writer.run.place, refusals)
         _open.discard(writer)
     for trouble in troubles.values():
         tell(f"{trouble}, so a run there is incomplete. The job's record has all reports")
