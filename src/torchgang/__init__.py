@@ -78,7 +78,11 @@ else:
         "should_stop": "._worker.stops",
     }
 
+    _LAUNCHING = ("App", "Gang", "Job", "Role", "Study", "Trial", "attach", "dry_run", "engines", "submit")
+
     def __getattr__(name: str) -> object:
+        if name in _LAUNCHING and (system := _import_module("._os.system", __name__)).WINDOWS:
+            return system.refusing(name)
         if name == "engines":
             return _import_module(".engines", __name__)
         if name not in _HOMES:

@@ -156,4 +156,4 @@ def _refusing(schema: Any, problems: Mapping[str, str]) -> Any:
 
 def _as_part(spooled: tuple[IO[bytes], Layout]) -> TablePart:
     with spooled[0] as file:
-        return TablePart(f"/proc/self/fd/{file.fileno()}")
+        return TablePart(os.dup(file.fileno()))

@@ -1,7 +1,6 @@
 """A rank's rows, in a mapped file. They are read a window at a time, so memory does not grow with them."""
 
 import bisect
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import pyarrow
 
 from torchgang._data import columns, refusals
 from torchgang._data.order import windows
+from torchgang._os import descriptors
 from torchgang._serialize.tables import Stream, joined
 
 _RUNS_AT_ONCE = 64  # the system maps far more than a run's own pages
@@ -18,8 +18,8 @@ Batch = dict[str, Any]
 
 
 class TablePart:
-    def __init__(self, path: str, start: int = 0, size: int | None = None) -> None:
-        """The file has an Arrow stream at `start`, in a `stored_schema`."""
+    def __init__(self, path: str | int, start: int = 0, size: int | None = None) -> None:
+        """The file has an Arrow stream at `start`, in a `stored_schema`. A descriptor is taken over."""
         self._file = open(path, "rb")  # noqa: SIM115 (closed with the part)
         self._stream, self._place = Stream(self._file.fileno(), start, size), (start, size)
         self.schema = self._stream.schema
@@ -36,7 +36,7 @@ class TablePart:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a DataLoader's children, where they are not forked."""
-        return TablePart, (f"/proc/{os.getpid()}/fd/{self._file.fileno()}", *self._place)
+        return TablePart, (descriptors.for_child(self._file.fileno()), *self._place)
 
     def __del__(self) -> None:
         if hasattr(self, "_file"):

@@ -57,6 +57,15 @@ def is_mig(gpu: str) -> bool:
     return gpu.startswith("MIG-")
 
 
+def has_nvidia_card() -> bool:
+    """Whether or not it has a driver."""
+    for vendor in glob.glob("/sys/bus/pci/devices/*/vendor"):
+        with open(vendor) as file:
+            if file.read().strip() == "0x10de":
+                return True
+    return False
+
+
 def other_gpus() -> str:
     """The kind of GPUs here that torchgang cannot hand out, if there are any."""
     if os.path.exists("/dev/kfd") or shutil.which("rocm-smi") or shutil.which("amd-smi"):

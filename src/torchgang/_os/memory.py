@@ -5,6 +5,10 @@ import os
 import re
 from pathlib import Path
 
+from torchgang._os.system import LINUX
+
+# Where shared memory lies as files. A Mac has no such folder.
+SHARED = "/dev/shm" if LINUX else None
 _LIMIT, _USE = ("memory.max", "memory.limit_in_bytes"), ("memory.current", "memory.usage_in_bytes")
 
 
@@ -39,6 +43,10 @@ def limits() -> dict[Path, int]:
 
 def available() -> int:
     """The bytes that can be taken before the kernel kills a process. Cached files count as free."""
+    if not LINUX:
+        from torchgang._os import portable
+
+        return portable.available_memory()
     kilobytes = read_number(Path("/proc"), ("meminfo",), r"MemAvailable: +(\d+)")
     rooms = [kilobytes << 10 if kilobytes else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for group, limit in limits().items():
@@ -48,6 +56,15 @@ def available() -> int:
         )
         rooms.append(limit - (read_number(group, _USE, r"^(\d+)") or 0) + sum(cached))
     return min(rooms)
+
+
+def shared_room() -> tuple[int, int] | None:
+    """The size of `SHARED`, and what is free of it. None where it is missing."""
+    with contextlib.suppress(OSError):
+        if SHARED:
+            found = os.statvfs(SHARED)
+            return found.f_blocks * found.f_frsize, found.f_bavail * found.f_frsize
+    return None
 
 
 def spare() -> int:

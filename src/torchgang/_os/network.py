@@ -11,9 +11,12 @@ import socket
 import struct
 from collections.abc import Sequence
 
+from torchgang._os.system import LINUX
+
 _SIOCGIFFLAGS, _SIOCGIFADDR, _IFF_UP = 0x8913, 0x8915, 1
 # These lead to the machine's own containers, or through a slow tunnel.
 _LAST_RESORT = ("docker", "br-", "virbr", "veth", "cni", "flannel", "cali", "tun", "tailscale", "wg", "zt")
+_LAST_ON_A_MAC = ("utun", "bridge", "vmenet", "vmnet", "ipsec", "ppp")
 
 
 class NoFreePort(OSError):
@@ -22,6 +25,25 @@ class NoFreePort(OSError):
 
 def own_addresses() -> dict[str, str]:
     """Each address with its interface, best first. An interface has at most one of each family."""
+    if LINUX:
+        found, last = _linux_addresses(), tuple[str, ...](_LAST_RESORT)
+    else:
+        from torchgang._os import portable
+
+        found, last = portable.addresses(), _LAST_RESORT + _LAST_ON_A_MAC
+    keys = [key for key, address in found.items() if not ipaddress.ip_address(address).is_loopback]
+    keys.sort(key=lambda key: (key[1], key[0].startswith(last), -_speed(key[0])))
+    return {found[key]: key[0] for key in keys}
+
+
+def loopback() -> str | None:
+    """The interface's name. Without one, gloo looks up the host's name, which on a Mac often fails."""
+    if LINUX:
+        return "lo"
+    return next((name for _, name in socket.if_nameindex() if name in ("lo0", "lo")), None)
+
+
+def _linux_addresses() -> dict[tuple[str, bool], str]:
     found: dict[tuple[str, bool], str] = {}
     with contextlib.suppress(OSError), open("/proc/net/if_inet6") as table:
         for digits, _, _, scope, _, name in map(str.split, table):
@@ -35,9 +57,7 @@ def own_addresses() -> dict[str, str]:
                     found.pop((name, True), None)
                     continue
                 found[name, False] = socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, request)[20:24])
-    keys = [key for key, address in found.items() if not ipaddress.ip_address(address).is_loopback]
-    keys.sort(key=lambda key: (key[1], key[0].startswith(_LAST_RESORT), -_speed(key[0])))
-    return {found[key]: key[0] for key in keys}
+    return found
 
 
 def _speed(interface: str) -> int:

@@ -2,34 +2,56 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import os
 import signal
-import sys
+import time
 from collections.abc import Collection, Iterable
+
+from torchgang._os.processes import peak_bytes
+from torchgang._os.system import LINUX
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
-if sys.platform == "linux":
+if LINUX:
     import ctypes
 
     _prctl = ctypes.CDLL(None).prctl
     _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 else:
-
-    def _prctl(*args: int) -> None:
-        pass
+    from torchgang._os import portable, unnamed_file
 
 
 def adopt_orphans() -> None:
     """Descendants whose parent dies become this process's children, whatever their session."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    if LINUX:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def note_descendants() -> None:
+    """Where orphans cannot be adopted, see who is below this process before their parents end."""
+    if not LINUX:
+        portable.descendants.look()
 
 
 def die_with(parent: int) -> None:
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    """Only on Linux. Elsewhere, `watch_parent` does it for a process that stays in Python."""
+    if LINUX:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if os.getppid() != parent:
         os._exit(1)
+
+
+def watch_parent(parent: int) -> None:
+    def watch() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    if not LINUX:
+        _thread.start_new_thread(watch, ())
 
 
 def reap(peaks: dict[int, int] | None = None) -> tuple[dict[int, int], bool]:
@@ -37,19 +59,24 @@ def reap(peaks: dict[int, int] | None = None) -> tuple[dict[int, int], bool]:
 
     `peaks` gets the most memory that each of them has had.
     """
-    ended = {}
+    ended, any_left = {}, True
     try:
         while (waited := os.wait4(-1, os.WNOHANG))[0]:
             ended[waited[0]] = os.waitstatus_to_exitcode(waited[1])
             if peaks is not None:
-                peaks[waited[0]] = waited[2].ru_maxrss << 10
+                peaks[waited[0]] = peak_bytes(waited[2].ru_maxrss)
     except ChildProcessError:
-        return ended, False
-    return ended, True
+        any_left = False
+    if not LINUX:
+        any_left |= bool(portable.descendants.look())
+        unnamed_file.sweep()
+    return ended, any_left
 
 
 def descendants(sparing: Collection[int] = ()) -> list[int]:
     """All processes below this one, less those in `sparing` and all below them."""
+    if not LINUX:
+        return portable.descendants.look(sparing)
     children: dict[int, list[int]] = {}
     for name in os.listdir("/proc") if os.path.isdir("/proc") else ():
         if name.isdigit() and (fields := stat(int(name))):
@@ -68,12 +95,16 @@ def send(pids: Iterable[int], number: int) -> None:
 
 def is_working(pid: int) -> bool:
     """Whether the main thread computes or waits for a disk, as opposed to sleeping."""
+    if not LINUX:
+        return portable.is_working(pid)
     fields = stat(pid)
     return bool(fields) and fields[0] in (b"R", b"D")
 
 
 def usage(pid: int) -> tuple[float, int]:
     """The CPU time of a process and its children, such as a DataLoader's, and its own resident bytes."""
+    if not LINUX:
+        return portable.usage(pid)
     children: list[str] = []
     with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{pid}/children") as listing:
         children = listing.read().split()
@@ -83,11 +114,13 @@ def usage(pid: int) -> tuple[float, int]:
 
 
 def is_stopped(pid: int) -> bool:
-    return stat(pid)[:1] in ([b"T"], [b"t"])
+    return stat(pid)[:1] in ([b"T"], [b"t"]) if LINUX else portable.is_stopped(pid)
 
 
-def catches(pid: int, number: int) -> bool:
-    """Whether the process has a handler for the signal. True where that cannot be told."""
+def catches(pid: int, number: int) -> bool | None:
+    """Whether the process has a handler for the signal. None on a system that does not tell."""
+    if not LINUX:
+        return None
     with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
         for line in status:
             if line.startswith(b"SigCgt:"):
@@ -95,10 +128,14 @@ def catches(pid: int, number: int) -> bool:
     return True
 
 
+def may_catch(pid: int, number: int) -> bool:
+    return catches(pid, number) is not False
+
+
 def open_descriptors() -> set[int]:
     """Left out is the descriptor that the listing itself used."""
     found = set()
-    for name in os.listdir("/proc/self/fd" if sys.platform == "linux" else "/dev/fd"):
+    for name in os.listdir("/proc/self/fd" if LINUX else "/dev/fd"):
         with contextlib.suppress(OSError):
             os.get_inheritable(int(name))
             found.add(int(name))
@@ -106,6 +143,7 @@ def open_descriptors() -> set[int]:
 
 
 def stat(pid: int) -> list[bytes]:
+    """Empty for a process that has gone, and on other systems than Linux."""
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             return file.read(1024).rpartition(b")")[2].split()

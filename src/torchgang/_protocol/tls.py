@@ -1,13 +1,15 @@
 """Mutual TLS. Both ends show the pool's one certificate, and trust no other."""
 
+import contextlib
 import os
 import socket
 import ssl
 import struct
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import TypeVar
+
+from torchgang._os.descriptors import own_path
 
 # The first bytes after the handshake: which of the expected agents this is.
 _T = TypeVar("_T")
@@ -22,13 +24,15 @@ def context(identity: str, server: bool) -> ssl.SSLContext:
     made.set_ecdh_curve("prime256v1")  # with OpenSSL 3.0's default, a handshake can take four times as long
     made.check_hostname = False
     made.verify_mode = ssl.CERT_REQUIRED
-    made.load_verify_locations(cadata=identity.partition(_CERTIFICATE_END)[0] + _CERTIFICATE_END)
+    certificate, end, key = identity.partition(_CERTIFICATE_END)
+    made.load_verify_locations(cadata=certificate + end)
     if server:
         made.num_tickets = 0
-    # OpenSSL reads a key only from a path. This one leads to a file that has no name.
-    with tempfile.TemporaryFile() as file:
-        os.pwrite(file.fileno(), identity.encode(), 0)
-        made.load_cert_chain(f"{'/proc/self' if sys.platform == 'linux' else '/dev'}/fd/{file.fileno()}")
+    # OpenSSL reads a key only from a path. These lead to files that have no name, each read once.
+    with tempfile.TemporaryFile() as public, tempfile.TemporaryFile() as secret:
+        os.pwrite(public.fileno(), (certificate + end).encode(), 0)
+        os.pwrite(secret.fileno(), key.encode(), 0)
+        made.load_cert_chain(own_path(public.fileno()), own_path(secret.fileno()))
     return made
 
 
@@ -37,7 +41,8 @@ class Tls:
 
     def __init__(self, secured: ssl.SSLSocket) -> None:
         if secured.family != socket.AF_UNIX:
-            secured.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            with contextlib.suppress(OSError):  # a Mac refuses once the peer has reset it. A read tells
+                secured.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = secured
         self.fileno, self.setblocking, self.close = secured.fileno, secured.setblocking, secured.close
 

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from torchgang._os.descriptors import own_path
 from torchgang._os.files import retried
 from torchgang._records.explain import recount
 from torchgang._records.facts import failure_of_the_job
@@ -54,7 +55,7 @@ def value(record: Record, rank: int, map_location: str | None = None) -> Any:
         return JobFailed(text, rank=rank, role=record.role_of(rank) or "default", job_id=record.id)
 
     if kept := record.in_memory.get(path):
-        path = Path(f"/proc/self/fd/{kept.fileno()}")
+        path = Path(own_path(kept.fileno()))
     elif why := facts["unsaved"].get(str(rank)):
         raise failure(f"could not be saved in {path.parent}: {why}. Free some space, or set TORCHGANG_HOME")
     try:

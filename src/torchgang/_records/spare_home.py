@@ -5,6 +5,7 @@ import errno
 import tempfile
 from pathlib import Path
 
+from torchgang._os import memory
 from torchgang._os.files import NO_APPENDING, can_append
 from torchgang._spec.errors import UsageError, warn
 from torchgang._spec.settings import home
@@ -27,7 +28,7 @@ def taken() -> Path | None:
 
 def instead_of_home(problem: OSError) -> Path:
     global _folder
-    for parent in (None, "/dev/shm"):
+    for parent in (None, memory.SHARED):
         with contextlib.suppress(OSError):
             _folder = taken() or Path(tempfile.mkdtemp(prefix="torchgang-", dir=parent))
     if not (folder := taken()):

@@ -1,7 +1,7 @@
 """Tables on their way to the workers. Each is an Arrow stream, whose rows are dealt to the ranks.
 
 A node gets one file. For each table and each of its ranks, that has a stream of the rank's rows and then a
-trailer. On the controller's own machine it has only a trailer, which points to the whole table.
+trailer. On the controller's own machine, under Linux, it has only a trailer, which points to the whole table.
 """
 
 import bisect
@@ -11,6 +11,8 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
+from torchgang._os.descriptors import path_in
+from torchgang._os.system import LINUX, WINDOWS
 from torchgang._protocol.frames import MAX_BODY
 
 _TRAILER = struct.Struct("!5Q")  # the stream's bytes, its rank, the ranks, and a process and its descriptor
@@ -93,7 +95,7 @@ class Stream:
     def __init__(self, descriptor: int, start: int = 0, size: int | None = None) -> None:
         import pyarrow
 
-        self._map = mmap.mmap(descriptor, 0, prot=mmap.PROT_READ)
+        self._map = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
         self._buffer = pyarrow.py_buffer(self._map).slice(start, size)
         self.size: int = self._buffer.size
         self.schema = pyarrow.ipc.read_schema(self._buffer)
@@ -120,7 +122,8 @@ class Stream:
 
     def let_go(self) -> None:
         """The pages stay in the system's cache, but no longer count as this process's."""
-        self._map.madvise(mmap.MADV_DONTNEED)
+        if not WINDOWS:
+            self._map.madvise(mmap.MADV_DONTNEED)
 
 
 def joined(batches: Sequence[Any]) -> Any:
@@ -135,7 +138,7 @@ def joined(batches: Sequence[Any]) -> Any:
 
 def for_node(table: Table, own: range, ranks: int, remote: bool) -> Iterator[bytes]:
     """Bodies for frames. They end early if the table's file is closed."""
-    if not remote:
+    if LINUX and not remote:
         yield _TRAILER.pack(0, 0, ranks, os.getpid(), table.file.fileno())
         return
     for rank in own:
@@ -171,7 +174,7 @@ def find(path: str, number: int, rank: int) -> Section:
             size, owner, ranks, process, fd = _TRAILER.unpack(file.read(_TRAILER.size))
             end -= size
             if process:
-                found.append(Section(f"/proc/{process}/fd/{fd}", 0, None, ranks))
+                found.append(Section(path_in(process, fd), 0, None, ranks))
             elif owner == rank:
                 found.append(Section(path, end, size, ranks))
     return found[-1 - number]

@@ -33,6 +33,7 @@ from torchgang._spec.sizes import show_size
 MAGIC = b"torchgang value 1\n"
 _MOST_BYTES = "64GiB"
 _MOST_LEFT_OUT = 50
+_MOST_AT_ONCE = 1 << 30  # a Mac refuses to read 2 GiB
 _LENGTH = struct.Struct("!Q")
 
 Write = Callable[[memoryview], object]
@@ -233,7 +234,7 @@ class _Window(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        count = os.preadv(self._fd, [buffer], self._offset)
+        count = os.preadv(self._fd, [memoryview(buffer)[:_MOST_AT_ONCE]], self._offset)
         self._offset += count
         return count
 

@@ -13,13 +13,14 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from torchgang._os.processes import SPARE_SIGNAL
 from torchgang._protocol.frames import MAX_BODY, Decoder, frame
 from torchgang._protocol.messages import Assignment, Chunk, Message, Release
 
-# Ignored by default, and of no use to training code.
-PULSE = signal.SIGURG
+# Ignored by default, and of no use to training code. Windows has none, and no workers.
+PULSE = getattr(signal, "SIGURG", 0)
 # Has a worker write its stack, even while native code holds the GIL.
-DUMP = getattr(signal, "SIGRTMIN", signal.SIGXCPU - 7) + 7
+DUMP = SPARE_SIGNAL
 
 M = TypeVar("M", bound=Message)
 # It gets every message, and then None when the peer has gone.

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping
 from typing import NoReturn
 
+from torchgang._os.system import LINUX
 from torchgang._protocol.messages import EXCEPTION, Assignment, Failed, Finished, UsesCuda
 from torchgang._worker import auto_resume, failures, gpu, group, imports, shutdown, stops, watch
 from torchgang._worker.channel import Channel, receive
@@ -22,6 +23,10 @@ _LINGER = 1.0
 
 def main(args: list[str]) -> None:
     fd = int(args[0])
+    if not LINUX:
+        from torchgang._os import process_tree
+
+        process_tree.watch_parent(os.getppid())
     channel = Channel(fd, receive(fd, Assignment) or sys.exit(1))
     _run(channel)
     # A thread of gloo's that frees a tensor while Python shuts down aborts the process.

@@ -4,12 +4,11 @@ import contextlib
 import io
 import os
 import re
-import resource
 import sys
 import traceback
 from collections.abc import Callable
 
-from torchgang._os.processes import BOOT
+from torchgang._os.processes import BOOT, own_peak
 from torchgang._protocol.messages import Failure
 from torchgang._spec.errors import logged
 from torchgang._spec.sizes import show_size
@@ -73,9 +72,7 @@ def _headline(error: BaseException) -> str:
 
 
 def _peak() -> str:
-    peak = (
-        f"Its peak was {show_size(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10)} of main memory"
-    )
+    peak = f"Its peak was {show_size(own_peak())} of main memory"
     with logged("read the GPU's peak memory"):
         if (cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized():
             peak += f" and {show_size(cuda.max_memory_allocated())} on its GPU"

@@ -2,11 +2,10 @@
 
 import contextlib
 import os
-import re
 import resource
 from dataclasses import replace
-from pathlib import Path
 
+from torchgang._os import processes
 from torchgang._protocol.messages import Program
 
 _LIMITS = [name for name in vars(resource) if name.startswith("RLIMIT_")]
@@ -14,15 +13,11 @@ _LIMITS = [name for name in vars(resource) if name.startswith("RLIMIT_")]
 
 def capture(program: Program, remote: bool) -> Program:
     """Another machine has CPUs and limits of its own."""
-    umask = None
-    with contextlib.suppress(OSError):  # `os.umask` can only read it by changing it, for all threads
-        if found := re.search(r"Umask:\s*(\d+)", Path("/proc/self/status").read_text()):
-            umask = int(found[1], 8)
+    umask = processes.umask()
     if remote:
         return replace(program, umask=umask)
     limits = {name: list(resource.getrlimit(getattr(resource, name))) for name in _LIMITS}
-    affinity = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    return replace(program, umask=umask, limits=limits, affinity=affinity)
+    return replace(program, umask=umask, limits=limits, affinity=processes.affinity())
 
 
 def apply(program: Program) -> None:
@@ -32,6 +27,4 @@ def apply(program: Program) -> None:
     for name, (soft, hard) in program.limits.items():
         with contextlib.suppress(ValueError, OSError):  # only root can raise a hard one
             resource.setrlimit(getattr(resource, name), (soft, hard))
-    if program.affinity:
-        with contextlib.suppress(OSError):
-            os.sched_setaffinity(0, program.affinity)
+    processes.set_affinity(program.affinity)

@@ -10,10 +10,11 @@ import os
 import signal
 import threading
 
+from torchgang._os.system import WINDOWS
 from torchgang._protocol.messages import Counted, CountStops, Message, Preemption, Stop, StopAt
 from torchgang._worker.channel import current
 
-NOTICES = (signal.SIGTERM, signal.SIGUSR1)
+NOTICES = () if WINDOWS else (signal.SIGTERM, signal.SIGUSR1)
 
 _lock = threading.RLock()
 _calls = 0

@@ -1,7 +1,6 @@
 """The worker's side of `TorchDistributor._train_on_dataframe`."""
 
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 
 from torchgang._data import opening
 from torchgang._data.shard import Shard
+from torchgang._os import unnamed_file
 from torchgang._spec.checks import whole
 from torchgang._spec.errors import UsageError
 
@@ -21,10 +21,10 @@ def run(
     """The two variables are for pyspark's own loader."""
     global _partition
     _partition = rows
-    with tempfile.TemporaryFile("w", encoding="utf-8") as file:
-        file.write(schema)
+    with unnamed_file.on_disk() as file:
+        file.write(schema.encode())
         file.flush()
-        os.environ["SPARK_DATAFRAME_SCHEMA_FILE"] = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+        os.environ["SPARK_DATAFRAME_SCHEMA_FILE"] = unnamed_file.path_of(file)
         os.environ["SPARK_PARTITION_ARROW_DATA_FILE"] = opening.frame_files()[0]
         return function(*args, **kwargs)
 

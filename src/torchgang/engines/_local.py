@@ -1,6 +1,5 @@
 import itertools
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from torchgang._control.gpus import Ledger, gpus_needed, unusable_gpus
 from torchgang._os import process_tree
 from torchgang._os.devices import ask_driver, memory_size, other_gpus, visible_gpus
+from torchgang._os.network import loopback
 from torchgang._os.processes import command, cpu_count, describe_exit
 from torchgang._protocol.link import socket_pair
 from torchgang._runtime.loop import ControlLoop
@@ -26,9 +26,8 @@ class Local(Engine):
         _check_cpus(options)
         _check_memory(options)
         gpus = _checked_gpus(options, env)
-        interface = "lo" if sys.platform == "linux" else None
         return tuple(
-            NodePlan(f"local-{index}", size, "local", "127.0.0.1", gpus, interface)
+            NodePlan(f"local-{index}", size, "local", "127.0.0.1", gpus, loopback())
             for index, size in enumerate(options.node_sizes())
         )
 

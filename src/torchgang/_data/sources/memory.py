@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import mmap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -66,7 +67,8 @@ def _drained(reader: Any, names: list[str], strict: bool) -> Source:
     """A stream can be read only once, and may not fit into memory."""
     schema = checked(pyarrow.schema(map(reader.schema.field, names)), strict)
     whole = spool(numbered(batch.select(names) for batch in reader), schema, strict=strict)
-    table = pyarrow.ipc.open_stream(pyarrow.memory_map(f"/proc/self/fd/{whole[0].fileno()}")).read_all()
+    mapped = mmap.mmap(whole[0].fileno(), 0, access=mmap.ACCESS_READ)
+    table = pyarrow.ipc.open_stream(pyarrow.py_buffer(mapped)).read_all()
     source = _InMemory(table, strict)
     source._whole = whole
     return source

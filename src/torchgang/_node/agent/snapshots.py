@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import IO
 
+from torchgang._os import unnamed_file
 from torchgang._os.reactor import Reactor
 from torchgang._protocol import messages as m
 from torchgang._protocol import snapshots
@@ -66,8 +67,8 @@ class _JobSnapshots:
         key, self._ranks[request.series] = (request.series, local_rank), request.rank
         with contextlib.suppress(OSError, AttributeError):
             if key not in self._files:
-                self._files[key] = [_memory_file() for _ in range(_GENERATIONS)]
-        paths = [f"/proc/{os.getpid()}/fd/{file.fileno()}" for file in self._files.get(key, ())]
+                self._files[key] = [unnamed_file.in_memory("torchgang-snapshot") for _ in range(_GENERATIONS)]
+        paths = list(map(unnamed_file.path_of, self._files.get(key, ())))
         return m.SnapshotFiles(request.job, request.attempt, request.rank, self._name, paths)
 
     def drop(self, series: str) -> None:
@@ -109,7 +110,3 @@ class _JobSnapshots:
                 with contextlib.suppress(snapshots.DamagedSnapshot):
                     if header := snapshots.read_header(file.fileno()):
                         yield series, file, header
-
-
-def _memory_file() -> IO[bytes]:
-    return open(os.memfd_create("torchgang-snapshot"), "r+b", buffering=0)

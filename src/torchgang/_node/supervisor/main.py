@@ -120,6 +120,7 @@ class Supervisor:
             self._store.serve_here()
         elif self._store:
             self._store.serve_in_child()
+        process_tree.note_descendants()
         ranks, pids = list(self._workers.by_rank), list(self._workers.alive)
         self._uplink.send(messages.Started(*self._key, ranks, pids, socket.gethostname()))
 
@@ -129,6 +130,7 @@ class Supervisor:
         self._reap()
 
     def _stop(self, number: int) -> None:
+        process_tree.note_descendants()
         self._stopper.stop(number)
         if self._store:
             self._store.expect_end()

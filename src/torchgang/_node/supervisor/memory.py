@@ -1,7 +1,5 @@
 """Evidence that a failure came from a lack of memory."""
 
-import contextlib
-import os
 import re
 import signal
 import time
@@ -13,7 +11,6 @@ from torchgang._protocol.messages import Failure
 from torchgang._spec.sizes import show_size
 
 _EVIDENCE_TIME = 4.0
-_SHARED = "/dev/shm"
 _BLAMES_SHARED_MEMORY = re.compile(r"(?i)shared memory|bus error|</torch_\d|/dev/shm")
 _LOST_CHILD = re.compile(r"DataLoader worker \(pid.*(signal: Killed|exited unexpectedly)")
 
@@ -63,12 +60,11 @@ class MemoryWatch:
 
 def _shared_memory(surely_full: bool) -> str:
     """By now the space may have been freed, so a small one counts as well as a full one."""
-    with contextlib.suppress(OSError):
-        found = os.statvfs(_SHARED)
-        size, free = found.f_blocks * found.f_frsize, found.f_bavail * found.f_frsize
+    if room := memory.shared_room():
+        size, free = room
         if surely_full or free < max(size / 10, 1 << 30):
             return (
-                f"{_SHARED} {'is' if surely_full else 'may be'} too small: it holds {show_size(size)}. "
+                f"{memory.SHARED} {'is' if surely_full else 'may be'} too small: it holds {show_size(size)}. "
                 "DataLoader workers pass their batches through it. Enlarge it (in Docker, --shm-size), "
                 "or use smaller batches or fewer loader workers."
             )

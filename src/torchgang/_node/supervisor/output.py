@@ -7,7 +7,9 @@ import struct
 import termios
 from collections.abc import Callable
 
+from torchgang._os import descriptors
 from torchgang._os.reactor import Reactor
+from torchgang._os.system import LINUX
 from torchgang._protocol.messages import Terminal
 
 _PIPE_SIZE = 256 << 10
@@ -24,10 +26,11 @@ def open_stream(name: str, terminal: Terminal) -> tuple[int, int]:
             modes[1] &= ~termios.OPOST  # keep the bytes as written
             termios.tcsetattr(theirs, termios.TCSANOW, modes)
             fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", terminal.rows, terminal.columns, 0, 0))
+            if not LINUX:
+                os.dup(theirs)  # a Mac drops what is unread when the last such end closes
             return ours, theirs
     ours, theirs = os.pipe()
-    with contextlib.suppress(OSError, AttributeError):
-        fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
+    descriptors.widen_pipe(ours, _PIPE_SIZE)
     return ours, theirs
 
 

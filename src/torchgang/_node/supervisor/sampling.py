@@ -24,6 +24,7 @@ class Sampler:
 
     def begin(self, poll: Poll) -> None:
         self._poll, self._views = poll, {}
+        process_tree.note_descendants()
         self._workers.tell_all(poll)
         self._after(_ANSWER_TIME if self._python and self._silent() else 0, self._ask_by_signal)
 
@@ -45,7 +46,7 @@ class Sampler:
         asked = False
         for worker in self._silent():
             worker.dump.truncate(worker.dump.seek(0))
-            if self._poll and self._poll.deep and self._python and process_tree.catches(worker.pid, DUMP):
+            if self._poll and self._poll.deep and self._python and process_tree.may_catch(worker.pid, DUMP):
                 process_tree.send([worker.pid], DUMP)
                 asked = True
         self._after(_DUMP_TIME if asked else 0, self._finish)

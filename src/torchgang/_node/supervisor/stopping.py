@@ -78,9 +78,9 @@ class WorkerStopper:
                 if now >= self._began_at + _EXIT_TIME:
                     self._send(worker)
             elif worker.responsive or any(
-                process_tree.catches(worker.pid, sent) for sent in worker.signals_sent
+                process_tree.may_catch(worker.pid, sent) for sent in worker.signals_sent
             ):
-                answers = self._python and process_tree.catches(worker.pid, PULSE)
+                answers = self._python and process_tree.may_catch(worker.pid, PULSE)
                 # CUDA spins while it waits, so a worker that uses it always seems to compute.
                 working = not worker.uses_cuda and process_tree.is_working(worker.pid)
                 if worker.responsive or not answers or working:
@@ -94,7 +94,7 @@ class WorkerStopper:
 
     def _look_at_leftovers(self) -> None:
         if time.monotonic() < self._deadline and any(
-            process_tree.group(pid) in self._groups and process_tree.catches(pid, self._signal)
+            process_tree.group(pid) in self._groups and process_tree.may_catch(pid, self._signal)
             for pid in process_tree.descendants()
         ):
             self._reactor.later(_LOOK_EVERY, self._look_at_leftovers)

@@ -22,9 +22,7 @@ class StoreServer:
     def __init__(self, host: str, port: int, ports: list[int] | None) -> None:
         """Raises OSError, with a text for the user."""
         try:
-            found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-            address = min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0]
-            self._listener = network.listen(str(address), [port, port] if port else ports)
+            self._listener = network.listen(_address(host, port), [port, port] if port else ports)
         except network.NoFreePort:
             if not port:
                 raise
@@ -75,6 +73,13 @@ class StoreServer:
             process_tree.send([self.pid], signal.SIGKILL)
 
 
+def _address(host: str, port: int) -> str:
+    if host == "127.0.0.1":  # a Mac's resolver loads libraries that may crash the forks to come
+        return host
+    found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
 def _serve(store_class: Any, listener: socket.socket) -> object:
     host, port = listener.getsockname()[:2]
     return store_class(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
@@ -93,6 +98,7 @@ def _lean_store_class(folders: list[str]) -> Any:
 def main(args: list[str]) -> None:
     """A lean server that fails, as it may on another torch, is followed by a whole one."""
     process_tree.die_with(int(args[0]))
+    process_tree.watch_parent(int(args[0]))
     for number in NOTICES:
         signal.signal(number, signal.SIG_IGN)
     spec = importlib.util.find_spec("torch")

@@ -11,6 +11,7 @@ from typing import IO
 
 import torch
 
+from torchgang._os import descriptors
 from torchgang._os.memory import available
 from torchgang._protocol.snapshots import HEADER_SIZE, MIRROR, DamagedSnapshot, Header, Progress, read_header
 from torchgang._resume.peers import empty, to_bytes
@@ -18,7 +19,6 @@ from torchgang._resume.snapshots.packing import Packer, checksum
 from torchgang._spec.sizes import show_size
 
 _SLACK = 1 << 16  # pickles grow a little, and each growth maps the file anew
-_MAPPED = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)  # all pages at once is quicker
 
 
 class SnapshotFile:
@@ -29,11 +29,10 @@ class SnapshotFile:
         self._file = file
 
     def reserve(self, size: int) -> None:
-        """A mapped page that has no room behind it would be a SIGBUS."""
         if size > len(self.memory):
             size += _SLACK
-            os.posix_fallocate(self.fd, 0, size)
-            self.memory = torch.frombuffer(mmap.mmap(self.fd, size, _MAPPED), dtype=torch.uint8)
+            descriptors.reserve(self.fd, 0, size)
+            self.memory = torch.frombuffer(descriptors.map_whole(self.fd, size), dtype=torch.uint8)
 
     def set_header(self, header: Header | None) -> None:
         os.pwrite(self.fd, header.encode() if header else bytes(HEADER_SIZE), 0)

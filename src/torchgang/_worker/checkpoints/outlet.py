@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import mmap
 import os
-import sys
 from typing import Any
 
-from torchgang._os import memory
+from torchgang._os import descriptors, memory
+from torchgang._os.system import LINUX
 from torchgang._protocol import messages as m
 from torchgang._worker.channel import BlockingLink, Channel
 from torchgang._worker.checkpoints.requests import Reply
@@ -129,11 +129,11 @@ class _Buffer:
     def grow(self) -> bool:
         """It leaves as much memory to spare as it takes itself."""
         size = self.size + min(max(self.size, _LEAST), _STEP)
-        if size > _ALWAYS and sys.platform == "linux" and memory.spare() - (size - self.size) < size:
+        if size > _ALWAYS and LINUX and memory.spare() - (size - self.size) < size:
             return False
         try:
-            if sys.platform == "linux":
-                os.posix_fallocate(self._fd, self.size, size - self.size)  # an error now, or SIGBUS later
+            if LINUX:  # elsewhere a map cannot grow, and the buffer is a file on disk
+                descriptors.reserve(self._fd, self.size, size)
                 if self._map is None:
                     self._map = mmap.mmap(self._fd, size)
                 else:

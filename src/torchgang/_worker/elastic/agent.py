@@ -8,6 +8,7 @@ import threading
 from dataclasses import replace
 from typing import Any
 
+from torchgang._os import descriptors
 from torchgang._os.processes import BOOT, describe_exit
 from torchgang._protocol.messages import Failed, Failure, ProtocolError, decode
 from torchgang._worker.elastic import link
@@ -27,7 +28,7 @@ def run_agent(
 
     options = run.parse_args(["script"])
     vars(options).update(flags)
-    with tempfile.TemporaryDirectory(prefix="torchgang-") as reports:
+    with tempfile.TemporaryDirectory(prefix="torchgang-", dir=descriptors.place_for_sockets()) as reports:
         if kind == "executable":
             command = [name, *args]
         else:

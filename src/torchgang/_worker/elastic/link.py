@@ -1,10 +1,10 @@
 """How a worker that torch's elastic agent has started reaches the relay of its checkpoints."""
 
 import functools
-import os
 import socket
 from dataclasses import replace
 
+from torchgang._os import descriptors
 from torchgang._os.unnamed_file import UnnamedFile
 from torchgang._protocol.messages import Chunk, Forget, Load, Loaded, Message
 from torchgang._worker.channel import BlockingLink, Handler
@@ -12,8 +12,8 @@ from torchgang._worker.channel import BlockingLink, Handler
 
 @functools.cache
 def address(reports: str) -> str:
-    """The relay's socket, through a descriptor, because a socket's path has room for only 107 bytes."""
-    return f"/proc/self/fd/{os.open(reports, os.O_RDONLY)}/.checkpoints"
+    """Of the relay's socket."""
+    return descriptors.socket_path(reports, ".checkpoints")
 
 
 class RelayLink(BlockingLink):

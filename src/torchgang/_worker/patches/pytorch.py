@@ -10,6 +10,8 @@ import weakref
 from collections import Counter
 from typing import Any
 
+from torchgang._os.processes import wait_for_sender
+from torchgang._os.system import LINUX
 from torchgang._worker.imports import when_imported
 from torchgang._worker.patches import frameworks
 
@@ -46,12 +48,12 @@ def _let_loaders_outlive_notices(handling: Any) -> None:
     """Schedulers signal every process of a node, and a rank whose DataLoader child dies raises before it
     can save. So a child heeds SIGTERM only from its parent, or when that is gone."""
     original = getattr(handling, "_set_worker_signal_handlers", None)
-    if original is None or not hasattr(signal, "sigwaitinfo"):
+    if original is None or not LINUX:
         return
     notices = {signal.SIGTERM, signal.SIGUSR1}
 
     def wait_for_an_order(parent: int) -> None:
-        while signal.sigwaitinfo(notices).si_pid != parent and os.getppid() == parent:
+        while wait_for_sender(notices) != parent and os.getppid() == parent:
             pass
         os._exit(0)
 

@@ -1,6 +1,5 @@
 """What the workers of `torchgang doctor` run."""
 
-import contextlib
 import datetime
 import os
 import platform
@@ -8,10 +7,10 @@ import socket
 import sys
 import time
 import warnings
-from pathlib import Path
 from typing import Any
 
-from torchgang._os.devices import ask_driver, visible_gpus
+from torchgang._os import memory
+from torchgang._os.devices import ask_driver, has_nvidia_card, visible_gpus
 from torchgang._worker.checkpoints.api import load_checkpoint, save_checkpoint
 from torchgang._worker.context import context
 from torchgang._worker.group import join_group
@@ -19,7 +18,6 @@ from torchgang._worker.group import join_group
 TIMEOUT = 15.0
 _CPU_BYTES, _GPU_BYTES = 8 << 20, 128 << 20
 _MEASURING_TIME = 0.5
-_NVIDIA = "0x10de"
 
 
 def examine() -> dict[str, Any]:
@@ -30,16 +28,12 @@ def examine() -> dict[str, Any]:
         problem = f"{sys.executable} cannot import torch: {reason}"
         return {"host": socket.gethostname(), "torch_problem": problem}
 
-    shared = 0
-    with contextlib.suppress(OSError):
-        found = os.statvfs("/dev/shm")
-        shared = found.f_bavail * found.f_frsize if os.access("/dev/shm", os.W_OK) else 0
     gpus, problem = _try_gpus(torch)
     return {
         "host": socket.gethostname(),
         "Python": ".".join(platform.python_version_tuple()[:2]),
         "torch": str(torch.__version__),
-        "shared_memory": shared,
+        "shared_memory": _free_shared_memory(),
         "offered": len(visible_gpus(os.environ)),
         "driver_problem": _driver_problem(),
         "gpus": gpus,
@@ -47,15 +41,19 @@ def examine() -> dict[str, Any]:
     }
 
 
+def _free_shared_memory() -> int:
+    if memory.SHARED is None:  # then it has no limit of its own
+        return memory.available()
+    room = memory.shared_room()
+    return room[1] if room and os.access(memory.SHARED, os.W_OK) else 0
+
+
 def _driver_problem() -> str:
     """Nodes without GPUs often have `nvidia-smi` too."""
     if "CUDA_VISIBLE_DEVICES" in os.environ and not visible_gpus(os.environ):
         return ""
     problem = ask_driver()[1]
-    cards = Path("/sys/bus/pci/devices").glob("*/vendor")
-    no_card = "couldn't communicate" in problem and not any(
-        each.read_text().strip() == _NVIDIA for each in cards
-    )
+    no_card = "couldn't communicate" in problem and not has_nvidia_card()
     return "" if no_card or problem.startswith("No devices") else problem
 
 

@@ -3,7 +3,6 @@
 import functools
 import math
 import os
-import tempfile
 from collections.abc import Callable
 
 from torchgang._checkpoint.store import LONGEST_SILENCE, SILENCE_TO_TELL, STAYS, WAIT_TO_TELL
@@ -12,6 +11,7 @@ from torchgang._node.supervisor.checkpoints.loader import PartLoader
 from torchgang._node.supervisor.checkpoints.saver import PartSaver
 from torchgang._node.supervisor.checkpoints.thread_link import ThreadLink
 from torchgang._node.supervisor.uplink import Uplink
+from torchgang._os import descriptors
 from torchgang._os.reactor import Callback, Reactor
 from torchgang._protocol import messages as m
 
@@ -34,12 +34,7 @@ class CheckpointHandler:
         self._on_finished: Callback | None = None
 
     def buffer_for(self, rank: int) -> int:
-        """An empty file in memory. It is not in /dev/shm, which is small in a container."""
-        try:
-            self._buffers[rank] = os.memfd_create("torchgang-checkpoint")
-        except (AttributeError, OSError):
-            with tempfile.TemporaryFile() as file:
-                self._buffers[rank] = os.dup(file.fileno())
+        self._buffers[rank] = descriptors.in_memory("torchgang-checkpoint")
         return self._buffers[rank]
 
     def from_worker(self, message: m.CheckpointMessage) -> None:
