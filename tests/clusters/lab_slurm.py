@@ -5,10 +5,13 @@ The nodes resolve each other's names, but each takes its own for 127.0.1.1. The 
 
 import contextlib
 import dataclasses
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 
-from lab_containers import Machine, attempt, environment, folder, run
+import lab
+from lab_containers import Machine, attempt, environment, folder, run, script
 
 _CONFIG = """
 ClusterName=lab
@@ -36,12 +39,38 @@ ReturnToService=2
 NodeName=DEFAULT CPUs=4 RealMemory=8000 Gres=gpu:2
 NodeName={nodes[0].name} NodeAddr={nodes[0].address}
 NodeName={nodes[1].name} NodeAddr={nodes[1].address} Features=fast
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
 PartitionName=main Nodes=ALL Default=YES
 PartitionName=other Nodes=ALL
+PartitionName=spare Nodes=ALL GraceTime=120
+PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 _PREPARE = (
     "mkdir /run/munge /var/lib/slurmctld /var/lib/slurmd; for i in 0 1; do mknod /run/gpu$i c 1 3; done"
 )
+
+APPTAINER = Path(shutil.which("apptainer") or "/opt/apptainer/bin/apptainer").parent
+# The images are nearly empty, and get these from the node.
+MOUNTS = [
+    f"{path}:{path}:ro"
+    for path in sorted({"/usr", sys.base_prefix, f"{lab.ROOT}/python", f"{lab.ROOT}/packages"})
+]
+# Stands in for Pyxis: srun takes its options, and has Apptainer do what Enroot would.
+_PYXIS = """
+import os, sys
+words = sys.argv[1:]
+if words == ["--help"]:
+    sys.exit(print("      --container-image=[USER@][REGISTRY#]IMAGE[:TAG]|PATH"))
+end = next(at for at, word in enumerate(words) if not word.startswith("--"))
+own = dict(word.partition("=")[::2] for word in words[:end] if "container" in word)
+mounts = [mount.removesuffix(":nofail+silent") for mount in own["--container-mounts"].split(",")]
+mounts = [mount for mount in mounts if os.path.exists(mount.split(":")[0])]
+inside = ["exec", "--no-privs", "--no-mount=tmp,home,cwd", "--pwd=/", "--env=BY=pyxis"]
+inside += ["--bind", ",".join(mounts)]
+plain = [word for word in words[:end] if "container" not in word and word != "--no-privs"]
+os.execv(SRUN, ["srun", *plain, APPTAINER, *inside, own["--container-image"], *words[end:]])
+"""
 
 
 @dataclasses.dataclass
@@ -95,3 +124,47 @@ def cluster():
         states = ("sinfo", "--noheader", "--partition", "main", "--format", "%D %t")
         controller.wait_for(server, "slurmctld", lambda log: attempt(run, *states) == "2 idle\n")
         yield Slurm(nodes, controller, shared)
+
+
+def images(parent):
+    """A sandbox, a .sif and a .sqsh. Only they have /image, with their `python3` and a `name`."""
+    assert (APPTAINER / "apptainer").exists(), "there is no Apptainer. `make test-clusters` installs it"
+    sandbox, sif, sqsh = (parent / name for name in ("sandbox", "image.sif", "image.sqsh"))
+    if not sandbox.exists():
+        for name in (
+            "usr",
+            "etc",
+            "tmp",
+            "var/tmp",
+            "proc",
+            "sys",
+            "dev",
+            "root",
+            "image",
+            ".singularity.d/env",
+        ):
+            (sandbox / name).mkdir(parents=True)
+        for name in ("bin", "lib", "lib64"):
+            (sandbox / name).symlink_to(f"usr/{name}")
+        script(sandbox / "image/python3", f'IN_IMAGE=yes exec {lab.PYTHON} "$@"')
+        (sandbox / ".singularity.d/env/10-path.sh").write_text("export PATH=/image:/usr/bin\n")
+        (sandbox / "image/name").write_text("sandbox")
+        run(
+            APPTAINER / "apptainer",
+            "build",
+            sif,
+            sandbox,
+            env={"PATH": f"{APPTAINER}:/usr/bin", "HOME": "/tmp"},
+        )
+        (sandbox / "image/name").write_text("other")
+        run(APPTAINER / "mksquashfs", sandbox, sqsh)
+    return sandbox, sif, sqsh
+
+
+def pyxis(parent):
+    """Returns a folder for PATH, whose srun acts as if it had Pyxis."""
+    (bin := parent / "pyxis").mkdir(exist_ok=True)
+    paths = f"SRUN, APPTAINER = {shutil.which('srun')!r}, '{APPTAINER}/apptainer'"
+    (bin / "srun").write_text(f"#!{lab.PYTHON}\n{paths}\n{_PYXIS}")
+    (bin / "srun").chmod(0o755)
+    return bin

@@ -5,16 +5,19 @@ import shutil
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import lab
 import lab_gpus
+import lab_slurm
 import psutil
 import pytest
 from support import ALL_REDUCE, wait_until
 from work import TrainsOnShards, saving_when_told, started, until_started, until_two, where
 
 import torchgang as tg
+from torchgang.engines._shared.allocation import Allocations
 from torchgang.testing import EngineContract
 
 pytestmark = pytest.mark.cluster
@@ -316,3 +319,116 @@ def test_two_jobs_on_a_node_each_have_the_gpu_that_slurm_has_granted(slurm):
     with tg.Gang(on=on, gpus_per_worker=1, backend="auto") as first:
         assert lab_gpus.gpus_of(first.submit(lab_gpus.report())) == ([(name, 0)], "nccl")
         assert lab_gpus.placed(on, 1, gpus_per_worker=1) == ([(name, 1)], "nccl")
+
+
+def preempt():
+    says("sbatch", "-purgent", "-N2", "--exclusive", "-o/dev/null", "-D/", "--wrap=true")
+
+
+def test_a_job_resumes_after_a_grace_time():
+    job = started(gang(Slurm(partition="spare"), max_disruptions=1, warm=False).submit(saving_when_told()))
+    preempt()
+    assert job.results() == [("saved in time", 1)] * 2
+
+
+def test_an_sbatch_that_times_out_and_an_open_file_that_shows_nothing(write, monkeypatch, tmp_path, capsys):
+    """Slurm's own handle on the output stands for one whose lines NFS holds back."""
+    sbatch = f'{shutil.which("sbatch")} --output=/dev/null "$@" >>{tmp_path}/jobs'
+    write("bin/sbatch", f"#!/bin/sh\n{sbatch}\necho 'Socket timed out' >&2; exit 1").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
+    job = tg.Gang(on=Slurm(), warm=False).run(os.getenv, "SLURM_JOB_ID")
+    assert Path("jobs").read_text() == f"{job}\n" and "Socket timed out" in capsys.readouterr().err
+
+
+def test_a_bad_host_is_given_back_and_excluded(monkeypatch):
+    place, bad = Allocations.place, set()
+    monkeypatch.setattr(
+        Allocations,
+        "place",
+        lambda self, all: place(self, [replace(one, avoid=frozenset(bad)) for one in all]),
+    )
+
+    def work():
+        while not tg.context().attempt:
+            print(f"started as <{os.getpid()}> on {socket.gethostname()}.")
+            __import__("time").sleep(600)
+        return socket.gethostname()
+
+    job = started(tg.Gang(on=Slurm(), max_disruptions=1, warm=False).submit(work), ranks=1)
+    pid, host = re.search(r"<(\d+)> on (\w+)", job.logs()).groups()
+    bad.add(host)
+    psutil.Process(int(pid)).parents()[1].kill()
+    assert {job.result(), host} == {"slurm1", "slurm2"}
+
+
+@pytest.fixture
+def images(slurm):
+    return lab_slurm.images(slurm.shared)
+
+
+def contained(image, **options):
+    setup = f"PATH=$PATH:{lab_slurm.APPTAINER}"  # as a module would
+    # As root, Apptainer would ask for capabilities that users lack, and this machine may too.
+    usual = {"mounts": lab_slurm.MOUNTS, "setup": setup, "container_args": "--no-privs"}
+    return tg.engines.Slurm(image=image, **{**usual, **options})
+
+
+@pytest.mark.parametrize("detach", [False, True], ids=["time limit", "detached, with a grace time"])
+def test_workers_in_an_image_get_their_notice_and_resume(images, detach):
+    def work():
+        if saved := tg.load_checkpoint():
+            return saved, os.environ["IN_IMAGE"], os.environ["CUDA_VISIBLE_DEVICES"]
+        tg.should_stop()
+        print("started")
+        while not tg.should_stop():
+            __import__("time").sleep(0.05)
+        return tg.save_checkpoint(Path("/image/name").read_text())
+
+    options = {"max_disruptions": 1, "gpus_per_worker": 1, "detach": detach, "warm": False}
+    job = started(
+        gang(contained(images[1], partition="spare", scratch="/var/lib/new"), **options).submit(work)
+    )
+    if detach:
+        preempt()
+    else:
+        # Slurm's own signal before the limit would come up to 30 s later.
+        says("scancel", "--signal=USR1", *queue())
+    assert job.results() == [("sandbox", "yes", "0")] * 2
+
+
+def test_roles_have_their_own_images_and_pyxis_runs_those_that_it_reads(slurm, images, monkeypatch):
+    def look():
+        return Path("/image/name").read_text(), os.environ.get("BY"), os.listdir("/mnt/data")
+
+    (data := slurm.shared / "data").mkdir()
+    (data / "file").touch()
+    monkeypatch.setenv("PATH", str(lab_slurm.pyxis(slurm.shared)), prepend=os.pathsep)
+    on = contained(images[1], mounts=[*lab_slurm.MOUNTS, f"{data}:/mnt/data:ro"], scratch="/var/log")
+    on = replace(on, setup=[*on.setup, "export PYTHONHOME=/the/hosts"])
+    app = tg.App("two", [tg.Role("a", look), tg.Role("b", look, image=str(images[2]))])
+    found = tg.submit(app, on=on, warm=False).results()
+    assert found == [("sandbox", None, ["file"]), ("other", "pyxis", ["file"])]
+
+
+def test_an_image_in_the_current_allocation(images, write, python, monkeypatch):
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{lab_slurm.APPTAINER}")
+    write("train.py", ALL_REDUCE + "    print(os.environ['IN_IMAGE'], os.environ['SLURM_JOB_ID'])\n")
+    flags = ["--on=slurm", f"-oimage={images[0]}", *(f"-omounts={mount}" for mount in lab_slurm.MOUNTS)]
+    flags.append("-ocontainer_args=--no-privs")
+    done = python("-m", "torchgang", "run", *flags, "train.py", prefix=["salloc", "-N2"])
+    (job,) = re.findall(r"Granted job allocation (\d+)", done.stderr)
+    assert "rank 1 of 2: 3" in done.stdout and done.stdout.count(f"yes {job}") == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"image": "/run/lab/shared/typo.sif"}, "There is no image /run/lab/shared/typo.sif"),
+        ({"image": "/on/nodes/only.sif"}, "/on/nodes/only.sif: no such file|could not open image /on/nodes"),
+        ({"setup": "PATH=/usr/bin"}, "no `apptainer` or `singularity` on PATH"),
+        ({"python": "python9"}, "python9.*not found"),
+    ],
+)
+def test_a_container_that_cannot_start_is_a_plain_error(images, options, text):
+    with pytest.raises(tg.PlacementError, match=text):
+        tg.Gang(on=contained(**{"image": images[1], **options})).run(print)

@@ -13,8 +13,9 @@ from torchgang._runtime.placement import NodeRequest
 from torchgang.engines import Slurm
 from torchgang.engines._shared.allocation import Allocation, Allocations
 from torchgang.engines._shared.identity import new_identity
-from torchgang.engines._slurm import allocations, commands
+from torchgang.engines._slurm import allocations, commands, nodes, submission
 
+SEVEN = commands.JobId("7")
 NOISE = "Welcome | to | the | cluster\n\n+---+\nquota: 12 of 100 GB"
 
 
@@ -40,24 +41,24 @@ def slurm(write, tmp_path, monkeypatch):
 
 def test_a_wrappers_own_lines_are_passed_over(slurm, tmp_path):
     slurm("squeue", "STATE|REASON|START_TIME|TIME_LEFT\nPENDING|ReqNodeNotAvail, a|b|N/A|1-00:00:05")
-    assert commands.look_up("7") == commands.QueueEntry("PENDING", "ReqNodeNotAvail, a|b", "N/A", 86405)
+    assert commands.look_up(SEVEN) == commands.QueueEntry("PENDING", "ReqNodeNotAvail, a|b", "N/A", 86405)
     slurm("squeue", "PENDING|Priority|Tue, 29 Dec (18:00)|5:00")  # as SLURM_TIME_FORMAT may have it
-    assert commands.look_up("7").state == "PENDING"
+    assert commands.look_up(SEVEN).state == "PENDING"
     slurm("squeue", "")
-    assert commands.look_up("7").state == "GONE"
+    assert commands.look_up(SEVEN).state == "GONE"
     slurm("squeue", "   7 main job me R 0:05")
     with pytest.raises(commands.PlacementError, match="ignored --format"):
-        commands.look_up("7")
-    slurm("sinfo", "main*|2|4+|8000+|gpu:a:2(S:0,1),tmp:9,gpu:1\nother|1|64|1|(null)")
-    assert commands.node_kinds(None) == [commands.NodeKind(2, 4, 8000 << 20, 3)]
+        commands.look_up(SEVEN)
+    slurm("sinfo", "main*|2|4+|8000+|gpu:a:2(S:0,1),tmp:9,gpu:1|a\nother|1|64|1|(null)|(null)")
+    assert nodes.kinds(Slurm()) == [nodes.NodeKind(2, 4, 8000 << 20, 3)]
     for said in ("7", "7;lab", "Submitted batch job 7"):
         slurm("sbatch", said)
-        assert commands.submit(tmp_path, "", [], None) == "7"
+        assert submission.submit(Slurm(), tmp_path, "", [], commands.briefly).number == "7"
 
 
 @pytest.mark.parametrize(
     ("sbatch", "error", "cancelled"),
-    [("7", None, "scancel 7"), ("7", ValueError, "scancel 7"), ("done", None, "--name=torchgang-")],
+    [("7", None, "scancel 7"), ("7", ValueError, "scancel 7"), ("done", None, "--format=%Z|%i")],
 )
 def test_a_job_is_cancelled_whatever_goes_wrong(slurm, tmp_path, monkeypatch, sbatch, error, cancelled):
     def fail(job):

@@ -3,6 +3,7 @@
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -26,7 +27,10 @@ def test_a_batch_script_keeps_text_as_text(tmp_path, write, monkeypatch):
     script = tg.Gang(
         on=Slurm(scratch=ODD, setup=f"PATH={tmp_path}/bin:$PATH", python=sys.executable)
     ).dry_run()
-    words = eval(subprocess.check_output(["bash", "-c", script], cwd=tmp_path))
+    spool = Path(next(word for word in shlex.split(script) if word.endswith("/claim"))).parent
+    spool.mkdir(parents=True)
+    subprocess.run(["bash", "-c", script], cwd=tmp_path, check=True)
+    words = eval((spool / "output").read_text())
     assert words[0] == str(folder) and ODD in words and ODD.rstrip("\\") in words[-1]
     assert not list(tmp_path.rglob("hacked"))
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -18,7 +19,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -36,25 +37,36 @@ from torchgang.engines._shared.allocation import Allocation, Allocations
 from torchgang.engines._shared.bundle import READY, bundle
 from torchgang.engines._shared.cleanup_guard import CleanupGuard
 from torchgang.engines._shared.grouping import node_number
-from torchgang.engines._slurm import commands, script
+from torchgang.engines._slurm import commands, containers, nodes, script, submission
+from torchgang.engines._slurm.commands import JobId
 
 if TYPE_CHECKING:
     from torchgang.engines._slurm.engine import Slurm
 
-BY_A_PERSON = re.compile(
-    r"\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT \S+ (?:DUE to SIGNAL Terminated )?\*\*\*"
-)
+_CANCELLED = re.compile(r"\*\*\* (JOB|STEP) \S+ ON \S+ CANCELLED AT \S+ (?:DUE to SIGNAL Terminated )?\*\*\*")
 _LOSS = re.compile(r"srun: error: .*tasks? [\d,-]+: |\*\*\* (JOB|STEP) .* CANCELLED|Node failure")
 _FIRST_INQUIRY, _RAREST_INQUIRY = 2.0, 60.0
+_Place = tuple[int | None, int]
 _LEAVING = 1.0  # for the listeners, so that Slurm shows the job as completed and not as cancelled
-_REMOVE = 'for try in 1 2 3 4 5 6; do scancel "$1" && break; sleep 20; done; rm -rf "$2"'
+_REMOVE = 'spool=$1; shift; for try in 1 2 3 4 5 6; do scancel "$@" && break; sleep 20; done; rm -rf "$spool"'
+
+
+def cancelled_by_a_person(job: JobId, lines: Iterable[str]) -> bool:
+    """Slurm says the same of the steps of a job whose grace time begins, but it leaves the script alone."""
+    signalled = {found[1] for found in map(_CANCELLED.search, lines) if found}
+    if signalled == {"STEP"}:
+        with contextlib.suppress(PlacementError):
+            return not commands.detail(job, "PreemptTime")
+    return "JOB" in signalled
 
 
 def last_words(lines: Iterable[str]) -> str:
     """Quote what the nodes have said, or else what Slurm has."""
+    lines = [re.sub(r"\x1b\[[\d;]*m", "", line) for line in lines]  # Apptainer's colours
     said = [line.strip() for line in lines if line.strip() and ANNOUNCEMENT not in line]
     said = [line for line in said if line != READY.decode().strip()]
-    own = [line for line in said if not line.startswith(("srun: ", "slurmstepd"))]
+    said = [line for line in said if not line.startswith("pyxis: import")]
+    own = [line for line in said if not line.startswith(("srun: ", "slurmstepd")) or "[ERROR]" in line]
     return ". ".join(line.rstrip(".")[:400] for line in list(dict.fromkeys(own or said))[-3:])
 
 
@@ -71,7 +83,7 @@ def make_spool(folder: Path, files: dict[str, Iterable[bytes]]) -> None:
         ) from None
 
 
-def not_started(job: str, state: str, folder: Path, lines: Sequence[str]) -> str:
+def not_started(job: JobId, state: str, folder: Path, lines: Sequence[str]) -> str:
     if said := last_words(lines):
         return f"Slurm job {job} has ended: {said}"
     if state == "CANCELLED":
@@ -169,8 +181,9 @@ class _Listeners(Allocation):
     def _dial(self, number: int, request: NodeRequest) -> None:
         listener = self._listening.pop(number)
         hosts, port = [listener["host"], *listener["addresses"]], listener["port"]
+        admit = functools.partial(self.admit, number, request, host=listener["host"])
         try:
-            tls.try_each(hosts, port, lambda plain: self.admit(number, request, plain), first_timeout=1.0)
+            tls.try_each(hosts, port, admit, first_timeout=1.0)
         except OSError as tried:
             raise PlacementError(
                 f"{socket.gethostname()} cannot reach {listener['host']} on port {port}. Tried {tried}. "
@@ -184,7 +197,7 @@ class NewJob(_Listeners):
     def __init__(self, engine: Slurm, requests: Sequence[NodeRequest], identity: str, spools: Path) -> None:
         super().__init__(engine, requests, identity)
         self._folder = spools / "pool"
-        self._job = ""
+        self._job: JobId | None = None
         self._guard: CleanupGuard | None = None
         self._inquiry_due = self._inquiry_pause = 0.0
 
@@ -194,12 +207,21 @@ class NewJob(_Listeners):
     def begin(self) -> None:
         make_spool(self._folder, {name: [data] for name, data in bundle().files(self._settings).items()})
         resources = [request.resources for request in self.members]
-        text = script.for_listeners(self.engine, resources, self._folder)
-        self._job = commands.submit(self._folder, text, resources, self.engine.partition)
-        self._guard = CleanupGuard(
-            ["sh", "-c", _REMOVE, "remove", self._job, str(self._folder)], commands.environment()
-        )
+        engine = self.engine
+        if avoided := {host for request in self.members for host in request.avoid}:
+            exclude = nodes.excluded(engine, avoided)
+            engine = replace(engine, sbatch={**(engine.sbatch or {}), "exclude": exclude or False})
+        text = script.for_listeners(engine, resources, self._folder)
+        job = self._job = submission.submit(engine, self._folder, text, resources, self._wait)
+        remove = ["sh", "-c", _REMOVE, "remove", str(self._folder), *commands.on(job.cluster), job.number]
+        self._guard = CleanupGuard(remove, commands.environment())
         self._inquiry_due, self._inquiry_pause = time.monotonic() + _FIRST_INQUIRY, _FIRST_INQUIRY
+
+    def _wait(self, reason: str, seconds: float) -> bool:
+        for request in self.awaited().values():
+            request.wait(reason)
+        with self.changed:
+            return not self.changed.wait_for(lambda: self.unwanted, seconds)
 
     def output(self, offset: int) -> bytes:
         with contextlib.suppress(OSError):
@@ -209,7 +231,7 @@ class NewJob(_Listeners):
         return b""
 
     def problem(self, waiting: Sequence[NodeRequest]) -> str:
-        if not waiting or time.monotonic() < self._inquiry_due:
+        if not (waiting and self._job) or time.monotonic() < self._inquiry_due:
             return ""
         self._inquiry_pause = min(_RAREST_INQUIRY, 2 * self._inquiry_pause)
         self._inquiry_due = time.monotonic() + self._inquiry_pause
@@ -228,18 +250,19 @@ class NewJob(_Listeners):
         return ""
 
     def free(self) -> None:
-        job, guard, self._job, self._guard = self._job, self._guard, "", None
+        job, guard, self._job, self._guard = self._job, self._guard, None, None
         try:
             if job and not self._all_have_left():
-                if any(map(BY_A_PERSON.search, self.lines)):
+                if cancelled_by_a_person(job, self.lines):
                     self.cancellation = f"Slurm job {job} was cancelled"
-                commands.call("scancel", job)
+                commands.cancel(job)
             if guard:
                 guard.dismiss()
         finally:
             if guard:
                 guard.take_over()  # unless it is dismissed, it keeps trying
-            shutil.rmtree(self._folder, ignore_errors=True)
+            for _ in range(2):  # the job may just have added a line
+                shutil.rmtree(self._folder, ignore_errors=True)
 
     def _all_have_left(self) -> bool:
         deadline = time.monotonic() + (_LEAVING if len(self.reached) == len(self.members) else 0)
@@ -258,17 +281,49 @@ class CurrentJob:
         engine: Slurm,
         identity: str,
         watches_clock: bool = False,
-        places: Sequence[tuple[int | None, int]] | None = None,
+        places: Sequence[_Place] | None = None,
+        may_requeue: bool = False,
     ) -> None:
         self.engine, self.identity, self.watches_clock = engine, identity, watches_clock
-        self.job, self.env = os.environ["SLURM_JOB_ID"], commands.environment(in_allocation=True)
-        self.places = places or [(None, number) for number in range(commands.nodes_of_this_job())]
+        self.job, self.env = commands.this_job(), commands.environment(in_allocation=True)
+        self.places = list(places or [(None, number) for number in range(commands.nodes_of_this_job())])
+        self.hosts: dict[_Place, str] = {}  # as far as listeners have told them
+        self._asked_for: set[int] = set()
+        self._lock = threading.Lock()
+        self.may_requeue = may_requeue
         self.paused = False  # Slurm is about to start the job anew
         self.expired = False
 
     def open(self, timeouts: Timeouts) -> Pool:
         allocations = Allocations(lambda requests: _JobSteps(self, requests))
         return ControlLoop(allocations.place, timeouts, allocations.close)
+
+    def seat(self, requests: Sequence[NodeRequest]) -> list[_Place]:
+        """Give each node its place. One on a bad host changes places with a spare one, if there is any."""
+        numbers = [node_number(request.node) for request in requests]
+        if max(numbers) >= len(self.places):
+            raise PlacementError(f"Slurm job {self.job} has no more than {len(self.places)}.")
+        with self._lock:
+            places = self.places
+            self._asked_for.update(numbers)
+            for number, request in zip(numbers, requests, strict=True):
+                for spare in sorted(set(range(len(places))) - self._asked_for):
+                    bad = [self.hosts.get(places[each]) in request.avoid for each in (number, spare)]
+                    if bad == [True, False] and places[spare][0] == places[number][0]:
+                        places[number], places[spare] = places[spare], places[number]
+            return [places[number] for number in numbers]
+
+    def requeue(self, without: Collection[str] = ()) -> None:
+        """Have Slurm start the job anew, and not on these hosts."""
+        job = self.job
+        # One that Slurm is ending already must not be revived: a person may have cancelled it.
+        if commands.look_up(job).state != "RUNNING":
+            return
+        names = nodes.names_of(without, job.cluster) if without else []
+        exclude = ",".join(filter(None, [commands.detail(job, "ExcNodeList"), *names])) if names else ""
+        commands.control(job, "requeue", job.number)
+        if exclude:  # only a job that waits takes this
+            commands.control(job, "update", f"JobId={job.number}", f"ExcNodeList={exclude}")
 
 
 class _JobSteps(_Listeners):
@@ -277,6 +332,7 @@ class _JobSteps(_Listeners):
         self._allocation = allocation
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by free)
         self._steps: list[subprocess.Popen[bytes]] = []
+        self._places: list[_Place] = []  # of the members
         self._notice_due: float | None = None
 
     def forget_output(self) -> None:
@@ -284,22 +340,25 @@ class _JobSteps(_Listeners):
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed by free)
 
     def begin(self) -> None:
-        allocation, numbers = self._allocation, [node_number(request.node) for request in self.members]
+        allocation, resources = self._allocation, [request.resources for request in self.members]
+        containers.check(self.engine, resources)
+        self._places = allocation.seat(self.members)
+        self._leave_bad_hosts()
         while allocation.paused and not self.unwanted:
             self.pause(1)
         if allocation.expired:
             raise PlacementError(
                 f"Slurm job {allocation.job}, which this process is in, is at its time limit."
             )
-        if max(numbers) >= len(allocation.places):
-            raise PlacementError(f"Slurm job {allocation.job} has no more than {len(allocation.places)}.")
-        places = [allocation.places[number] for number in numbers]
-        neighbours = itertools.groupby(enumerate(places), lambda entry: (entry[1][0], entry[1][1] - entry[0]))
+        neighbours = itertools.groupby(
+            enumerate(self._places),
+            lambda entry: (entry[1][0], entry[1][1] - entry[0], resources[entry[0]]),
+        )
         for (number, (group, first)), *others in (list(run) for _, run in neighbours if not self.unwanted):
             with tempfile.TemporaryFile(buffering=0) as orders:
                 os.pwrite(orders.fileno(), bundle().agent_input(self._settings), 0)
                 step = subprocess.Popen(
-                    script.step(self.engine, 1 + len(others), group, first),
+                    script.step(self.engine, resources[number], 1 + len(others), group, first),
                     stdin=orders,
                     stdout=self._output,
                     stderr=self._output,
@@ -308,6 +367,26 @@ class _JobSteps(_Listeners):
                 )
             self._steps.append(step)
         self._notice_due = time.monotonic() if allocation.watches_clock else None
+
+    def _leave_bad_hosts(self) -> None:
+        allocation, avoided = self._allocation, {host for request in self.members for host in request.avoid}
+        bad = sorted(avoided.intersection(map(allocation.hosts.get, self._places)))
+        if not bad or allocation.paused:
+            return
+        stuck = f"{', '.join(bad)} is left out, and Slurm job {allocation.job} has no spare node"
+        if not allocation.may_requeue or self.members[0].resources.elastic:
+            raise PlacementError(stuck)
+        for request in self.members:
+            request.wait(f"waiting for Slurm to start job {allocation.job} again, without {', '.join(bad)}")
+        try:
+            allocation.requeue(without=avoided)
+        except PlacementError as error:
+            raise PlacementError(f"{stuck}. It cannot be requeued: {error}") from None
+        allocation.paused = True
+
+    def _note(self, facts: dict[str, Any]) -> None:
+        super()._note(facts)
+        self._allocation.hosts[self._places[facts["number"]]] = facts["host"]
 
     def output(self, offset: int) -> bytes:
         return b"" if self._output.closed else b"".join(pieces(self._output, offset))

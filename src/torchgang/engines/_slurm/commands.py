@@ -1,18 +1,17 @@
 """Slurm's commands. Each costs its controller a request, so callers ask seldom. None needs accounting."""
 
-import contextlib
 import functools
 import os
 import re
 import subprocess
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from torchgang._spec.errors import PlacementError
 from torchgang._spec.options import RANK_VARIABLES
-from torchgang.engines import Resources
-from torchgang.engines._slurm.script import job_name
 
 _SETTINGS = r"SLURM_(CONF|CONF_SERVER|JWT|CLUSTERS|TIME_FORMAT)"
 _OF_THE_ALLOCATION = (
@@ -22,22 +21,29 @@ _OF_A_JOB = r"(SLURMD?|SRUN|PMIX?|OMPI)_.*|SBATCH_(CPU|MEM)_BIND.*"
 _DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
 _ENDED = "COMPLETED CANCELLED FAILED TIMEOUT NODE_FAIL PREEMPTED BOOT_FAIL DEADLINE OUT_OF_MEMORY GONE"
 _LONGEST_CALL = 120
-# No wait cures these.
-_HOPELESS = (
-    r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|DependencyNever|Invalid|Max\w+Per(Job|Node)"
+_LONGEST_SILENCE = 600
+_NO_ANSWER = re.compile(
+    r"(?i)timed out|unable to contact|zero bytes|connection (refused|reset|failure)"
+    r"|temporarily|(standby|backup) mode"
 )
+# No wait cures these. InvalidAccount is not one: without accounting, Slurm 23.11 says it of any queued job.
+_HOPELESS = r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|DependencyNever|Max\w+Per(Job|Node)"
 # A site's wrappers may print lines of their own, so only those that have the form asked for are read.
-_JOB_ID = re.compile(r"(?m)^\s*(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*$")
 _QUEUE_LINE = re.compile(r"(?m)^\s*(?!STATE\|)([A-Z_]+)\|(.*)\|([^|\n]*)\|([\w:/-]*)\s*$")
-_PARTITION_LINE = re.compile(r"(?m)^\s*([^|\s]+)\|(\d+)\|(\d+)\+?\|(\d+)\+?\|(\S*)\s*$")
+_T = TypeVar("_T")
+Wait = Callable[[str, float], bool]  # shows a reason, waits for so many seconds, and says whether to go on
 
 
-@dataclass(frozen=True)
-class NodeKind:
-    count: int
-    cpus: int
-    memory: int
-    gpus: int
+class NoAnswer(PlacementError):
+    """Slurm's controller is busy or away. It may have done what it was asked all the same."""
+
+
+class JobId(NamedTuple):
+    number: str
+    cluster: str = ""  # if sbatch was told to choose one. The number means another job on any other
+
+    def __str__(self) -> str:
+        return f"{self.number} on {self.cluster}" if self.cluster else self.number
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,7 @@ class QueueEntry:
     def hopeless(self) -> bool:
         return self.state == "PENDING" and re.search(_HOPELESS, self.reason) is not None
 
-    def describe(self, job: str) -> str:
+    def describe(self, job: JobId) -> str:
         if self.hopeless:
             fix = "Ask for less, or for another partition or QoS"
             return f"Slurm will never start job {job}: {self.reason}. {fix}"
@@ -81,9 +87,8 @@ def environment(in_allocation: bool = False, given: Collection[str] = ()) -> dic
 
 def call(*command: str, env: dict[str, str] | None = None, cwd: Path | None = None) -> str:
     # The user's own formats and filters for squeue and the like are not meant for us.
-    plain = {
-        name: value for name, value in environment().items() if not name.startswith(("SQUEUE_", "SCANCEL_"))
-    }
+    theirs = ("SQUEUE_", "SCANCEL_", "SINFO_")
+    plain = {name: value for name, value in environment().items() if not name.startswith(theirs)}
     try:
         done = subprocess.run(
             command,
@@ -92,11 +97,11 @@ def call(*command: str, env: dict[str, str] | None = None, cwd: Path | None = No
             errors="replace",
             env=plain if env is None else env,
             cwd=cwd,
-            timeout=None if command[0] == "sbatch" else _LONGEST_CALL,  # its job's id must not be lost
+            timeout=_LONGEST_CALL,
             start_new_session=True,
         )
     except subprocess.TimeoutExpired:
-        raise PlacementError(f"{command[0]} has not answered in {_LONGEST_CALL} s.") from None
+        raise NoAnswer(f"{command[0]} has not answered in {_LONGEST_CALL} s.") from None
     except FileNotFoundError:
         raise PlacementError(
             f"There is no `{command[0]}` on PATH. Run this on one of Slurm's login nodes."
@@ -105,36 +110,72 @@ def call(*command: str, env: dict[str, str] | None = None, cwd: Path | None = No
         said = ". ".join(
             line.split("error: ")[-1].strip(" .") for line in done.stderr.splitlines() if line.strip()
         )
-        raise PlacementError(f"{command[0]} says: {said or f'exit code {done.returncode}'}.")
+        error = NoAnswer if _NO_ANSWER.search(said) else PlacementError
+        raise error(f"{command[0]} says: {said or f'exit code {done.returncode}'}.")
     return done.stdout
 
 
-def submit(folder: Path, script: str, resources: Sequence[Resources], partition: str | None) -> str:
-    """Submit a script, and return the job's id. Its output goes to that folder."""
-    (folder / "job.sh").write_bytes(os.fsencode(script))
-    given = re.findall(r"(?m)^#SBATCH --([a-z-]+)", script)
-    try:
-        said = call("sbatch", "--parsable", "job.sh", env=environment(given=given), cwd=folder)
-    except PlacementError as error:
-        if not re.search(r"(?i)node|resource|memory|cpu|gres", str(error)):
-            raise
-        raise PlacementError(f"{error} {_arithmetic(resources, partition)}") from None
-    if not (ids := _JOB_ID.findall(said)):
-        with contextlib.suppress(PlacementError):  # it may be in the queue all the same
-            call("scancel", f"--user={os.getuid()}", f"--name={job_name(folder)}")
-        raise PlacementError(f"sbatch has printed no job id, but {said[:200]!r}.")
-    return str(ids[-1])
+def for_a_while(tell: Callable[[str], None]) -> Wait:
+    """Make the `Wait` of a caller who is blocked meanwhile."""
+    deadline, told = time.monotonic() + _LONGEST_SILENCE, set[str]()
+
+    def wait(reason: str, seconds: float) -> bool:
+        if reason not in told:
+            told.add(reason)
+            tell(reason)
+        time.sleep(seconds)
+        return time.monotonic() < deadline
+
+    return wait
 
 
-def look_up(job: str) -> QueueEntry:
+def briefly(reason: str, seconds: float) -> bool:
+    """The `Wait` of a caller who cannot be told why: two more tries."""
+    if go_on := seconds <= 2:
+        time.sleep(seconds)
+    return go_on
+
+
+def persist(ask: Callable[[], _T], wait: Wait) -> _T:
+    """Ask until the controller answers, ever more seldom."""
+    pause = 1.0
+    while True:
+        try:
+            return ask()
+        except NoAnswer as error:
+            if not wait(f"waiting for Slurm's controller ({str(error).rstrip('.')})", pause):
+                raise PlacementError(str(error)) from None
+        pause = min(60.0, 2 * pause)
+
+
+def on(clusters: str) -> list[str]:
+    return [f"--clusters={clusters}"] if clusters else []
+
+
+def cancel(job: JobId, *filters: str) -> None:
+    call("scancel", *on(job.cluster), *filters, job.number)
+
+
+def control(job: JobId, *words: str) -> str:
+    return call("scontrol", *on(job.cluster), *words)
+
+
+def detail(job: JobId, name: str) -> str:
+    """Return a field of `scontrol show job`, if it is set for any of the job's components."""
+    values = re.findall(rf"(?<!\S){name}=(\S+)", control(job, "show", "job", job.number))
+    return next((value for value in values if value not in ("None", "N/A", "Unknown", "(null)")), "")
+
+
+def look_up(job: JobId) -> QueueEntry:
+    words = ["--noheader", "--states=all", f"--jobs={job.number}", "--format=%T|%r|%S|%L"]
     try:
-        said = call("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T|%r|%S|%L")
+        said = call("squeue", *on(job.cluster), *words)
     except PlacementError as error:
         if "Invalid job id" not in str(error):
             raise
         said = ""
     if not (found := _QUEUE_LINE.search(said)):
-        if re.search(rf"(?m)^\s*{re.escape(job)}\b", said):
+        if re.search(rf"(?m)^\s*{job.number}\b", said):
             raise PlacementError(f"squeue has ignored --format, and printed {said[:200]!r}.")
         return QueueEntry("GONE")
     state, reason, start, left = found.groups()
@@ -151,7 +192,8 @@ def cluster_name() -> str:
 
 @functools.cache
 def _cluster_name(*settings: str | None) -> str:
-    found = re.search(r"(?m)^ClusterName\s*=\s*(\S+)", call("scontrol", "show", "config"))
+    said = persist(lambda: call("scontrol", "show", "config"), briefly)
+    found = re.search(r"(?m)^ClusterName\s*=\s*(\S+)", said)
     return found[1] if found else ""
 
 
@@ -159,30 +201,6 @@ def nodes_of_this_job() -> int:
     return int(os.environ.get("SLURM_JOB_NUM_NODES") or 1)
 
 
-def node_kinds(partition: str | None) -> list[NodeKind]:
-    wanted = (partition or os.environ.get("SBATCH_PARTITION") or "").split(",")
-    kinds = []
-    for name, count, cpus, megabytes, resources in _partitions(os.environ.get("SLURM_CONF")):
-        if name.rstrip("*") in wanted or (wanted == [""] and name.endswith("*")):
-            plain = re.sub(r"\(.*?\)", "", resources)  # less the sockets
-            gpus = sum(map(int, re.findall(r"(?:^|,)gpu[^,]*:(\d+)(?=,|$)", plain)))
-            kinds.append(NodeKind(int(count), int(cpus), int(megabytes) << 20, gpus))
-    return kinds
-
-
-@functools.cache
-def _partitions(cluster: str | None) -> list[tuple[str, ...]]:
-    return _PARTITION_LINE.findall(call("sinfo", "--noheader", "--all", "--exact", "--format=%P|%D|%c|%m|%G"))
-
-
-def _arithmetic(resources: Sequence[Resources], partition: str | None) -> str:
-    def show(cpus: float, gpus: int, memory: int) -> str:
-        return f"{cpus:g} CPUs, {gpus} GPUs" + (f" and {memory / 2**30:.1f} GiB" if memory else "")
-
-    most = show(*(max(getattr(each, name) or 0 for each in resources) for name in ("cpus", "gpus", "memory")))
-    have = "; ".join(
-        f"{kind.count} with {show(kind.cpus, kind.gpus, kind.memory)}" for kind in node_kinds(partition)
-    )
-    return f"The job needs {len(resources)} nodes with {most}" + (
-        f", and the partition has {have}." if have else "."
-    )
+def this_job() -> JobId:
+    cluster = os.environ.get("SLURM_CLUSTER_NAME", "") if "SLURM_CLUSTERS" in os.environ else ""
+    return JobId(os.environ["SLURM_JOB_ID"], cluster)

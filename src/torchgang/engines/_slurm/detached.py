@@ -19,8 +19,14 @@ from torchgang.engines._shared.bundle import bundle
 from torchgang.engines._shared.detached import HeadRequest, SchedulerStatus
 from torchgang.engines._shared.grouping import runs
 from torchgang.engines._shared.identity import new_identity
-from torchgang.engines._slurm import commands, script
-from torchgang.engines._slurm.allocations import BY_A_PERSON, CurrentJob, last_words, make_spool, not_started
+from torchgang.engines._slurm import commands, nodes, script, submission
+from torchgang.engines._slurm.allocations import (
+    CurrentJob,
+    cancelled_by_a_person,
+    last_words,
+    make_spool,
+    not_started,
+)
 
 if TYPE_CHECKING:
     from torchgang.engines._slurm.engine import Slurm
@@ -38,11 +44,11 @@ class _InBatchJob(Site):
     may_return: ClassVar[bool] = True
 
     def open(self) -> Pool:
-        self._allocation = CurrentJob(self.engine, self.identity, places=self.places)
+        self._allocation = CurrentJob(self.engine, self.identity, places=self.places, may_requeue=True)
         return self._allocation.open(self.timeouts)
 
     def was_cancelled(self, spool: Path) -> bool:
-        return any(map(BY_A_PERSON.search, _last_lines(spool)))
+        return cancelled_by_a_person(self._allocation.job, _last_lines(spool))
 
     def preempted(self, tell: Callable[[str], None]) -> None:
         self._allocation.paused = True
@@ -52,9 +58,7 @@ class _InBatchJob(Site):
     def _requeue(self, tell: Callable[[str], None]) -> None:
         allocation = self._allocation
         try:
-            # One that Slurm is ending already must not be revived: a person may have cancelled it.
-            if commands.look_up(allocation.job).state == "RUNNING":
-                commands.call("scontrol", "requeue", allocation.job)
+            allocation.requeue()
         except PlacementError as error:
             tell(f"the job cannot be requeued: {error}")
             allocation.expired, allocation.paused = True, False
@@ -64,19 +68,23 @@ def submit_head(engine: Slurm, request: HeadRequest) -> dict[str, Any]:
     plan, spool = request.plan, request.spool
     resources = [node.resources for node in plan.nodes]
     groups = runs(resources)
-    places = [(group, place) for group, (_, nodes) in enumerate(groups) for place in range(len(nodes))]
-    # The head has found the nodes' interpreter, which is its own.
-    site = _InBatchJob(
-        replace(engine, python=None), new_identity(), engine.timeouts(), places if groups[1:] else None
-    )
+    places = [(group, place) for group, (_, members) in enumerate(groups) for place in range(len(members))]
+    # The head has found the nodes' interpreter, which is its own. An image has another.
+    inside = replace(engine, python=engine.python if any(each.image for each in resources) else None)
+    site = _InBatchJob(inside, new_identity(), engine.timeouts(), places if groups[1:] else None)
     stream = itertools.chain([bundle().data], request.package(site))
     make_spool(spool, {"bootstrap.py": [bundle().bootstrap.encode()], "input": stream})
-    cluster = commands.cluster_name()
-    job = commands.submit(
-        spool, script.for_head(engine, plan.nodes, plan.options, spool), resources, engine.partition
-    )
-    kept = f"It is Slurm job {job}. Its logs and results are kept in RECORD"
-    return {"engine": "slurm", "cluster": cluster, "job": job, "spool": str(spool), "kept": kept}
+    here = "" if nodes.clusters(engine) else commands.cluster_name()
+    text = script.for_head(engine, plan.nodes, plan.options, spool)
+    job = submission.submit(engine, spool, text, resources, commands.for_a_while(request.tell))
+    return {
+        "engine": "slurm",
+        "cluster": job.cluster or here or commands.cluster_name(),
+        "by_name": bool(job.cluster),  # the cluster is reached with --clusters
+        "job": job.number,
+        "spool": str(spool),
+        "kept": f"It is Slurm job {job}. Its logs and results are kept in RECORD",
+    }
 
 
 def _last_lines(spool: Path) -> list[str]:
@@ -88,11 +96,12 @@ def _last_lines(spool: Path) -> list[str]:
 class SlurmJob:
     def __init__(self, place: Mapping[str, Any]) -> None:
         # Clusters may share their home folders, and each has its own job of that number.
-        if (here := commands.cluster_name()) != place["cluster"]:
+        if not place.get("by_name") and (here := commands.cluster_name()) != place["cluster"]:
             raise PlacementError(
                 f"Slurm job {place['job']} is on the cluster {place['cluster']}, not on {here}. Ask there."
             )
-        self._job, self._spool = place["job"], Path(place["spool"])
+        self._job = commands.JobId(place["job"], place["cluster"] if place.get("by_name") else "")
+        self._spool = Path(place["spool"])
         self._ended = False
 
     def status(self) -> SchedulerStatus:
@@ -102,7 +111,9 @@ class SlurmJob:
         if not queued.ended:
             return SchedulerStatus(queued.describe(self._job) if queued.state == "PENDING" else "")
         self._ended, lines = True, _last_lines(self._spool)
-        if queued.state == "CANCELLED" or (queued.state == "GONE" and any(map(BY_A_PERSON.search, lines))):
+        if queued.state == "CANCELLED" or (
+            queued.state == "GONE" and cancelled_by_a_person(self._job, lines)
+        ):
             return SchedulerStatus(ending=State.CANCELLED)
         if queued.state == "FAILED" or not lines:
             return SchedulerStatus(
@@ -115,7 +126,7 @@ class SlurmJob:
 
     def remove(self) -> None:
         if not self._ended:
-            commands.call("scancel", self._job)
+            commands.cancel(self._job)
 
     def connect(self) -> None:
         return None

@@ -16,13 +16,14 @@ from torchgang.engines import JobOptions, NodePlan, Nodes, Pool, option, request
 from torchgang.engines._options import text, words
 from torchgang.engines._shared.detached import HeadRequest, SchedulerEngine, SchedulerJob
 from torchgang.engines._slurm import commands, script
+from torchgang.engines._slurm import nodes as cluster_nodes
 
 _MONTH = 30 * 86400.0
 _TIME = r"\d+(:\d+){0,2}|\d+-\d+(:\d+){0,2}|infinite|unlimited"
 _SECRET = r"""(?i)((?:TOKEN|SECRET|KEY|PASS|CREDENTIAL|AUTH)\w*=)(?:'[^']*'|"[^"]*"|\S)+"""
 # The layout and the life of the job depend on these.
 _OWN_OPTIONS = (
-    "nodes ntasks ntasks-per-node array output error input chdir signal requeue no-requeue wait wrap clusters"
+    "nodes ntasks ntasks-per-node array output error input chdir signal requeue no-requeue wait wrap"
 )
 
 
@@ -52,6 +53,13 @@ def _sbatch_options(name: str, given: Any) -> dict[str, object]:
     return options
 
 
+def _mounts(name: str, given: object) -> tuple[str, ...]:
+    for mount in (mounts := words(name, given)):
+        if not re.fullmatch(r"[^:,\n]+(:/[^:,\n]*(:r[ow])?)?", mount):
+            refuse(name, mount, "give '/data', '/data:/mnt' or '/data:/mnt:ro', with no comma in a path")
+    return mounts
+
+
 def _parse_sbatch(value: str) -> object:
     return {"true": True, "false": False}.get(value.lower(), value)
 
@@ -68,7 +76,13 @@ class Slurm(SchedulerEngine):
         sbatch: Any other of sbatch's long options, such as {"mem": "64G", "exclusive": True}.
         allocation: "current" or "new". Default: the current one, if there is one, the job is not
             detached and none of the options above is given.
+        image: Workers run in it, through Apptainer or Pyxis: a .sif, a .sqsh, a sandbox folder, or a
+            registry's name for it.
+        mounts: Folders of the nodes that the container gets too, such as "/data" or "/data:/mnt:ro".
+        container_runtime: "apptainer" or "pyxis". Default: Pyxis, if srun has it and it reads the image.
+        container_args: More words for `apptainer exec`, or for srun with Pyxis.
         python: The nodes' interpreter. Default: the caller's path if it exists there, else `python3`.
+            With an image it is the image's, and `python3` by default.
         start_timeout: Seconds to wait in the queue. Default: 30 days.
     """
 
@@ -83,6 +97,10 @@ class Slurm(SchedulerEngine):
         check=_sbatch_options, form="table", parse=_parse_sbatch, flag=True
     )
     allocation: Literal["current", "new"] | None = option()
+    image: str | None = option(check=_word)
+    mounts: Sequence[str] | str = option((), _mounts)
+    container_runtime: Literal["apptainer", "pyxis"] | None = option()
+    container_args: Sequence[str] | str = option((), words)
     start_timeout: float = option(_MONTH, positive)
 
     def __post_init__(self) -> None:
@@ -91,6 +109,10 @@ class Slurm(SchedulerEngine):
             refuse("time", self.time, "give minutes, or a text such as '2:00:00' or '1-12'")
         if self.allocation not in (None, "current", "new"):
             refuse("allocation", self.allocation, "give 'current' or 'new', or leave it out")
+        if self.container_runtime not in (None, "apptainer", "pyxis"):
+            refuse(
+                "container_runtime", self.container_runtime, "give 'apptainer' or 'pyxis', or leave it out"
+            )
 
     def __repr__(self) -> str:
         return f"Slurm(partition={self.partition!r})" if self.partition else "Slurm()"
@@ -115,7 +137,7 @@ class Slurm(SchedulerEngine):
             math.ceil(options.workers / commands.nodes_of_this_job()) if stays else self._node_size(options)
         )
         each = replace(options, cpus_per_worker=options.cpus_per_worker or 1)
-        return self._fitting(requested_nodes(each, size), stays)
+        return self._fitting(requested_nodes(each, size, self.image), stays)
 
     def plan_app(self, roles: Sequence[JobOptions], env: Mapping[str, str]) -> Nodes:
         if stays := self._stays(roles[0].detach):
@@ -135,16 +157,19 @@ class Slurm(SchedulerEngine):
         return nodes
 
     def _node_size(self, options: JobOptions) -> int:
-        """Spread the workers evenly over as few nodes as the partition's largest allow."""
+        """Spread the workers evenly over as few nodes as the job can get."""
         if options.fewest_workers or options.workers == 1:
             return 1
-        fits = [1]
-        for kind in commands.node_kinds(self.partition):
+        fits = []  # the workers that each node has room for
+        for kind in cluster_nodes.kinds(self):
             limits = [int(kind.cpus / (options.cpus_per_worker or 1))]
             limits += [workers_served(kind.gpus, options.gpus_per_worker)] if options.gpus_per_worker else []
             limits += [kind.memory // options.memory_per_worker] if options.memory_per_worker else []
-            fits.append(min(limits))
-        return math.ceil(options.workers / math.ceil(options.workers / max(fits)))
+            fits += [min(limits)] * kind.count
+        fits.sort(reverse=True)
+        enough = (count for count, fit in enumerate(fits, 1) if count * fit >= options.workers)
+        count = next(enough, math.ceil(options.workers / max([1, *fits])))  # sbatch will say why not
+        return math.ceil(options.workers / count)
 
     def open(self) -> Pool:
         from torchgang.engines._shared.allocation import Allocations
@@ -159,9 +184,9 @@ class Slurm(SchedulerEngine):
 
     def describe(self, nodes: Sequence[NodePlan], options: JobOptions, job: str) -> str:
         resources, spool = [node.resources for node in nodes], home() / "spool" / job
-        if self._stays(options.detach):
-            return script.render_steps(self, len(nodes))
         shown = self._without_secrets()
+        if self._stays(options.detach):
+            return script.render_steps(shown, resources)
         if options.detach:
             return script.for_head(shown, nodes, options, spool)
         gangs = [[each] for each in resources] if options.fewest_workers else [resources]
@@ -174,7 +199,8 @@ class Slurm(SchedulerEngine):
             return re.sub(_SECRET, r"\1(hidden)", value) if isinstance(value, str) else value
 
         sbatch = {name: hide(value) for name, value in (self.sbatch or {}).items()}
-        return replace(self, setup=[*map(hide, self.setup)], sbatch=sbatch)
+        setup, container_args = [*map(hide, self.setup)], [*map(hide, self.container_args)]
+        return replace(self, setup=setup, container_args=container_args, sbatch=sbatch)
 
     def submit_head(self, request: HeadRequest) -> dict[str, Any]:
         from torchgang.engines._slurm.detached import submit_head

@@ -1,8 +1,7 @@
-"""The text of batch scripts, and srun's arguments. Nothing here talks to Slurm."""
+"""The text of batch scripts, and srun's arguments. Nothing here asks Slurm's controller."""
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import re
@@ -15,14 +14,15 @@ from typing import TYPE_CHECKING
 from torchgang._protocol.startup import NUMBER_VARIABLE
 from torchgang._spec.errors import UsageError
 from torchgang.engines import JobOptions, NodePlan, Resources
-from torchgang.engines._remote import python_choices
 from torchgang.engines._shared.bundle import bundle
 from torchgang.engines._shared.grouping import runs
+from torchgang.engines._slurm import containers, shell
 
 if TYPE_CHECKING:
     from torchgang.engines._slurm.engine import Slurm
 
 OUTPUT = "output"
+CLAIM = "claim"  # a link to the number of the one job that may run the script
 NOTICE_MARGIN = 10  # seconds from the end of the grace period to the time limit
 _Directives = Mapping[str, str | float | bool]
 
@@ -39,12 +39,31 @@ def for_listeners(engine: Slurm, resources: Sequence[Resources], spool: Path) ->
     lines = _start(engine, [(each, str(len(nodes))) for each, nodes in groups], {"no-requeue": True}, spool)
     if len(groups) > 1:
         lines.append('unset "${!SLURM_MEM_PER@}"')  # srun takes those of two components for a conflict
-    listener = shlex.join(bundle().arguments_in(str(spool), "listener", engine.scratch))
-    for number, (_, nodes) in enumerate(groups):
-        step = [*srun(len(nodes), number if len(groups) > 1 else None), "--input=none"]
-        numbering = f"{NUMBER_VARIABLE}=SLURM_PROCID+{nodes.start}"
-        lines.append(f'{numbering} {shlex.join(step)} "$python" {listener} &')
+    if not all(each.image for each in resources):
+        lines.append(shell.find_python(engine.python, bool(engine.setup)))
+    lines += containers.pulls(engine, resources)
+    # Over NFS, other hosts may see what is written to an open file half a minute late.
+    output = shlex.quote(str(spool / OUTPUT))
+    lines.append(
+        f"""relay() {{ trap '' TERM; while IFS= read -r l; do printf '%s\\n' "$l" >>{output}; done; }}"""
+    )
+    for number, (each, nodes) in enumerate(groups):
+        listeners = _listeners(engine, each, srun(len(nodes), number if len(groups) > 1 else None), spool)
+        lines.append(f"{NUMBER_VARIABLE}=SLURM_PROCID+{nodes.start} {listeners} 2>&1 | relay &")
     return "\n".join([*lines, "wait\n"])
+
+
+def _listeners(engine: Slurm, resources: Resources, srun: Sequence[str], spool: Path) -> str:
+    arguments = bundle().arguments_in(str(spool), "listener", _scratch(engine, resources))
+    if not resources.image:
+        return f'{shlex.join(srun)} --input=none "$python" {shlex.join(arguments)}'
+    bootstrap, *orders, source = map(shlex.quote, arguments)  # a container may not see the spool
+    command = shlex.join(containers.command(engine, resources, srun))
+    return f'{command} -c "$(<{bootstrap})" {" ".join(orders)} <{source}'
+
+
+def _scratch(engine: Slurm, resources: Resources) -> str | None:
+    return containers.scratch(engine) if resources.image else engine.scratch
 
 
 def for_head(engine: Slurm, nodes: Sequence[NodePlan], options: JobOptions, spool: Path) -> str:
@@ -54,11 +73,13 @@ def for_head(engine: Slurm, nodes: Sequence[NodePlan], options: JobOptions, spoo
         groups = [(groups[0][0], f"{math.ceil(options.fewest_workers / nodes[0].workers)}-{len(nodes)}")]
         life |= {"no-kill": True, "ntasks-per-node": False}  # with that, Slurm gives only the fewest nodes
     head = shlex.join(bundle().arguments_in(str(spool), "head", engine.scratch))
-    return "\n".join([*_start(engine, groups, life, spool), f'exec "$python" {head}\n'])
-
-
-def job_name(spool: Path) -> str:
-    return f"torchgang-{spool.name[-8:]}"
+    resources = [node.resources for node in nodes]
+    if all(each.image for each in resources):
+        python = shell.find_python_outside()
+    else:
+        python = shell.find_python(engine.python, bool(engine.setup))
+    lines = [*_start(engine, groups, life, spool), python, *containers.pulls(engine, resources)]
+    return "\n".join([*lines, f'exec "$python" {head}\n'])
 
 
 def srun(nodes: int, group: int | None, first: int | None = None) -> list[str]:
@@ -69,18 +90,22 @@ def srun(nodes: int, group: int | None, first: int | None = None) -> list[str]:
     return words + ([] if first is None else ["--overlap", f"--relative={first}"])
 
 
-def step(engine: Slurm, nodes: int, group: int | None, first: int) -> list[str]:
+def step(engine: Slurm, resources: Resources, nodes: int, group: int | None, first: int) -> list[str]:
     """Return the command for listeners in an allocation. The bundle comes on its input."""
-    return [
-        *srun(nodes, group, first),
-        *_gpus_of_all_tasks(),
-        engine.python or sys.executable,
-        *bundle().arguments("listener", engine.scratch),
-    ]
+    words = [*srun(nodes, group, first), *_gpus_of_all_tasks()]
+    if resources.image:
+        words = containers.command(engine, resources, words)
+    else:
+        words.append(engine.python or sys.executable)
+    return [*words, *bundle().arguments("listener", _scratch(engine, resources))]
 
 
-def render_steps(engine: Slurm, nodes: int) -> str:
-    return f"{NUMBER_VARIABLE}=SLURM_PROCID+0 {bundle().show(step(engine, nodes, None, 0))}\n"
+def render_steps(engine: Slurm, resources: Sequence[Resources]) -> str:
+    return "".join(
+        f"{NUMBER_VARIABLE}=SLURM_PROCID+{nodes.start} "
+        f"{bundle().show(step(engine, each, len(nodes), None, nodes.start))}\n"
+        for each, nodes in runs(resources)
+    )
 
 
 def _gpus_of_all_tasks() -> list[str]:
@@ -106,7 +131,7 @@ def _start(
             lines.append("#SBATCH hetjob")
         wanted = _resources(engine, resources)
         directives = {
-            "job-name": job_name(spool),
+            "job-name": f"torchgang-{spool.name[-8:]}",
             "nodes": nodes,
             "ntasks-per-node": 1,
             **wanted,
@@ -119,16 +144,10 @@ def _start(
         if (gpus := wanted.get("gres")) and "gpu" not in str(directives["gres"]):
             directives["gres"] = f"{gpus},{directives['gres']}"
         lines += [_directive(name, value) for name, value in directives.items() if value is not False]
-    with contextlib.suppress(FileNotFoundError):
-        lines.append(f"cd {shlex.quote(os.getcwd())} 2>/dev/null")
-    lines += [
-        f"eval {shlex.quote(line)} || {{ echo 'line {number} of setup has failed' >&2; exit 1; }}"
-        for number, line in enumerate(engine.setup, 1)
-    ]
-    choices = python_choices(engine.python, bool(engine.setup))
-    found = " || ".join(f"command -v {shlex.quote(os.path.expanduser(choice))}" for choice in choices)
-    missing = shlex.quote(f"there is no {choices[-1]}. Name the nodes' interpreter with the `python` option")
-    return [*lines, f"python=$({found}) || {{ echo {missing} >&2; exit 1; }}"]
+    claim = shlex.quote(str(spool / CLAIM))
+    lines.append(f'ln -s "$SLURM_JOB_ID" {claim} 2>/dev/null')
+    lines.append(f'if owner=$(readlink {claim}) && [ "$owner" != "$SLURM_JOB_ID" ]; then exit; fi')
+    return [*lines, *shell.setup_lines(engine.setup)]
 
 
 def _output_pattern(spool: Path) -> str:
