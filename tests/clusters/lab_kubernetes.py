@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import json
 import resource
+import subprocess
 import sys
 from pathlib import Path
 
@@ -63,6 +64,7 @@ class Kubernetes:
     control: Machine
     hosts: tuple  # of the nodes
     etcd: str
+    api_server: subprocess.Popen
     image: str = IMAGE
     other_image: str = OTHER_IMAGE
 
@@ -73,6 +75,28 @@ class Kubernetes:
     def kubectl(self, *args, input=None):
         """Always as the administrator, whatever a test has put in KUBECONFIG."""
         return run(BIN / "kubectl", "--kubeconfig", _KUBECONFIG, *args, input=input)
+
+    @contextlib.contextmanager
+    def without_api_server(self):
+        self.api_server.kill()
+        self.api_server.wait()
+        try:
+            yield
+        finally:
+            self.api_server = _serve_api(self.control)
+            ready = functools.partial(attempt, self.kubectl, "get", "--raw", "/readyz")
+            self.control.wait_for(self.api_server, "apiserver", lambda log: ready())
+
+    @contextlib.contextmanager
+    def without_node(self, name):
+        """Its cable is pulled at the switch, so it keeps its routes. It gets no new pods either."""
+        self.kubectl("cordon", name)
+        lab._ip(f"link set to-{name} down")
+        try:
+            yield
+        finally:
+            lab._ip(f"link set to-{name} up")
+            self.kubectl("uncordon", name)
 
     def kubeconfig_for(self, service_account, namespace="default"):
         token = self.kubectl("create", "token", service_account, "--namespace", namespace).strip()
@@ -123,6 +147,10 @@ def _start_api_server(control):
         _KUBECONFIG, control, {"client-certificate": str(_CERTIFICATE), "client-key": str(_KEY)}
     )
     _start_etcd(control, "127.0.0.1")
+    return _serve_api(control)
+
+
+def _serve_api(control):
     options = {
         "etcd-servers": "http://127.0.0.1:2379",
         "advertise-address": control.address,
@@ -209,7 +237,7 @@ def cluster():
         for number, node in enumerate(nodes, 1):
             others = [host for host in (control, store, *nodes) if host is not node]
             _prepare_node(node, f"10.244.{number}.0/24", others)
-        cluster = Kubernetes(control, nodes, f"{store.address}:2379")
+        cluster = Kubernetes(control, nodes, f"{store.address}:2379", api_server)
 
         def succeeds(*args):
             return lambda log: attempt(cluster.kubectl, *args) is not None

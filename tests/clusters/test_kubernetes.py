@@ -1,8 +1,14 @@
 import functools
 import json
 import os
+import queue
 import re
+import signal
 import socket
+import subprocess
+import sys
+import textwrap
+import time
 from pathlib import Path
 
 import lab
@@ -13,8 +19,12 @@ from support import ALL_REDUCE, wait_until
 from work import TrainsOnShards, hog, load_large_batches, saving_when_told, started, until_started, until_two
 
 import torchgang as tg
-from torchgang.engines import Kubernetes
+from torchgang.engines import Kubernetes, NodeRequest
+from torchgang.engines._kubernetes import objects, pod_gang
 from torchgang.engines._kubernetes.api import Api, Refused
+from torchgang.engines._kubernetes.pods import Pods
+from torchgang.engines._shared.allocation import Allocations
+from torchgang.engines._shared.identity import new_identity
 from torchgang.testing import EngineContract
 
 pytestmark = pytest.mark.cluster
@@ -75,7 +85,8 @@ def with_scheduler(kubernetes):
 
 class TestContract(EngineContract, TrainsOnShards):
     @pytest.fixture
-    def make_engine(self, on):
+    def make_engine(self, on, monkeypatch):
+        monkeypatch.setattr(pod_gang, "_AUTOSCALER_TIME", 1)
         return on
 
 
@@ -113,15 +124,13 @@ def test_options_reach_the_pods_and_large_code_travels(kubernetes, on, get, writ
     assert (spec["nodeName"], spec["serviceAccountName"]) == (kubernetes.nodes[1], "trainer")
     assert toleration in spec["tolerations"] and job["spec"]["completionMode"] == "Indexed"
     assert spec["containers"][0]["resources"]["requests"] == {"cpu": "500m", "memory": str(2 << 30)}
-    assert [other["metadata"]["ownerReferences"][0]["uid"] for other in others] == [
-        job["metadata"]["uid"]
-    ] * 2
+    assert {other["metadata"]["ownerReferences"][0]["uid"] for other in others} == {job["metadata"]["uid"]}
     assert "$(a)" not in json.dumps([pod, job])
 
 
 def test_the_documented_permissions_are_enough_and_a_missing_one_is_named(kubernetes, on):
     role = yaml.safe_load(
-        re.search(r"```yaml\n(.*?)```", (lab.CHECKOUT / "docs/schedulers.md").read_text(), re.S)[1]
+        re.search(r"```yaml\n(.*?)```", (lab.CHECKOUT / "docs/kubernetes.md").read_text(), re.S)[1]
     )
     kubernetes.kubectl("create", "serviceaccount", "user")
     engine = on(kubeconfig=kubernetes.kubeconfig_for("user"))
@@ -140,8 +149,9 @@ def test_the_documented_permissions_are_enough_and_a_missing_one_is_named(kubern
 @pytest.mark.parametrize(
     ("options", "detach", "text"),
     [
-        ({"image": "localhost/none:1"}, False, "localhost/none:1 cannot be pulled .ErrImagePull"),
-        ({"image": "localhost/none:1"}, True, "localhost/none:1 cannot be pulled .ErrImagePull"),
+        ({"image": "localhost/None:1"}, False, "localhost/None:1 cannot be pulled .InvalidImageName"),
+        ({"image": "localhost/None:1"}, True, "localhost/None:1 cannot be pulled .InvalidImageName"),
+        ({"image": "localhost/away:1", "start_timeout": 6}, False, "within 6 s.*waiting for the image"),
         ({"python": "python9"}, False, "the image has no python9"),
         ({"interface": "ib7"}, False, "no interface ib7"),
         ({"service_account": "nobody"}, False, 'serviceaccount "nobody" not found'),
@@ -216,6 +226,16 @@ def test_volcano_is_found_and_gets_a_valid_pod_group(on, get, with_scheduler, ku
 
 def test_kueue_is_found_and_the_job_runs_once_it_is_admitted(on, get, with_scheduler, kubernetes):
     with_scheduler("kueue.x-k8s.io", "LocalQueue", {"clusterQueue": {"type": "string"}})
+    local_queue = {
+        "apiVersion": "kueue.x-k8s.io/v1beta1",
+        "kind": "LocalQueue",
+        "metadata": {"name": "research"},
+    }
+    kubernetes.kubectl("create", "-f-", input=json.dumps(local_queue))
+    with pytest.raises(
+        tg.PlacementError, match=r"no queue 'reserch' in the namespace default. It has research"
+    ):
+        tg.Gang(on=on(queue="reserch")).run(print)
     job = tg.Gang(on=on(queue="research"), warm=False).submit(os.getpid)
     wait_until(lambda: job.status().reason == "waiting in the queue research")
     (made,) = get("jobs")
@@ -227,7 +247,7 @@ def test_kueue_is_found_and_the_job_runs_once_it_is_admitted(on, get, with_sched
 def test_the_dry_run_is_a_manifest_that_the_server_accepts(kubernetes, on):
     text = tg.Gang(2, on=on(), detach=True, gpus_per_worker=1).dry_run()
     kinds = kubernetes.kubectl("create", "--dry-run=server", "-oname", "-f-", input=text)
-    assert re.findall(r"(?m)^\w+", kinds) == ["job", "secret", "service", "job"]
+    assert re.fullmatch("job( secret)+ service job", " ".join(re.findall(r"(?m)^\w+", kinds)))
 
 
 def test_torchxs_command_meets_through_etcd(kubernetes, write, cli, python):
@@ -255,7 +275,7 @@ def test_a_result_survives_a_pod_that_cannot_be_reached(on, get, monkeypatch):
 
 
 def test_a_second_roles_image_is_checked_before_the_caller_leaves(on):
-    roles = [tg.Role("a", print), tg.Role("b", print, image="localhost/none:1")]
+    roles = [tg.Role("a", print), tg.Role("b", print, image="localhost/None:1")]
     with pytest.raises(tg.PlacementError, match="cannot be pulled"):
         tg.submit(tg.App("two", roles), on=on(), detach=True)
 
@@ -306,3 +326,193 @@ def test_a_pod_has_all_its_workers_gpus(kubernetes, on):
     finally:
         offer("0")
     assert ([gpu for _, gpu in found], backend) == (list(range(8)), "nccl")
+
+
+def test_a_lost_pod_is_replaced_with_no_back_off_whatever_its_status(kubernetes, on, get, monkeypatch):
+    monkeypatch.setenv("TORCHGANG_LINK_TIMEOUT", "5")
+    monkeypatch.setattr(objects, "_end_sidecars_with_main", lambda spec: None)  # as a webhook's stays
+    command = ["sh", "-c", "trap exit TERM; sleep 600 & wait"]
+    sidecar = {"name": "proxy", "image": kubernetes.image, "command": command}
+
+    def work():
+        print(f"attempt <{tg.context().attempt}>")
+        while tg.context().attempt < 3 and not tg.should_stop():
+            time.sleep(0.05)
+        return tg.context().attempt
+
+    def second_pod(attempt):
+        wait_until(lambda: job.logs().count(f"<{attempt}>") == 2 or job.status().state == "failed")
+        pods = [pod for pod in get("pods") if "deletionTimestamp" not in pod["metadata"]]
+        first, second = sorted(pods, key=lambda pod: pod["spec"]["hostname"])
+        survivors.add(first["metadata"]["name"])
+        # The Job's wait before a new pod follows from this.
+        assert second["metadata"]["annotations"]["batch.kubernetes.io/job-index-failure-count"] == "0"
+        return second["metadata"]["name"], second["spec"]["nodeName"]
+
+    ours = {"matchExpressions": [{"key": "torchgang/gang", "operator": "Exists"}]}
+    apart = {
+        "weight": 100,
+        "podAffinityTerm": {"labelSelector": ours, "topologyKey": "kubernetes.io/hostname"},
+    }
+    affinity = {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [apart]}}
+    engine, survivors = on(pod_patch={"spec": {"containers": [sidecar], "affinity": affinity}}), set()
+    with tg.Gang(2, on=engine, max_disruptions=3, warm=False) as gang:
+        job = gang.submit(work)
+        lost, dead = second_pod(0)
+        with kubernetes.without_node(dead):
+            name, node = second_pod(1)
+        kubernetes.kubectl("delete", "pod", lost, "--force", "--ignore-not-found")  # its kubelet is slow
+        kubernetes.kubectl("delete", "pod", name, "--wait=false")
+        kubernetes.kubectl("exec", second_pod(2)[0], "-cmain", "--", "sh", "-c", "kill -HUP 1")
+        assert job.results() == [3, 3] and second_pod(3) and node != dead and len(survivors) == 1
+
+
+def test_new_pods_keep_off_a_bad_hosts_machine(on, get):
+    engine, links, identity, machines = on(), queue.SimpleQueue(), new_identity(), {}
+    pool = Allocations(lambda requests: Pods(engine, Api.of(engine), requests, identity, machines))
+    resources = engine.plan(tg.engines.JobOptions(), {})[0].resources
+
+    def place(*avoid):
+        request = NodeRequest(
+            "node-0", links.put, print, links.put, resources=resources, avoid=frozenset(avoid)
+        )
+        pool.place([request])
+        links.get(timeout=60).close()
+        wait_until(lambda: len(machines) > len(avoid))
+        return next(pod["spec"] for pod in get("pods") if pod["spec"]["hostname"] == [*machines][-1])
+
+    try:
+        bad = place()
+        new = place(bad["hostname"])
+    finally:
+        pool.close()
+    assert new["nodeName"] != bad["nodeName"] and bad["nodeName"] in json.dumps(new["affinity"])
+
+
+def test_a_job_and_its_record_outlive_the_head_on_a_volume(kubernetes, on, get):
+    place = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["kube1"]}]}
+    spec = {
+        "capacity": {"storage": "1Gi"},
+        "accessModes": ["ReadWriteOnce"],
+        "storageClassName": "disk",
+        "hostPath": {"path": "/var/lib/head", "type": "DirectoryOrCreate"},
+        "nodeAffinity": {"required": {"nodeSelectorTerms": [place]}},
+    }
+    volume = {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "head"}, "spec": spec}
+    kubernetes.kubectl("create", "-f-", input=json.dumps(volume))
+
+    def work():
+        if saved := tg.load_checkpoint():
+            return saved, tg.context().attempt
+        tg.save_checkpoint("saved")
+        tg.load_checkpoint()
+        print("started")
+        return time.sleep(600)
+
+    def pods(part):
+        return [pod for pod in get("pods") if part in pod["metadata"]["name"]]
+
+    engine = on(head_volume="1Gi", storage_class="disk")
+    job = started(tg.Gang(on=engine, max_disruptions=1, detach=True, warm=False).submit(work), ranks=1)
+    assert all(pod["metadata"]["annotations"]["karpenter.sh/do-not-disrupt"] == "true" for pod in get("pods"))
+    kubernetes.kubectl("delete", "pod", pods("-head-")[0]["metadata"]["name"])
+    assert tg.attach(job.id).status().state != "failed"
+    wait_until(lambda: [pod["status"]["phase"] for pod in pods("-0-0-")] == ["Succeeded"])
+    Api.of(engine).discard_pod(pods("-head-")[0]["metadata"]["name"])  # now it holds only the result
+    assert tg.attach(job.id).result() == ("saved", 1)
+    wait_until(lambda: not get("persistentvolumeclaims"))
+
+
+def test_a_head_has_the_callers_keys_and_tries_them_at_once(kubernetes, on, monkeypatch, tmp_path_factory):
+    control, store = kubernetes.control, tmp_path_factory.mktemp("s3")
+    (store / "bucket").mkdir()
+    login = {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": "made-up-key", "HOME": str(store.parent)}
+    command = [*control.network, Path(sys.prefix, "minio/bin/minio"), "server", "--quiet", store]
+    server = subprocess.Popen(
+        command, env={**os.environ, **login, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
+    )
+    env = {"AWS_ENDPOINT_URL": f"http://{control.address}:9000", "AWS_EC2_METADATA_DISABLED": "true"}
+    gang = tg.Gang(on=on(), detach=True, checkpoint_dir="s3://bucket/run", env=env, warm=False)
+    try:
+        wait_until(lambda: control.listens(9000))
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "tester")
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "mistyped")
+        with pytest.raises(tg.PlacementError, match=r"in the pod \S+-head-.*s3://bucket/run"):
+            gang.submit(print)
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "made-up-key")
+        gang.submit(lambda: tg.save_checkpoint("saved")).result()
+        assert list(store.glob("bucket/run/torchgang-000001/*"))
+    finally:
+        server.kill()
+        server.wait()
+
+
+def test_restricted_pod_security(kubernetes, on):
+    kubernetes.kubectl("create", "namespace", "strict")
+    kubernetes.kubectl("label", "namespace", "strict", "pod-security.kubernetes.io/enforce=restricted")
+    with pytest.raises(tg.PlacementError, match=r"violates PodSecurity.*run_as_user"):
+        tg.Gang(on=on(namespace="strict")).run(print)
+    assert (
+        tg.Gang(on=on(namespace="strict", run_as_user=1234), detach=True).submit(os.getuid).result() == 1234
+    )
+
+
+def test_pods_that_share_their_machines_network(kubernetes, on):
+    place = {"kubernetes.io/hostname": kubernetes.nodes[0]}
+    engine = on(pod_patch={"spec": {"hostNetwork": True}}, node_selector=place)
+    job = tg.Gang(2, on=engine, detach=True, warm=False).submit(socket.gethostname)
+    assert job.results() == [kubernetes.nodes[0]] * 2
+
+
+@pytest.fixture
+def caller(kubernetes, monkeypatch):
+    """Starts a program that counts until its pod has /tmp/enough. Returns it, and a reader of its output."""
+    monkeypatch.setenv("TORCHGANG_LINK_TIMEOUT", "4")
+    program = f"""
+        import itertools, os, time, torchgang as tg
+        def count():
+            for number in itertools.count():
+                print(f"<{{number}}>")
+                if time.sleep(0.1) or os.path.exists("/tmp/enough"):
+                    return number
+        gang = tg.Gang(on=tg.engines.Kubernetes({kubernetes.image!r}), warm=False)
+        print("result", gang.run(count))
+    """
+    made = []
+
+    def start():
+        with open("said", "w") as said:
+            made.append(
+                subprocess.Popen([sys.executable, "-uc", textwrap.dedent(program)], stdout=said, stderr=said)
+            )
+        wait_until(lambda: "<1>" in Path("said").read_text() or made[0].poll() is not None)
+        return made[0], Path("said").read_text
+
+    yield start
+    made[0].kill()
+    made[0].wait()
+
+
+def test_a_caller_that_stays_away_holds_no_pod(get, caller, monkeypatch):
+    monkeypatch.setenv("TORCHGANG_CALLER_TIMEOUT", "1")
+    process, said = caller()
+    process.send_signal(signal.SIGSTOP)
+    wait_until(lambda: [pod["status"]["phase"] for pod in get("pods")] == ["Succeeded"])
+    process.send_signal(signal.SIGCONT)
+    assert process.wait(60) == 1 and "TORCHGANG_CALLER_TIMEOUT" in said(), said()
+
+
+def test_workers_go_on_while_the_caller_sleeps_and_the_api_server_restarts(kubernetes, get, caller):
+    process, said = caller()
+    process.send_signal(signal.SIGSTOP)
+    with kubernetes.without_api_server():
+        time.sleep(5)  # with the next one, each end has been silent for longer than it otherwise may
+        process.send_signal(signal.SIGCONT)
+        wait_until(lambda: "the job goes on, and is waiting for the cluster" in said())
+        time.sleep(3)
+    kubernetes.kubectl("exec", get("pods")[0]["metadata"]["name"], "--", "touch", "/tmp/enough")
+    assert process.wait(60) == 0, said()
+    last = int(re.search(r"result (\d+)", said())[1])
+    assert re.findall(r"<(\d+)>", said()) == [str(number) for number in range(last + 1)]
+    # Kubernetes' own controllers take half a minute to find the new server.
+    kubernetes.kubectl("delete", "pods,secrets,services", OURS, "--force")

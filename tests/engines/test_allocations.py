@@ -8,6 +8,10 @@ import threading
 
 import pytest
 
+from torchgang._os.reactor import Reactor
+from torchgang._protocol.link import Link, PatientSocket
+from torchgang._protocol.messages import Stop
+from torchgang._protocol.redial import GREETING, WELCOME, receive
 from torchgang._protocol.tls_listener import TlsListener
 from torchgang._runtime.placement import NodeRequest
 from torchgang.engines import Slurm
@@ -104,6 +108,11 @@ def test_a_late_release_leaves_the_nodes_next_request_alone():
 def test_a_node_on_a_bad_host_is_asked_for_anew(bad, submissions):
     identity, links, avoided = new_identity(), queue.SimpleQueue(), []
 
+    def welcome(connection):
+        receive(connection, GREETING.size)
+        connection.send(WELCOME.pack(f"host-{len(avoided)}".encode()))
+        connection.close()
+
     class Counted(Allocation):
         free = ending = lambda *args: "gone"
 
@@ -111,10 +120,10 @@ def test_a_node_on_a_bad_host_is_asked_for_anew(bad, submissions):
             avoided.append(set().union(*(member.avoid for member in self.members)))
             while not self.unwanted:
                 for number, wanted in self.awaited().items():
-                    listener = TlsListener(identity, None, [lambda link: link.close()])
+                    listener = TlsListener(identity, None, [welcome])
                     plain = socket.create_connection(("127.0.0.1", listener.port))
                     try:
-                        self.admit(number, wanted, plain, host=f"host-{len(avoided)}")
+                        self.admit(number, wanted, plain)
                     finally:
                         listener.close()
                 self.pause(0.05)
@@ -127,3 +136,17 @@ def test_a_node_on_a_bad_host_is_asked_for_anew(bad, submissions):
         links.get(timeout=30).close()
     pool.close()
     assert avoided == submissions
+
+
+def test_an_outage_excuses_a_nodes_silence_until_a_stop_depends_on_it():
+    (ours, theirs), reactor = socket.socketpair(), Reactor()
+    with theirs, PatientSocket(ours) as connection:
+        link = Link(reactor, connection, print, print)
+        connection.excuse(600)
+        for _ in range(5):
+            link.beat(1, most_silent=2)
+        assert not link.closed
+        link.send(Stop("job", 0, "SIGTERM"))
+        link.beat(1, most_silent=2)
+        assert link.timed_out
+    reactor.close()

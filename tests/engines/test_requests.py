@@ -1,5 +1,6 @@
 """What is sent to Slurm, Kubernetes and Docker. tests/clusters sends it to the real ones."""
 
+import base64
 import shlex
 import subprocess
 import sys
@@ -10,8 +11,8 @@ import yaml
 
 import torchgang as tg
 from torchgang._cli.main import main
-from torchgang.engines import Docker, Kubernetes, Slurm
-from torchgang.engines._kubernetes.objects import patched
+from torchgang.engines import Docker, Kubernetes, Resources, Slurm
+from torchgang.engines._kubernetes.objects import Objects, patched
 from torchgang.engines._shared.bundle import bundle
 
 ODD = "a b'\"$(touch hacked)`touch hacked`\n$HOME\\"
@@ -67,7 +68,7 @@ def test_docker_gets_each_containers_share():
 def test_an_app_is_one_job_for_each_role_with_one_owner():
     roles = [tg.Role("a", print, image="other"), tg.Role("b", print, workers=3, gpus_per_worker=2)]
     first, *others = yaml.safe_load_all(tg.dry_run(tg.App("x", roles), on=Kubernetes("image")))
-    assert [other["kind"] for other in others] == ["Secret", "Service", "Job"]
+    assert [*dict.fromkeys(other["kind"] for other in others)] == ["Secret", "Service", "Job"]
     assert {other["metadata"]["ownerReferences"][0]["name"] for other in others} == {
         first["metadata"]["name"]
     }
@@ -76,7 +77,7 @@ def test_an_app_is_one_job_for_each_role_with_one_owner():
         ("other", {}),
         ("image", {"nvidia.com/gpu": "2"}),
     ]
-    assert (others[-1]["spec"]["completions"], others[1]["spec"]["clusterIP"]) == (3, "None")
+    assert (others[-1]["spec"]["completions"], others[-2]["spec"]["clusterIP"]) == (3, "None")
 
 
 def test_a_patch_merges_by_name_and_removes_with_none():
@@ -96,6 +97,7 @@ def test_the_head_keeps_off_the_workers_nodes():
     )
     assert job["template"]["spec"].keys() ^ head["template"]["spec"].keys() == {
         "nodeSelector",
+        "tolerations",
         "priorityClassName",
     }
 
@@ -112,8 +114,13 @@ def test_sbatch_options_add_to_the_gpus(write, capsys):
     assert "--gres=gpu:1,tmp:10G\n" in (script := capsys.readouterr().out) and "exclusive" not in script
 
 
-def test_torchgang_fits_into_a_secret():
-    assert len(bundle().data) < 0.9 * 2**20
+def test_torchgang_is_spread_over_secrets_that_hold_it():
+    objects = Objects(Kubernetes("i"), "g", [Resources()], None)
+    secrets = [each["data"] for each in objects.first("key") if each["kind"] == "Secret"]
+    files = [{name: base64.b64decode(text) for name, text in secret.items()} for secret in secrets]
+    assert all(sum(map(len, each.values())) < 2**20 for each in files)
+    whole = b"".join(data for each in files for name, data in each.items() if name.startswith("input"))
+    assert whole == bundle().agent_input(objects.settings("key"))
 
 
 def test_engine_options_from_the_command_line(write, capsys):
@@ -136,7 +143,7 @@ def test_engine_options_from_the_command_line(write, capsys):
         == 0
     )
     pod = next(yaml.safe_load_all(capsys.readouterr().out))["spec"]["template"]["spec"]
-    assert (pod["nodeSelector"], pod["tolerations"]) == ({"disk": "ssd"}, [{"operator": "Exists"}])
+    assert (pod["nodeSelector"], pod["tolerations"][-1]) == ({"disk": "ssd"}, {"operator": "Exists"})
     assert pod["volumes"][-1]["persistentVolumeClaim"] == {"claimName": "claim"}
 
 

@@ -67,7 +67,7 @@ def comparable():
         "ssh": engines.SSH(["me@first:2222 slots=2", "second"]),
         "docker": engines.Docker("image", volumes=["/a:/b"]),
         "slurm": engines.Slurm(partition="gpu", sbatch={"mem": "4G"}),
-        "kubernetes": engines.Kubernetes("image", namespace="team"),
+        "kubernetes": engines.Kubernetes("image", namespace="team", keep_days=7.0),
         "ray": engines.Ray(resources={"disk": 1}),
         "dask": engines.Dask(),
         "spark": engines.Spark(include_driver=True),

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import socket
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
 from torchgang._os.reactor import Callback, Reactor
 from torchgang._protocol.frames import MAX_BODY, Decoder, frame
-from torchgang._protocol.messages import Heartbeat, Message, ProtocolError
+from torchgang._protocol.messages import Heartbeat, Message, ProtocolError, Stop
 
 _CONGESTED = 4 * MAX_BODY
 
@@ -52,6 +53,25 @@ class Pipes:
         return os.write(self.outgoing, data)
 
 
+class PatientSocket(socket.socket):
+    """A connection on which a link bears more silence: always up to `patience`, and any that is excused."""
+
+    def __init__(self, plain: socket.socket, patience: float = 0.0) -> None:
+        super().__init__(fileno=plain.detach())
+        self.has_given_up = False
+        self._patience, self._excused_until = patience, 0.0
+
+    def excuse(self, seconds: float) -> None:
+        self._excused_until = time.monotonic() + seconds
+
+    def bears(self, silence: float) -> bool:
+        self.has_given_up = silence > self._patience and time.monotonic() >= self._excused_until
+        return not self.has_given_up
+
+    def dup(self) -> socket.socket:  # type: ignore[override]
+        return socket.socket(fileno=os.dup(self.fileno()))
+
+
 def socket_pair() -> tuple[socket.socket, socket.socket]:
     pair = socket.socketpair()
     for end in pair:
@@ -87,6 +107,9 @@ class Link:
         self._paused = False
         self._stalled = False
         self._silent_beats = 0
+        self._is_urgent = (
+            False  # a stop is on its way, and whoever has asked for it must not wait out an outage
+        )
         self._rewatch()
 
     @property
@@ -98,6 +121,7 @@ class Link:
         return not self._stalled
 
     def send(self, message: Message, body: bytes = b"") -> None:
+        self._is_urgent |= isinstance(message, Stop)
         self.send_frame(frame(message, body), message.bulk)
 
     def send_frame(self, data: bytes, bulk: bool) -> None:
@@ -119,13 +143,16 @@ class Link:
         if self.closed:
             return
         self._silent_beats += 1
-        if self._silent_beats > most_silent:
+        if self._silent_beats > most_silent and not self._bears(self._silent_beats * every):
             self.timed_out = True
             self.close()
             self._on_close()
         else:
             self.send(Heartbeat())
             self._reactor.later(every, lambda: self.beat(every, most_silent))
+
+    def _bears(self, silence: float) -> bool:
+        return isinstance(self._socket, PatientSocket) and not self._is_urgent and self._socket.bears(silence)
 
     def pause(self, paused: bool) -> None:
         if paused != self._paused:
@@ -160,7 +187,7 @@ class Link:
             return False
         except OSError:
             data = b""
-        self._silent_beats = 0
+        self._silent_beats, self._is_urgent = 0, False
         try:
             for message, body in self._decoder.feed(data):
                 if not isinstance(message, Heartbeat):

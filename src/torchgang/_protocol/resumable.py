@@ -48,9 +48,9 @@ class Resumable:
         self._watch()
         self._reactor.start(self._run)
 
-    def attach(self, transport: Connection) -> None:
-        """Go on over this connection, in the place of any other."""
-        self._reactor.post(functools.partial(self._attach, transport))
+    def attach(self, transport: Connection, then: Callback = lambda: None) -> None:
+        """Go on over this connection, in the place of any other. After `then`, a cut is this one's."""
+        self._reactor.post(functools.partial(self._attach, transport, then))
 
     def close(self) -> None:
         """End it at once. Closing the peer of `local` ends it too, once the other end has all."""
@@ -66,9 +66,10 @@ class Resumable:
             self._reactor.close()
             self.ended.set()
 
-    def _attach(self, transport: Connection) -> None:
+    def _attach(self, transport: Connection, then: Callback) -> None:
         if self._link:
             self._link.close()
+        then()
         self._link = link = Link(self._reactor, transport, self._hear, self._lose)
         link.send(Delivered(self._received - len(self._undelivered)))
         for segment, data in self._unconfirmed:

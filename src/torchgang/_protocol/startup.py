@@ -3,12 +3,19 @@
 import struct
 from dataclasses import dataclass, field
 
+from torchgang._spec.settings import setting
+
 LENGTH = struct.Struct("!Q")
 LINK_TIMEOUT = 30.0
 BEATS = 6  # in the time after which a link counts as lost
 # For listeners: how their lines about themselves begin, what tells them their number, and how they exit
 # when no controller has come.
 ANNOUNCEMENT, NUMBER_VARIABLE, UNWANTED = "torchgang porter: ", "TORCHGANG_NODE_NUMBER", 42
+
+
+def caller_timeout() -> float:
+    """Return the seconds for which a scheduler's nodes wait for a caller that is asleep or cut off."""
+    return setting("TORCHGANG_CALLER_TIMEOUT", 3600.0)
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,12 @@ class AgentSettings:
     port: int = 0  # to dial, or for a listener to listen on
     identity: str = field(default="", repr=False)
     number: int = 0
+    # The rest is for listeners.
+    patience: float = field(default_factory=caller_timeout)  # with a controller that is silent
+    relayed: bool = False  # a connection may close though the controller lives, or will come back
+    port_step: int = 0  # from one number's port to the next, where they share a network
+    linger: float = 0.0  # after a dismissal, for a controller that can get no other node
+    unwanted_code: int = UNWANTED
 
 
 def sized(data: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""Where the other end of a link dials in. It is open only until all who are expected have."""
+"""Where the other end of a link dials in. Unless it `stays`, it is open only until all have."""
 
 import contextlib
 import functools
@@ -24,7 +24,9 @@ class TlsListener:
         ports: Sequence[int] | None,
         receivers: Sequence[Callable[[Connection], None]],
         first_number: int = 0,
+        stays: bool = False,
     ) -> None:
+        self._stays = stays
         self._context = tls.context(identity, server=True)
         self._listener = network.listen(None, ports)
         self._listener.setblocking(False)
@@ -85,7 +87,7 @@ class TlsListener:
             return
         del self._clients[client]
         self._reactor.watch(client.fileno())
-        self._free.pop(number)(tls.Tls(client))
+        (self._free[number] if self._stays else self._free.pop(number))(tls.Tls(client))
         if not self._free:
             self._reactor.stop()
 

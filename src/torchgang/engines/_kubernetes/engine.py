@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal
@@ -47,6 +48,22 @@ def _patch(name: str, value: object) -> object:
     return patch
 
 
+def _size(name: str, value: object) -> object:
+    if value is not None and not re.fullmatch(r"\d+(\.\d+)?([KMGT]i|[kMGT])", str(value)):
+        refuse(name, value, "give a size as Kubernetes writes it, such as '20Gi'")
+    return value
+
+
+def _user(name: str, value: object) -> object:
+    if value is not None and (type(value) is not int or value < 1):
+        refuse(name, value, "give the number of a user other than root, such as 1000")
+    return value
+
+
+def _days(name: str, value: object) -> object:
+    return None if value is None else positive(name, value)
+
+
 @dataclass(frozen=True)
 class Kubernetes(SchedulerEngine):
     """Pods of Indexed Jobs, through the user's kubeconfig. Each pod is one node.
@@ -59,10 +76,14 @@ class Kubernetes(SchedulerEngine):
         node_selector, tolerations: As in a pod's spec.
         pod_patch: Merged into the pods' template, which has `metadata` and `spec`. The container is `main`.
         head_patch: The same for the pod that runs a detached job's controller, after `pod_patch`.
+        head_volume: A size, such as "20Gi". That pod then keeps the job and its record on a volume of
+            their own, and both outlive it.
+        storage_class: That volume's. Default: the cluster's.
+        run_as_user: A user's number. The pods run as that, and meet the "restricted" security standard.
         queue: A queue of Volcano or Kueue, which then starts all pods or none.
         scheduler: "volcano" or "kueue". Default: the one that the cluster has.
         gpu_resource: The name under which nodes offer GPUs.
-        keep_days: How long a detached job's result waits in the cluster to be fetched.
+        keep_days: How long a detached job's result waits in the cluster to be fetched. Default: for ever.
         python: The image's interpreter. Default: `python3`.
         start_timeout: Seconds to wait for a pod. A wait in a `queue` does not count.
     """
@@ -80,10 +101,13 @@ class Kubernetes(SchedulerEngine):
     tolerations: Sequence[Mapping[str, Any]] = option((), _tolerations, parse=parse_json)
     pod_patch: Mapping[str, Any] | None = option(check=_patch, form="table", parse=parse_json)
     head_patch: Mapping[str, Any] | None = option(check=_patch, form="table", parse=parse_json)
+    head_volume: str | None = option(check=_size)
+    storage_class: str | None = option(check=text)
+    run_as_user: int | None = option(check=_user, parse=int)
     queue: str | None = option(check=text)
     scheduler: Literal["volcano", "kueue"] | None = option()
     gpu_resource: str = option("nvidia.com/gpu", text)
-    keep_days: float = option(7.0, positive)
+    keep_days: float | None = option(check=_days, parse=float)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -119,7 +143,8 @@ class Kubernetes(SchedulerEngine):
         from torchgang.engines._shared.identity import new_identity
 
         identity, api = new_identity(), Api.of(self)
-        allocations = Allocations(lambda requests: Pods(self, api, requests, identity))
+        machines: dict[str, set[str]] = {}
+        allocations = Allocations(lambda requests: Pods(self, api, requests, identity, machines))
         return self.open_pool(allocations.place, allocations.close)
 
     def describe(self, nodes: Sequence[NodePlan], options: JobOptions, job: str) -> str:

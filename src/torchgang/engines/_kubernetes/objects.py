@@ -7,14 +7,16 @@ import contextlib
 import copy
 import json
 import math
-from collections.abc import Sequence
+import zlib
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from torchgang._protocol.startup import NUMBER_VARIABLE, UNWANTED
+from torchgang._protocol.startup import NUMBER_VARIABLE, AgentSettings
 from torchgang._spec.errors import PlacementError
 from torchgang.engines import JobOptions, NodePlan, Resources
 from torchgang.engines._kubernetes.api import Api, Object
+from torchgang.engines._kubernetes.queues import QUEUE_LABEL, find_scheduler, no_scheduler
 from torchgang.engines._shared.bundle import bundle
 from torchgang.engines._shared.grouping import runs
 
@@ -26,25 +28,24 @@ HEAD_SOCKET = "/var/run/torchgang-head/socket"
 UNSTARTED_KEEP = 300.0  # for the head of a job that could not start, as its pods may hold GPUs
 _FILES = "/var/run/torchgang"
 _PORT = 29411
-_SCHEDULERS = {"volcano": "scheduling.volcano.sh", "kueue": "kueue.x-k8s.io"}
-HOPELESS_EXITS = [1, UNWANTED, 126, 127, 128]  # a new pod would do the same
-_LINGER = 60  # seconds for which a Job that has ended can be looked at, if no one removes it
+_HOST_PORTS = range(20000, 29000)  # below those of NodePorts, and of outgoing connections
+_HEAD_VOLUME = "/var/lib/torchgang-head"
+# Seconds for which a Job that has ended can be looked at, if no one removes it. A caller may be asleep.
+_HEADS_LINGER, _LINGER = 60, 86400
+_MOST_LOSSES = 100  # of one pod. torchgang keeps the budget for restarts itself
+_DEAD_NODE_TIME = 30  # from a node's being marked as lost to the eviction of its pods. Kubernetes' is 300
+_STAYS = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
 _OF_A_HEAD = {"requests": {"cpu": "100m", "memory": "256Mi"}, "limits": {"cpu": "1", "memory": "2Gi"}}
 _HIDDEN = "(hidden)"
-
-
-def find_scheduler(engine: Kubernetes, api: Api) -> str | None:
-    if not engine.queue or engine.scheduler:
-        return engine.scheduler
-    groups = api.groups()
-    return next((name for name, group in _SCHEDULERS.items() if group in groups), None)
-
-
-def no_scheduler(engine: Kubernetes) -> str:
-    return (
-        f"the cluster has neither Volcano nor Kueue, so queue={engine.queue!r} is not used. "
-        f"Pods start one by one, and are given back unless all run within {engine.start_timeout:g} s"
-    )
+_PART = 768 << 10  # of the input. A Secret holds 1 MiB
+# Comes before the bootstrap, which reads one file.
+_JOIN = b"""import glob, sys, tempfile
+whole = tempfile.TemporaryFile(dir="/dev/shm", buffering=0)
+for part in sorted(glob.glob(sys.argv[-1] + "-*")):
+    with open(part, "rb") as file:
+        whole.write(file.read())
+sys.argv[-1] = "/proc/self/fd/%d" % whole.fileno()
+"""
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,27 @@ class Objects:
     scheduler: str | None
     detached: bool = False
     fewest: int | None = None  # of its pods, for an elastic job
+    avoid: Collection[str] = ()  # machines, by their names in the cluster
 
-    @property
-    def port(self) -> int:
-        return (self.engine.agent_settings().ports or [_PORT])[0]
+    def settings(self, identity: str) -> AgentSettings:
+        """Return the listeners'. One that no one wants exits with 0, or its Job would start another."""
+        own = self.engine.agent_settings()
+        own = replace(own, identity=identity, port=self.port(0), port_step=self.port(1) - self.port(0))
+        if not self.detached:
+            return replace(own, relayed=True, unwanted_code=0)
+        patience = self.engine.start_timeout + max(each.grace for each in self.resources)
+        return replace(
+            own, relayed=bool(self.engine.head_volume), patience=patience, linger=3, unwanted_code=0
+        )
+
+    def port(self, number: int) -> int:
+        ports = self.engine.agent_settings().ports
+        if not (self.engine.pod_patch or {}).get("spec", {}).get("hostNetwork"):
+            return ports[0] if ports else _PORT
+        # Other pods on the machine, of this gang or of another, have the same address.
+        return (
+            ports[0] if ports else _HOST_PORTS[zlib.crc32(self.name.encode()) % len(_HOST_PORTS)]
+        ) + number
 
     @property
     def python(self) -> str:
@@ -79,12 +97,15 @@ class Objects:
 
     def first(self, identity: str) -> list[Object]:
         """Build the owner, and all that its pods need."""
-        settings = replace(self.engine.agent_settings(), identity=identity, port=self.port)
-        data = {name: base64.b64encode(data).decode() for name, data in bundle().files(settings).items()}
-        secret = {**self._object("v1", "Secret", self.name), "immutable": True, "data": data}
         names = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {GANG: self.name}}
         service = {**self._object("v1", "Service", self.name), "spec": names}
-        return [self._head() if self.detached else self._jobs()[0], secret, service]
+        claims = [self._claim()] if self.detached and self.engine.head_volume else []
+        return [
+            self._head() if self.detached else self._jobs()[0],
+            *claims,
+            *self._secrets(identity),
+            service,
+        ]
 
     def rest(self) -> list[Object]:
         groups = [self._pod_group()] if self.scheduler == "volcano" else []
@@ -93,6 +114,28 @@ class Objects:
     def _object(self, version: str, kind: str, name: str) -> Object:
         labels = {GANG: self.name, "app.kubernetes.io/managed-by": "torchgang"}
         return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels}}
+
+    def _secret_names(self) -> list[str]:
+        parts = math.ceil(len(bundle().data) / _PART)
+        return [f"{self.name}-{part}" if part else self.name for part in range(parts)]
+
+    def _secrets(self, identity: str) -> Iterator[Object]:
+        files, names = bundle().files(self.settings(identity)), self._secret_names()
+        rest = files.pop("input")
+        files["bootstrap.py"] = _JOIN + files["bootstrap.py"]
+        for part, name in enumerate(names):
+            size = len(rest) if name == names[-1] else _PART
+            files[f"input-{part:02}"], rest = rest[:size], rest[size:]
+            data = {key: base64.b64encode(files.pop(key)).decode() for key in list(files)}
+            yield {**self._object("v1", "Secret", name), "immutable": True, "data": data}
+
+    def _claim(self) -> Object:
+        spec = {
+            "accessModes": ["ReadWriteOnce"],
+            "resources": {"requests": {"storage": self.engine.head_volume}},
+            **({"storageClassName": self.engine.storage_class} if self.engine.storage_class else {}),
+        }
+        return {**self._object("v1", "PersistentVolumeClaim", self.owner), "spec": spec}
 
     def _pod_group(self) -> Object:
         spec = {"minMember": self.fewest or len(self.resources), "queue": self.engine.queue}
@@ -113,43 +156,66 @@ class Objects:
         limits |= {"memory": str(resources.memory)} if resources.memory else {}
         wanted = {**limits, **({"cpu": f"{math.ceil(resources.cpus * 1000)}m"} if resources.cpus else {})}
         template["spec"]["containers"][0]["resources"] = {"requests": wanted, "limits": limits}
-        hopeless = {"containerName": "main", "operator": "In", "values": HOPELESS_EXITS}
         job["spec"] = {
             "completionMode": "Indexed",
             "completions": len(pods),
             "parallelism": len(pods),
-            "backoffLimit": 1000,  # torchgang keeps the budget for restarts itself
-            "podFailurePolicy": {"rules": [{"action": "FailJob", "onExitCodes": hopeless}]},
+            # With one count for all pods, each loss would double the wait for the next pod.
+            "backoffLimitPerIndex": _MOST_LOSSES,
+            # A pod on a dead node is never seen to fail. A podFailurePolicy would rule this out.
+            "podReplacementPolicy": "TerminatingOrFailed",
             **({} if self.detached else {"ttlSecondsAfterFinished": _LINGER}),
         }
         if self.scheduler == "volcano":
             template["metadata"]["annotations"]["scheduling.k8s.io/group-name"] = self.name
             template["spec"]["schedulerName"] = "volcano"
         elif self.scheduler == "kueue":
-            job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] = self.engine.queue
+            job["metadata"]["labels"][QUEUE_LABEL] = self.engine.queue
             job["spec"]["suspend"] = True
-        job["spec"]["template"] = patched(template, self.engine.pod_patch or {})
+        job["spec"]["template"] = template = patched(template, self.engine.pod_patch or {})
+        _end_sidecars_with_main(template["spec"])
+        _leave_dead_nodes(template["spec"])
+        _keep_off(template["spec"], self.avoid)
+        if template["spec"].get("hostNetwork"):
+            template["spec"].setdefault("dnsPolicy", "ClusterFirstWithHostNet")
         return job
 
     def _head(self) -> Object:
-        orders = json.dumps(
-            {"socket": HEAD_SOCKET, "keep": self.engine.keep_days * 86400, "keep_unstarted": UNSTARTED_KEEP}
-        )
-        template = self._template(self.resources[0], "pod-head", {"TORCHGANG_HEAD": orders})
-        template["metadata"]["annotations"]["cluster-autoscaler.kubernetes.io/safe-to-evict"] = "false"
-        _mount(template["spec"], "torchgang-head", HEAD_SOCKET.rpartition("/")[0], {"emptyDir": {}})
-        template = patched(template, self.engine.pod_patch or {})
+        engine, own_folder = self.engine, HEAD_SOCKET.rpartition("/")[0]
+        orders = {
+            "socket": HEAD_SOCKET,
+            "folder": _HEAD_VOLUME if engine.head_volume else own_folder,
+            "on_volume": bool(engine.head_volume),
+            "keep": engine.keep_days and engine.keep_days * 86400,
+            "keep_unstarted": UNSTARTED_KEEP,
+        }
+        template = self._template(self.resources[0], "pod-head", {"TORCHGANG_HEAD": json.dumps(orders)})
+        _mount(template["spec"], "torchgang-head", own_folder, {"emptyDir": {}})
+        if engine.head_volume:
+            claim = {"persistentVolumeClaim": {"claimName": self.owner}}
+            _mount(template["spec"], "torchgang-record", _HEAD_VOLUME, claim)
+            if engine.run_as_user:
+                template["spec"]["securityContext"]["fsGroup"] = engine.run_as_user
+        template = patched(template, engine.pod_patch or {})
         template["spec"]["containers"][0]["resources"] = _OF_A_HEAD
         # It stays for days, so it must not keep one of the workers' costly nodes alive.
-        template = patched(template, {"spec": dict.fromkeys(("nodeSelector", "affinity", "tolerations"))})
-        template = patched(template, self.engine.head_patch or {})
-        spec = {"backoffLimit": 0, "ttlSecondsAfterFinished": _LINGER, "template": template}
+        placing = "nodeSelector", "affinity", "tolerations", "hostNetwork"
+        template = patched(patched(template, {"spec": dict.fromkeys(placing)}), engine.head_patch or {})
+        _end_sidecars_with_main(template["spec"])
+        spec = {
+            "backoffLimit": _MOST_LOSSES if engine.head_volume else 0,
+            "podReplacementPolicy": "Failed",  # two heads must never run at once
+            "ttlSecondsAfterFinished": _HEADS_LINGER,
+            "template": template,
+        }
         return {**self._object("batch/v1", "Job", self.owner), "spec": spec}
 
     def _template(self, resources: Resources, role: str, env: dict[str, str]) -> Object:
         engine = self.engine
         command = [self.python, *bundle().arguments_in(_FILES, role, engine.scratch)]
-        container = {
+        if engine.run_as_user:  # whom the image may not know. torch asks for a name, and many for a cache
+            env = {**env, "USER": "torchgang", "XDG_CACHE_HOME": "/tmp/cache"}
+        container: Object = {
             "name": "main",
             "image": resources.image,
             "command": [word.replace("$", "$$") for word in command],  # or $(NAME) would be expanded
@@ -161,7 +227,7 @@ class Objects:
             "nodeSelector": engine.node_selector,
             "tolerations": engine.tolerations,
         }
-        spec = {
+        spec: Object = {
             "restartPolicy": "Never",
             "subdomain": self.name,
             "enableServiceLinks": False,
@@ -170,13 +236,51 @@ class Objects:
             "containers": [container],
             "volumes": [],
         }
-        _mount(spec, "torchgang", _FILES, {"secret": {"secretName": self.name}})
+        if user := engine.run_as_user:
+            profile = {"type": "RuntimeDefault"}
+            spec["securityContext"] = {"runAsNonRoot": True, "runAsUser": user, "seccompProfile": profile}
+            container["securityContext"] = {
+                "allowPrivilegeEscalation": False,
+                "capabilities": {"drop": ["ALL"]},
+            }
+        sources = [{"secret": {"name": name}} for name in self._secret_names()]
+        _mount(spec, "torchgang", _FILES, {"projected": {"sources": sources}})
         volumes: Object = {"/dev/shm": {"emptyDir": {"medium": "Memory"}}, **(engine.volumes or {})}
         for number, (path, source) in enumerate(volumes.items()):
             if isinstance(source, str):
                 source = {"persistentVolumeClaim": {"claimName": source}}
             _mount(spec, f"volume-{number}" if number else "shm", path, source)
-        return {"metadata": {"labels": {GANG: self.name}, "annotations": {}}, "spec": spec}
+        return {"metadata": {"labels": {GANG: self.name}, "annotations": dict(_STAYS)}, "spec": spec}
+
+
+def main_container(spec: Object) -> Object:
+    """Find it among those that a webhook may have put before it."""
+    return next(dict(each) for each in spec["containers"] if each["name"] == "main")
+
+
+def _end_sidecars_with_main(spec: Object) -> None:
+    """Make them Kubernetes' own kind. Any other keeps its pod, and so the GPUs, when `main` has ended."""
+    if sidecars := [{**each, "restartPolicy": "Always"} for each in spec["containers"][1:]]:
+        spec["initContainers"] = [*spec.get("initContainers", ()), *sidecars]
+        del spec["containers"][1:]
+
+
+def _leave_dead_nodes(spec: Object) -> None:
+    given = spec.setdefault("tolerations", [])
+    for key in ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"):
+        if all(each.get("key") != key for each in given):
+            soon = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _DEAD_NODE_TIME}
+            given.insert(0, {"key": key, **soon})  # the first that matches counts
+
+
+def _keep_off(spec: Object, machines: Collection[str]) -> None:
+    if not machines:
+        return
+    affinity = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
+    required = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
+    rules = [{"key": "metadata.name", "operator": "NotIn", "values": [name]} for name in sorted(machines)]
+    for term in required.setdefault("nodeSelectorTerms", [{}]):  # any one of them would do
+        term["matchFields"] = [*term.get("matchFields", ()), *rules]
 
 
 def _mount(spec: Object, name: str, path: str, source: Any) -> None:

@@ -2,152 +2,65 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
+import functools
 import os
+import socket
 import threading
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
-from torchgang._os.processes import command
 from torchgang._protocol.messages import Failure
-from torchgang._spec.errors import logged
+from torchgang._protocol.redial import Outage
+from torchgang._spec.errors import Error, logged, say
 from torchgang.engines import NodeRequest
-from torchgang.engines._kubernetes import trouble
+from torchgang.engines._kubernetes import queues, trouble
 from torchgang.engines._kubernetes.api import Api, Object, Refused
-from torchgang.engines._kubernetes.objects import GANG, Objects, find_scheduler, no_scheduler, owned
+from torchgang.engines._kubernetes.objects import Objects
+from torchgang.engines._kubernetes.pod_gang import PodGang
 from torchgang.engines._kubernetes.trouble import Trouble
 from torchgang.engines._shared.allocation import Allocation
-from torchgang.engines._shared.cleanup_guard import CleanupGuard
 from torchgang.engines._shared.grouping import runs
 
 if TYPE_CHECKING:
     from torchgang.engines._kubernetes.engine import Kubernetes
 
-_FIRST_LOOK, _RAREST_LOOK = 3.0, 20.0  # at events, when a pod is slow
-_AUTOSCALER_TIME = 15.0  # in which one would have answered
+_T = TypeVar("_T")
+_WORTH_TELLING = 2.0  # of an outage
 _LAST_WORD = 3.0  # for the kubelet to say why a pod has died
 
 
-class PodGang:
-    """A gang's objects in the cluster, and its pods as they change."""
-
-    def __init__(self, api: Api, objects: Objects, changed: threading.Condition) -> None:
-        self.api, self.objects, self._changed = api, objects, changed
-        self.pods: dict[str, Object] = {}
-        self._owner: Object | None = None
-        self._refusal: Refused | None = None
-        self._watching = True
-        self._guard: CleanupGuard | None = None
-        self.begin_wait()
-
-    def begin_wait(self) -> None:
-        self._since, self._look_pause = time.monotonic(), _FIRST_LOOK
-        self._look_due = self._since + _FIRST_LOOK
-
-    def create(self, bodies: Sequence[Object]) -> None:
-        if self._guard is None:
-            self._guard = CleanupGuard(
-                command("kubernetes-cleanup", json.dumps(self.api.where), self.objects.owner)
-            )
-            threading.Thread(target=self._watch, name="torchgang-pods", daemon=True).start()
-        for body in bodies:
-            made = self.api.create(owned(body, self._owner) if self._owner else body)
-            self._owner = self._owner or made
-
-    def let_go(self) -> None:
-        self._watching = False
-        if self._guard:
-            self._guard.dismiss()
-
-    def remove(self) -> None:
-        try:
-            self.api.delete_job(self.objects.owner)
-        except Refused:
-            if self._guard:
-                self._guard.take_over()
-        self.let_go()
-
-    def newest(self) -> dict[int | None, Object]:
-        if self._refusal:
-            raise self._refusal
-        with self._changed:
-            return trouble.newest(self.pods.values())
-
-    def diagnose(self, jobs: dict[int | None, str], queued: bool) -> Trouble:
-        """Find out why the pods of these numbers, which belong to these Jobs, do not run."""
-        pods, now = self.newest(), time.monotonic()
-        found = {number: trouble.of_pod(pods[number], self.api) for number in jobs if number in pods}
-        # A pod that does not exist counts as one that gives a reason to wait.
-        number = max(jobs, key=lambda each: found[each].weight if each in found else (False, True))
-        queue = f"waiting in the queue {self.objects.engine.queue}" if queued else ""
-        worst = found.get(number, Trouble(queue))
-        if worst.fatal or now < self._look_due:
-            return worst if worst.fatal or worst.unschedulable else Trouble("")
-        self._look_pause = min(_RAREST_LOOK, self._look_pause * 1.5)
-        self._look_due = now + self._look_pause
-        if worst.unschedulable:
-            late = now - self._since > _AUTOSCALER_TIME and not queued
-            why = late and trouble.never_fits(self.api, pods[number])
-            return Trouble(why, fatal=True) if why else worst
-        if number in pods and not trouble.has_ended(pods[number]):
-            return trouble.from_events(self.api, pods[number]["metadata"]["name"]) or worst
-        if self.has_ended(jobs[number]):
-            return Trouble(worst.text or f"the Job {jobs[number]} has ended", fatal=True)
-        return trouble.from_events(self.api, jobs[number]) or worst
-
-    def has_ended(self, name: str) -> bool:
-        try:
-            job = self.api.get("jobs", name)
-        except Refused as error:
-            if not error.may_pass:
-                raise
-            return False  # an outage must not cost the place in the queue
-        conditions = job["status"].get("conditions", ()) if job else ()
-        return job is None or any(
-            each["type"] in ("Failed", "FailureTarget", "Complete") for each in conditions
-        )
-
-    def _watch(self) -> None:
-        selector = f"{GANG}={self.objects.name}"
-        while self._watching:
-            try:
-                for kind, pod in self.api.watch_pods(selector):
-                    with self._changed:
-                        if kind == "DELETED":  # its last state says why
-                            pod["metadata"].setdefault("deletionTimestamp", "")
-                        if kind != "ERROR":
-                            self.pods[pod["metadata"]["name"]] = pod
-                        self._changed.notify_all()
-                    if not self._watching:
-                        return
-                present = {pod["metadata"]["name"] for pod in self.api.list("pods", labelSelector=selector)}
-                with self._changed:
-                    self.pods = {name: pod for name, pod in self.pods.items() if name in present}
-            except Refused as error:
-                if error.status == 403:
-                    self._refusal = error
-                    return
-                time.sleep(1)
-
-
 class Pods(Allocation):
-    def __init__(self, engine: Kubernetes, api: Api, requests: Sequence[NodeRequest], identity: str) -> None:
+    def __init__(
+        self,
+        engine: Kubernetes,
+        api: Api,
+        requests: Sequence[NodeRequest],
+        identity: str,
+        machines: dict[str, set[str]],
+    ) -> None:
+        """`machines` is the pool's: those that pods have run on, by the host names that they gave."""
         super().__init__(requests, identity)
-        self._engine, self._api = engine, api
+        self._engine, self._api, self._machines = engine, api, machines
+        self._settings = engine.agent_settings()
         self._gang: PodGang | None = None
         self._dialing: dict[int, threading.Thread] = {}
         self._linked: dict[int, str] = {}  # the pod at the end of each link
+        self._answered: set[str] = set()
+        self._unanswered: dict[str, float] = {}  # since when a pod that has had a link is dialed again
         self._denial: Refused | None = None
+        self._outage: tuple[float, int | None] | None = (
+            None  # its start, and the status that the user knows of
+        )
 
     def supervise(self) -> str:
         engine, resources = self._engine, [request.resources for request in self.members]
-        scheduler = find_scheduler(engine, self._api)
-        if engine.queue and not scheduler:
-            self._tell(no_scheduler(engine))
-        objects = Objects(engine, f"torchgang-{os.urandom(4).hex()}", resources, scheduler)
+        scheduler = self._insist(lambda: queues.choose_scheduler(engine, self._api, self._tell))
+        avoid = {at for each in self.members for host in each.avoid for at in self._machines.get(host, ())}
+        objects = Objects(engine, f"torchgang-{os.urandom(4).hex()}", resources, scheduler, avoid=avoid)
         gang = self._gang = PodGang(self._api, objects, self.changed)
-        gang.create([*objects.first(self.identity), *objects.rest()])
+        gang.create([*objects.first(self.identity), *objects.rest()], self._insist)
         jobs = {
             number: f"{objects.name}-{group}"
             for group, (_, numbers) in enumerate(runs(resources))
@@ -155,13 +68,17 @@ class Pods(Allocation):
         }
         deadline, reason = time.monotonic() + engine.start_timeout, ""
         while not self.unwanted:
-            waiting, pods = self.awaited(), gang.newest()
+            self.check_hosts()
+            waiting = self.awaited()
             if self._denial:
                 raise self._denial
+            if problem := self._discard_lost(gang, waiting):
+                return problem
+            pods = gang.newest()
             absent: dict[int | None, str] = {}
             for number, request in waiting.items():
                 if number in pods and trouble.runs(pods[number]):
-                    self._dial(objects, number, request, pods[number]["metadata"]["name"])
+                    self._dial(gang, number, request, pods[number])
                 else:
                     absent[number] = jobs[number]
             found = gang.diagnose(absent, queued=scheduler is not None) if absent else Trouble("")
@@ -212,17 +129,82 @@ class Pods(Allocation):
         for request in self.awaited().values():
             request.wait(reason)
 
-    def _dial(self, objects: Objects, number: int, request: NodeRequest, pod: str) -> None:
+    def _insist(self, call: Callable[[], _T]) -> _T:
+        def pause(seconds: float) -> bool:
+            with self.changed:
+                return self.changed.wait_for(lambda: self.unwanted, seconds)
+
+        return self._api.insist(call, self._engine.start_timeout, self._tell, pause)
+
+    def _discard_lost(self, gang: PodGang, waiting: dict[int, NodeRequest]) -> str:
+        """Left to itself, a Job is slow to replace a pod, and never does if a sidecar or its status lives on.
+
+        Returns why all must be asked for anew, if so.
+        """
+        now, pods = time.monotonic(), gang.newest()
+        for number in waiting.keys() & pods.keys():
+            pod, name = pods[number], pods[number]["metadata"]["name"]
+            if name not in self._answered or trouble.is_hopeless(pod):
+                continue
+            if self._outage:
+                self._unanswered.clear()
+            is_silent = now - self._unanswered.setdefault(name, now) > self._settings.link_timeout / 3
+            if (trouble.has_ended(pod) or is_silent) and not gang.discard(name):
+                if pod["status"].get("phase") != "Failed" and "deletionTimestamp" not in pod["metadata"]:
+                    return f"the pod {name} is lost, and may not be deleted"
+                self._answered.remove(name)  # its Job will replace it
+        return ""
+
+    def _dial(self, gang: PodGang, number: int, request: NodeRequest, pod: Object) -> None:
+        name = pod["metadata"]["name"]
+        connect = functools.partial(self._api.connect, name, gang.objects.python, gang.objects.port(number))
+
         def dial() -> None:
             try:
-                self._linked[number] = pod
-                self.admit(number, request, self._api.connect(pod, objects.python, objects.port))
+                redial = functools.partial(self._redial, gang, name, functools.partial(connect, wait=False))
+                plain = redial() if name in self._answered else connect()
+                self._linked[number] = name
+                self.admit(number, request, plain, redial=redial)
+                self._answered.add(name)
+                self._unanswered.pop(name, None)
+                self._machines.setdefault(self.hosts.get(request.node, ""), set()).add(
+                    pod["spec"]["nodeName"]
+                )
             except Refused as error:
-                self._denial = error if error.status in (401, 403) else None
+                self._denial = error if error.status in (401, 403) and not error.may_pass else None
                 request.wait(f"waiting for a connection to a pod: {str(error).rstrip('.')}")
-            except OSError:
-                pass  # the pod's status will say why
+            except (Error, OSError):
+                pass  # `supervise` will find why
 
         if number not in self._dialing or not self._dialing[number].is_alive():
             self._dialing[number] = threading.Thread(target=dial, name="torchgang-dial", daemon=True)
             self._dialing[number].start()
+
+    def _redial(self, gang: PodGang, name: str, connect: Callable[[], socket.socket]) -> socket.socket:
+        """Ask the server first, as only its trouble excuses a pod's silence."""
+        try:
+            pod = gang.look_at(name)
+        except Refused as error:
+            raise self._during_outage(error) from None
+        if pod is None or trouble.has_stopped(pod):
+            raise ConnectionRefusedError
+        try:
+            plain = connect()
+        except Refused as error:
+            if error.status in (401, 403, 429):
+                raise self._during_outage(error) from None
+            self._outage = None
+            raise (ConnectionRefusedError() if "not found" in str(error) else OSError()) from None
+        self._outage = None
+        return plain
+
+    def _during_outage(self, error: Refused) -> OSError:
+        with self.changed:
+            since, told = self._outage or (time.monotonic(), None)
+            lasted = time.monotonic() - since
+            is_news = lasted > _WORTH_TELLING and error.status != told
+            self._outage = since, error.status if is_news else told
+        if is_news:
+            with contextlib.suppress(OSError, ValueError):
+                say(f"the job goes on, and is {error.as_reason}")
+        return Outage() if lasted < self._settings.patience else OSError()

@@ -9,14 +9,19 @@ import socket
 import threading
 from collections.abc import Callable, Sequence
 
+from torchgang._os.processes import allow_descriptors
 from torchgang._protocol import tls
 from torchgang._protocol.messages import Failure
+from torchgang._protocol.redial import ListenerLink, dialer
+from torchgang._protocol.startup import LINK_TIMEOUT
 from torchgang._spec.errors import Error, PlacementError, log_error, logged
+from torchgang._spec.settings import setting
 from torchgang.engines import NodeRequest, Release
 from torchgang.engines._shared.grouping import gangs, node_number
 
 _GIVEN_BACK = "the other nodes of its gang were given back"
 _SETTLING = 0.3  # for the controller to ask again for all the nodes that it has just lost
+_DESCRIPTORS_A_NODE = 16
 
 
 class Allocation(abc.ABC):
@@ -31,7 +36,9 @@ class Allocation(abc.ABC):
         self.waiting = {request.node: request for request in requests}
         self._latest = dict(self.waiting)  # each node's newest request
         self.reached: set[str] = set()  # at any time since the latest submission
-        self._hosts: dict[str, str] = {}  # of the nodes in `reached`
+        self.hosts: dict[str, str] = {}  # of the nodes in `reached`
+        self._streams: dict[str, ListenerLink] = {}  # the latest of each. It may have last words to bring
+        self._link_timeout = setting("TORCHGANG_LINK_TIMEOUT", LINK_TIMEOUT)
         self._links: dict[str, socket.socket] = {}
         self._tls = tls.context(identity, server=False)
         self._thread = threading.Thread(target=self._run, name="torchgang-allocation", daemon=True)
@@ -53,6 +60,8 @@ class Allocation(abc.ABC):
         """Say why a link has closed. It may wait a moment, and is called from several threads."""
 
     def start(self, predecessors: Sequence[Allocation]) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            allow_descriptors(_DESCRIPTORS_A_NODE * len(self.members))
         self._predecessors = predecessors
         self._thread.start()
 
@@ -102,8 +111,8 @@ class Allocation(abc.ABC):
         """Raise `PlacementError` if a node is wanted back from a bad host. All are then asked for anew."""
         with self.changed:
             for node, request in self.waiting.items():
-                if self._hosts.get(node) in request.avoid:
-                    raise PlacementError(f"{self._hosts[node]} is left out")
+                if self.hosts.get(node) in request.avoid:
+                    raise PlacementError(f"{self.hosts[node]} is left out")
 
     def pause(self, seconds: float) -> None:
         with self.changed:
@@ -111,24 +120,34 @@ class Allocation(abc.ABC):
             if not self.unwanted:
                 self.changed.wait(seconds)
 
-    def admit(self, number: int, request: NodeRequest, plain: socket.socket, host: str = "") -> None:
+    def admit(
+        self,
+        number: int,
+        request: NodeRequest,
+        plain: socket.socket,
+        host: str = "",
+        redial: Callable[[], socket.socket] | None = None,
+    ) -> None:
         """Secure a connection, and answer the request. Raise OSError if it leads to anyone else.
 
-        `host` is the listener's, by the name that its agents give.
+        `host` is the listener's, by default as it says itself. `redial` is as for `ListenerLink`, and by
+        default dials the same address.
         """
-        with contextlib.ExitStack() as refused:
-            refused.enter_context(plain)
+        with plain:
             self.check_hosts()
-            handle = refused.enter_context(plain.dup())  # to cut the link from this side
-            link = tls.secure(plain, self._tls, number)
-            with self.changed:
-                if self.waiting.get(request.node) is not request:
-                    link.close()
-                    return
-                refused.pop_all()
-                self._links[request.node], self._hosts[request.node] = handle, host
-                self.reached.add(self.waiting.pop(request.node).node)
-        request.fill(link)
+            redial = redial or dialer(*plain.getpeername()[:2])
+            stream = ListenerLink(plain, self._tls, number, self._link_timeout, redial)
+        with self.changed:
+            if earlier := self._streams.get(request.node):
+                earlier.close()
+            self._streams[request.node] = stream
+            if self.waiting.get(request.node) is not request:
+                stream.connection.close()
+                return
+            self._links[request.node] = stream.connection.dup()  # to cut the link from this side
+            self.hosts[request.node] = host or stream.host
+            self.reached.add(self.waiting.pop(request.node).node)
+        request.fill(stream.connection)
 
     def _number(self, request: NodeRequest) -> int | None:
         return next((at for at, member in enumerate(self.members) if member.node == request.node), None)
@@ -158,7 +177,7 @@ class Allocation(abc.ABC):
 
     def _submit_once(self) -> str:
         """Submit, supervise and free. Return the problem, unless another submission is worth a try."""
-        self.reached, self._hosts = set(), {}
+        self.reached, self.hosts = set(), {}
         try:
             problem = self.supervise()
         except (Error, OSError) as error:
@@ -181,6 +200,9 @@ class Allocation(abc.ABC):
         finally:
             with logged("free an allocation"):
                 self.free()
+            with self.changed:
+                while self._streams:
+                    self._streams.popitem()[1].close()
         if self.cancellation or not has_worked:
             return self.cancellation or problem or "its nodes were given back"
         with self.changed:
