@@ -11,7 +11,7 @@ import lab_containers
 import lab_gpus
 import pytest
 from support import ALL_REDUCE, wait_until
-from work import TrainsOnShards, hog, load_large_batches, until_started
+from work import TrainsOnShards, hog, load_large_batches, until_started, where
 
 import torchgang as tg
 from torchgang.engines import Docker
@@ -75,6 +75,12 @@ def test_the_stores_address_has_a_name_without_dns(docker):
     assert found[0] == "loopback"
 
 
+def test_containers_meet_on_the_hosts_network(docker):
+    engine = Docker(docker.image, run_args=["--network", "host"])
+    found = tg.Gang(2, workers_per_node=1, on=engine, warm=False).submit(where()).results()
+    assert [(host, total) for host, total, _ in found] == [("docker", 2)] * 2
+
+
 def test_a_killed_container_is_replaced(docker):
     job = tg.Gang(2, workers_per_node=1, on=Docker(docker.image), max_disruptions=1, warm=False).submit(
         until_started()
@@ -112,6 +118,23 @@ def test_torchxs_command(docker, write, cli):
     line = "-s local_docker dist.ddp -j 2x2 --script main.py"
     done = cli(*line.split(), "--image", docker.image, "--mounts", mounts)
     assert done.stdout.startswith("local_docker://torchx/") and "main/1 [1]:rank 3 of 4: 10\n" in done.stderr
+
+
+def test_podman_behind_the_docker_command_is_asked_for_gpus_in_its_own_way(
+    docker, write, monkeypatch, tmp_path
+):
+    shim = """
+        #!/bin/bash
+        [ "$1" = version ] && exec echo "Client: Podman Engine"
+        for word; do
+          [[ $word = --gpus=* ]] || words+=("${word/#--device=nvidia.com\\/gpu=/--env=CUDA_VISIBLE_DEVICES=}")
+        done
+        exec %s "${words[@]}"
+    """
+    write("bin/docker", shim % shutil.which("docker")).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    gang = tg.Gang(on=Docker(docker.image, gpus="6"), gpus_per_worker=1, code=(), warm=False)
+    assert gang.run(os.getenv, "CUDA_VISIBLE_DEVICES") == "6"
 
 
 def test_jobs_at_once_get_different_gpus_and_the_next_waits(docker, write, monkeypatch, tmp_path):

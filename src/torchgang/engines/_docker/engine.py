@@ -36,11 +36,11 @@ from torchgang.engines._shared.reasons import with_advice
 
 _LABEL = "torchgang.pool"
 _KILLED = 137
-# Its arguments are the label and the network. A container may still be on its way as it begins.
+# Its arguments are the label, the network and the client. A container may still be on its way as it begins.
 _REMOVE = """for try in 1 2 3; do
-  docker ps --all --quiet --filter "label=$1" | xargs -r docker rm --force
-  docker network rm "$2" && exit
-  docker network inspect "$2" || exit
+  "$3" ps --all --quiet --filter "label=$1" | xargs -r "$3" rm --force
+  "$3" network rm "$2" && exit
+  "$3" network inspect "$2" || exit
   sleep 1
 done"""
 # NCCL pins its buffers for InfiniBand, and its threads need a larger stack than some daemons give.
@@ -48,6 +48,7 @@ _LIMITS = ("--ulimit=memlock=-1", "--ulimit=stack=67108864")
 _ADVICE = {
     "executable file not found": "Name the image's interpreter with the engine's `python` option",
     "could not select device driver": "Docker needs NVIDIA's container toolkit to hand out GPUs",
+    "nvidia.com/gpu": "For GPUs, Podman needs NVIDIA's container toolkit and `nvidia-ctk cdi generate`",
     "Unable to find image": "Check the image's name, and `docker login`",
 }
 
@@ -65,14 +66,14 @@ def _size(name: str, value: object) -> object:
 
 @dataclass(frozen=True)
 class Docker(RemoteEngine):
-    """Containers on a network of their own, through the `docker` command. Each is one node.
+    """Containers on a network of their own, through `docker`, or else `podman`. Each is one node.
 
     Args:
         image: An image with Python and torch.
         volumes: Each as for `docker run --volume`, such as "/data:/data:ro".
         gpus: The ids of the GPUs to choose from. Default: those that the caller sees.
         shm_size: The size of each container's /dev/shm. Default: half of this machine's memory.
-        run_args: More arguments for `docker run`.
+        run_args: More arguments for `docker run`. A `--network` replaces the containers' own.
         python: The image's interpreter. Default: `python3`.
         start_timeout: Seconds to wait for a container, its image's download included.
     """
@@ -124,7 +125,7 @@ class Docker(RemoteEngine):
     def describe(self, nodes: Sequence[NodePlan], options: JobOptions, job: str) -> str:
         pool = f"torchgang-{job[-8:]}"
         runs = (_run_command(self, pool, f"{pool}-{node.name}", node.name, node.resources) for node in nodes)
-        commands = [_create_network(pool), *runs]
+        commands = [*runs] if _users_network(self) else [_create_network(pool), *runs]
         hidden = ([_without_value(*pair) for pair in itertools.pairwise(["", *line])] for line in commands)
         return "".join(f"{bundle().show(line)}\n" for line in hidden)
 
@@ -133,18 +134,39 @@ def _gpu_choices(engine: Docker, env: Mapping[str, str]) -> Sequence[str]:
     return visible_gpus(env) if engine.gpus is None else engine.gpus
 
 
+def _client() -> str:
+    return "podman" if not shutil.which("docker") and shutil.which("podman") else "docker"
+
+
+def _users_network(engine: Docker) -> str | None:
+    for before, word in itertools.pairwise(["", *engine.run_args]):
+        if before in ("--network", "--net"):
+            return word
+        if word.startswith(("--network=", "--net=")):
+            return word.partition("=")[2]
+    return None
+
+
 def _run_command(
-    engine: Docker, pool: str, name: str, node: str, resources: Resources, limits: Sequence[str] = _LIMITS
+    engine: Docker,
+    pool: str,
+    name: str,
+    node: str,
+    resources: Resources,
+    limits: Sequence[str] = _LIMITS,
+    is_podman: bool = False,
 ) -> list[str]:
     python, *arguments = engine.agent_command()
-    devices = ",".join(resources.devices)
+    devices, network = ",".join(resources.devices), _users_network(engine)
+    is_podman |= _client() == "podman"
+    joins_container = bool(network and network.startswith("container:"))
     options = {
         "name": name,
-        "hostname": node,
-        "network": pool,
-        "network-alias": node,
+        "hostname": None if network == "host" or joins_container else node,
+        "network": None if network else pool,
+        "network-alias": None if network else node,
         # Torch's store asks for this address's name. Offline, Docker's DNS takes 10 s to say no.
-        "add-host": "loopback:::ffff:127.0.0.1",
+        "add-host": None if joins_container else "loopback:::ffff:127.0.0.1",
         "label": f"{_LABEL}={pool}",
         "log-driver": "none",  # its streams are the link
         "shm-size": parse_size("shm_size", engine.shm_size or memory_size() // 2),
@@ -152,14 +174,16 @@ def _run_command(
         "cpus": resources.cpus,
         "memory": resources.memory,
         "memory-swap": resources.memory,
-        "gpus": devices and f'"device={devices}"',
+        "gpus": None if is_podman else devices and f'"device={devices}"',
         "entrypoint": python,
     }
     flags = [f"--{key}={value}" for key, value in options.items() if value]
     if devices:
         flags += limits
+    if is_podman:  # it ignores --gpus, or reads it otherwise
+        flags += [f"--device=nvidia.com/gpu={gpu}" for gpu in resources.devices]
     flags += [*(f"--volume={volume}" for volume in engine.volumes), *engine.run_args]
-    return ["docker", "run", "--interactive", *flags, "--", resources.image or "", *arguments]
+    return [_client(), "run", "--interactive", *flags, "--", resources.image or "", *arguments]
 
 
 def _without_value(before: str, word: str) -> str:
@@ -170,7 +194,7 @@ def _without_value(before: str, word: str) -> str:
 
 
 def _create_network(pool: str) -> list[str]:
-    return ["docker", "network", "create", f"--label={_LABEL}={pool}", pool]
+    return [_client(), "network", "create", f"--label={_LABEL}={pool}", pool]
 
 
 def _docker(command: Sequence[str], timeout: float | None = 120) -> subprocess.CompletedProcess[str]:
@@ -190,17 +214,26 @@ def _docker(command: Sequence[str], timeout: float | None = 120) -> subprocess.C
 class _Containers:
     def __init__(self, engine: Docker) -> None:
         self._engine, self._pool = engine, f"torchgang-{os.urandom(4).hex()}"
-        self._removal = ["sh", "-c", _REMOVE, "torchgang-remove", f"{_LABEL}={self._pool}", self._pool]
+        self._removal = [
+            "sh",
+            "-c",
+            _REMOVE,
+            "torchgang-remove",
+            f"{_LABEL}={self._pool}",
+            self._pool,
+            _client(),
+        ]
         self._guard: CleanupGuard | None = None
-        self._has_network = False
+        self._has_network = bool(_users_network(engine))
+        self._is_podman = False  # behind `docker`. It is found out only for GPUs
         self._starts: dict[str, int] = {}
         self._present: set[str | None] = set()
         self._gpus = PoolGpus()
         self._limits: Sequence[str] | None = None  # those that the daemon allows, once that is known
 
     def place(self, requests: Sequence[NodeRequest]) -> list[Release]:
-        if not shutil.which("docker"):
-            raise OSError("there is no `docker` on PATH. Install Docker's client")
+        if not shutil.which(_client()):
+            raise OSError("there is no `docker` on PATH. Install Docker's client, or Podman")
         self._guard = self._guard or CleanupGuard(self._removal)
         if not self._has_network and (made := _docker(_create_network(self._pool))).returncode:
             raise OSError(f"Docker says: {' '.join(made.stderr.split()).rstrip('.')}")
@@ -229,6 +262,7 @@ class _Containers:
         if ids is None:
             return
         if self._limits is None:
+            self._is_podman = "Podman" in _docker([_client(), "version"]).stdout
             self._limits = _LIMITS if self._allows_limits(requests[0].resources.image or "") else ()
         for request, start in zip(requests, starts, strict=True):
             devices = tuple(ids[gpu] for gpu in request.resources.devices)
@@ -244,7 +278,7 @@ class _Containers:
         """Try to raise NCCL's limits. A rootless daemon, or one in a container, cannot."""
         flags = ["--rm", "--network=none", f"--label={_LABEL}={self._pool}", *_LIMITS]
         tried = _docker(
-            ["docker", "run", *flags, "--entrypoint=true", "--", image], self._engine.start_timeout
+            [_client(), "run", *flags, "--entrypoint=true", "--", image], self._engine.start_timeout
         )
         return "rlimit" not in tried.stderr
 
@@ -252,7 +286,9 @@ class _Containers:
         number = self._starts[request.node] = self._starts.get(request.node, -1) + 1
         name = f"{self._pool}-{request.node}" + (f"-{number}" if number else "")
         limits = self._limits or ()
-        command = _run_command(self._engine, self._pool, name, request.node, request.resources, limits)
+        command = _run_command(
+            self._engine, self._pool, name, request.node, request.resources, limits, self._is_podman
+        )
         return self._engine.pipe_agent(request, command, explain=functools.partial(_explain, name, request))
 
 
@@ -261,14 +297,14 @@ def _release_if_started(start: Future[Release], lost: bool) -> str | Failure:
 
 
 def _say_if_absent(image: str, requests: Sequence[NodeRequest]) -> None:
-    if _docker(["docker", "image", "inspect", "--format=.", "--", image]).returncode:
+    if _docker([_client(), "image", "inspect", "--format=.", "--", image]).returncode:
         requests[0].wait(f"waiting for Docker to pull {image}")
 
 
 def _explain(name: str, request: NodeRequest, code: int | None, errors: list[str]) -> str | Failure:
     container, inspect = (
         f"the container {request.node}",
-        ["docker", "inspect", "--format={{.State.OOMKilled}}", name],
+        [_client(), "inspect", "--format={{.State.OOMKilled}}", name],
     )
     if code == _KILLED and "true" in _docker(inspect, 5).stdout:
         return Failure("out_of_memory", f"{container} was OOMKilled. Raise memory_per_worker")
