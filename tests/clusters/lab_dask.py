@@ -5,6 +5,18 @@ import contextlib
 import lab
 
 ADDRESS = "tcp://10.77.0.20:8786"
+_NEEDED = lab.ROOT / "for-dask"
+# A PYTHONPATH would reach torchgang's workers too, which must do without.
+_DASK = [
+    lab.PYTHON,
+    "-c",
+    f"import sys; sys.path.append({str(_NEEDED)!r}); from dask.__main__ import main; main()",
+]
+
+
+def join(node, threads=1):
+    options = ["--host", node.address, f"--nthreads={threads}", "--no-dashboard", "--memory-limit=4GiB"]
+    return node.serve("dask", *_DASK, "worker", ADDRESS, *options, env={"CUDA_VISIBLE_DEVICES": "4,5"})
 
 
 @contextlib.contextmanager
@@ -12,22 +24,17 @@ def cluster():
     """Yields a client. The workers have nannies, so they are daemonic, and no route to the caller."""
     import distributed
 
-    master, nodes, needed = lab.host("master"), lab.nodes(), lab.ROOT / "for-dask"
-    needed.mkdir()
+    master, nodes = lab.host("master"), lab.nodes()
+    _NEEDED.mkdir()
     for package in (lab.ROOT / "packages").iterdir():
         if package.name.startswith(("cloudpickle", "psutil")):
-            (needed / package.name).symlink_to(package)
-    # A PYTHONPATH would reach torchgang's workers too, which must do without.
-    main = f"import sys; sys.path.append({str(needed)!r}); from dask.__main__ import main; main()"
-    dask, route = [lab.PYTHON, "-c", main], f"prohibit {lab.CALLER}/32"
-    servers = [master.serve("dask", *dask, "scheduler", "--host", master.address, "--no-dashboard")]
+            (_NEEDED / package.name).symlink_to(package)
+    route = f"prohibit {lab.CALLER}/32"
+    servers = [master.serve("dask", *_DASK, "scheduler", "--host", master.address, "--no-dashboard")]
     with contextlib.ExitStack() as stack:
         for node in nodes:
             stack.enter_context(node.changed(f"route add {route}", f"route del {route}"))
-            options = ["--host", node.address, "--nthreads=1", "--no-dashboard", "--memory-limit=4GiB"]
-            servers.append(
-                node.serve("dask", *dask, "worker", ADDRESS, *options, env={"CUDA_VISIBLE_DEVICES": "4,5"})
-            )
+            servers.append(join(node))
         for server in servers:
             stack.callback(server.wait)
             stack.callback(server.terminate)

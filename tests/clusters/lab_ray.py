@@ -35,6 +35,16 @@ def wait_for(node, server):
     node.wait_for(server, "ray", lambda log: "Ray runtime started" in log)
 
 
+def kill(server):
+    """An orderly end takes half a minute."""
+    with contextlib.suppress(psutil.Error):
+        for process in psutil.Process(server.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+    server.kill()
+    server.wait()
+
+
 @contextlib.contextmanager
 def cluster(cpus=1, **head_env):
     """Yields the nodes' servers by host. This process is connected as a driver."""
@@ -57,10 +67,7 @@ def cluster(cpus=1, **head_env):
             yield servers
         finally:
             ray.shutdown()
-            for server in servers.values():  # an orderly end takes half a minute
-                for process in [*psutil.Process(server.pid).children(recursive=True), server]:
-                    with contextlib.suppress(psutil.Error):
-                        process.kill()
-                server.wait()
+            for server in servers.values():
+                kill(server)
             os.environ.clear()
             os.environ.update(before)

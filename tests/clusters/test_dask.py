@@ -6,10 +6,11 @@ import lab_dask
 import lab_gpus
 import pytest
 from support import wait_until
-from work import TrainsOnShards, training, until_disturbed, where
+from work import TrainsOnShards, saving_when_told, started, training, until_disturbed, where
 
 import torchgang as tg
 from torchgang.engines import Dask
+from torchgang.engines._shared import hosted
 from torchgang.testing import EngineContract
 
 pytestmark = pytest.mark.cluster
@@ -75,6 +76,49 @@ def test_a_killed_worker_is_replaced(nodes):
     job = tg.Gang(2, on="dask", backend="gloo", max_disruptions=1).submit(until_disturbed(2))
     next(parent for parent in training(nodes)[0].parents() if "spawn_main" in str(parent.cmdline())).kill()
     assert (job.results(), job.status().attempt) == ([("saved", 2)] * 2, 1)
+
+
+def test_a_machine_with_hardware_errors_is_replaced(capsys):
+    def work(bad):
+        if os.uname().nodename == bad:
+            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+        return os.uname().nodename
+
+    with tg.Gang(1, on="dask", cpus_per_worker=0.5, warm=False, max_restarts=1) as gang:
+        first = gang.run(work, None)
+        assert {first, gang.run(work, first)} == {"n1", "n2"}
+    assert f"{first} is a bad node: it has had 2 hardware errors" in capsys.readouterr().err
+
+
+def test_with_no_other_worker_the_job_goes_on_with_the_bad_one(monkeypatch, capsys):
+    def work():
+        if os.uname().nodename == "n2" and tg.context().attempt < 2:
+            raise RuntimeError("GPU is lost")
+
+    monkeypatch.setattr(hosted, "_AVOIDING_WAIT", 0.5)
+    tg.Gang(2, on="dask", warm=False, max_restarts=1).run(work)
+    assert "no other node can be had, so the job goes on with n2" in capsys.readouterr().err
+
+
+def test_workers_do_not_inherit_dasks_setting_for_malloc(client):
+    def read():
+        return os.environ.get("MALLOC_TRIM_THRESHOLD_")
+
+    assert client.submit(read).result() and tg.Gang(1, on="dask", warm=False).run(read) is None
+
+
+def test_a_worker_that_retires_lets_the_job_save_first(client, nodes):
+    server = lab_dask.join(nodes[0], threads=2)
+    try:
+        (large,) = wait_until(lambda: [worker for worker, size in client.nthreads().items() if size == 2])
+        job = started(tg.Gang(2, on="dask", warm=False).submit(saving_when_told()))
+        client.retire_workers([large], close_workers=True)
+        with pytest.raises(tg.JobFailed) as raised:
+            job.result()
+        assert (raised.value.kind, job.checkpoint()) == ("preempted", "saved in time")
+    finally:
+        server.terminate()
+        server.wait()
 
 
 def test_each_worker_has_one_of_the_gpus_that_dask_shows(client):

@@ -70,6 +70,48 @@ def test_a_preempted_host_is_logged_in_to_again(hosts, nodes):
     assert (job.results(), job.status().attempt, alive(agent)) == ([("saved", 2)] * 2, 1, False)
 
 
+def test_a_spare_takes_over_from_a_bad_host_with_no_step_lost_and_later_jobs_keep_off_it(capsys):
+    # A second login to n1 is the spare, under a name of its own.
+    config = Path("config")
+    config.write_text(f"Host spare\n  HostName {lab.host('n1').address}\n{lab.ssh_config().read_text()}")
+    engine = tg.engines.SSH(["n1", "n2", "spare"], config=config.resolve())
+
+    def train():
+        import torch.distributed as dist
+
+        me, state = tg.context(), {"sum": 0}
+        with open(f"hosts-of-{me.rank}", "a") as file:
+            file.write(f"{os.uname().nodename} ")
+        for number in tg.steps(range(20), state):
+            if os.uname().nodename == "n2" and number == 3 * (me.attempt + 1):
+                raise RuntimeError("CUDA error: unspecified launch failure")
+            dist.barrier()
+            state["sum"] += number * (me.rank + 1)
+        return state["sum"], Path(f"hosts-of-{me.rank}").read_text().split()
+
+    with tg.Gang(2, on=engine, workers_per_node=1, backend="gloo", max_restarts=2) as gang:
+        assert gang.submit(train).results() == [
+            (190, ["n1", "n1", "n2", "n1"]),
+            (380, ["n2", "n2", "n1", "n1"]),
+        ]
+        said = capsys.readouterr().err
+        assert "rank 1 is now on n1" in said and "spare takes the place of n2" in said
+        assert "n2 is a bad node: it has failed 3 times in one way" in said and "launch failure" in said
+        assert gang.submit(lambda: os.uname().nodename).results() == ["n1", "n1"]
+        assert "as an earlier job has found, n2 is a bad node" in capsys.readouterr().err
+
+
+def test_a_spare_takes_over_from_a_host_that_stays_away(nodes, write, capsys):
+    config = write("config", lab.ssh_config().read_text())
+    hosts = tg.engines.SSH(["n1", "n2"], config=config.resolve())
+    job = tg.Gang(1, on=hosts, backend="gloo", max_disruptions=1).submit(until_disturbed(1))
+    agent = training(nodes[:1])[0].parents()[2]
+    config.write_text(f"Host n1\n  Port 23\n{config.read_text()}")  # where nothing listens
+    agent.kill()
+    assert job.result() == ("saved", 1)
+    assert "n2 takes the place of n1" in capsys.readouterr().err
+
+
 def test_a_short_chaos_run():
     offline, chaos = Path(__file__).with_name("offline.sh"), lab.CHECKOUT / "benchmarks/chaos.py"
     done = subprocess.run([offline, sys.executable, chaos, "8"], capture_output=True, text=True)

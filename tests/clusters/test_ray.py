@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import socket
+import subprocess
 import sys
 import time
 
@@ -11,7 +12,7 @@ import lab_gpus
 import lab_ray
 import pytest
 from support import alive, wait_until
-from work import TrainsOnShards, training, until_disturbed, where
+from work import TrainsOnShards, saving_when_told, started, training, until_disturbed, where
 
 import torchgang as tg
 from torchgang.compat import ray_tune
@@ -103,6 +104,18 @@ def test_a_killed_actor_is_replaced_within_the_group(nodes):
     assert len(groups) == 1 and not alive(worker)
 
 
+def test_a_machine_with_hardware_errors_is_replaced(capsys):
+    def work(bad):
+        if os.uname().nodename == bad:
+            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+        return os.uname().nodename
+
+    with tg.Gang(1, on="ray", cpus_per_worker=0.5, warm=False, max_restarts=1) as gang:
+        first = gang.run(work, None)
+        assert {first, gang.run(work, first)} == {"n1", "n2"}
+    assert f"{first} is a bad node: it has had 2 hardware errors" in capsys.readouterr().err
+
+
 def test_trials_run_side_by_side_and_the_extra_machines_are_given_back():
     def trial(x):
         time.sleep(0.5)
@@ -183,7 +196,8 @@ def test_the_command_line_over_ray_client(write, cli):
     assert "on n1 2" in done.stdout and "on n2 2" in done.stdout
 
 
-def test_an_autoscaler_gets_time(write, python):
+@pytest.mark.parametrize("has_labels", [True, False])
+def test_an_autoscaler_gets_time(write, python, has_labels):
     head = "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"  # as Ray's pretended cloud has it
     kinds = {"ray.head.default": ({}, 0), "big": ({"CPU": 3}, 1)}
     cloud = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
@@ -223,6 +237,19 @@ def test_an_autoscaler_gets_time(write, python):
         "RAY_CLOUD_INSTANCE_ID": head,
         "RAY_OVERRIDE_NODE_ID_FOR_TESTING": head,
     }
+    if not has_labels:  # as before Ray 2.49, where only the autoscaler's status tells
+        del env["RAY_NODE_TYPE_NAME"]
+        env["RAY_enable_autoscaler_v2"] = "0"
+        caller = """
+            import time, ray, torchgang as tg
+            from ray.experimental.internal_kv import _internal_kv_get
+            ray.init()
+            while b"ray.head" not in (_internal_kv_get("__autoscaling_status") or b""):
+                time.sleep(0.1)
+            nodes = tg.engines.Ray().plan(tg.engines.JobOptions(workers=3), {})
+            print("size", sum(node.workers for node in nodes))
+        """
+        write("caller.py", caller)
     assert "size 3" in python("caller.py", prefix=alone, env=env).stdout
 
 
@@ -250,3 +277,29 @@ def test_in_a_ray_job_a_gang_has_only_the_gpus_that_ray_has_reserved(python, wri
         assert said.stdout.endswith(f"{(free, 'nccl')}\n")
     finally:
         ray.kill(other)
+
+
+def test_a_node_that_is_drained_gives_notice_and_another_is_asked_for():
+    import ray
+
+    host = lab.host("master")  # the cluster's own nodes stay as they are
+    lab_ray.wait_for(host, server := lab_ray.join(host, cpus=2))
+    try:
+        (node,) = (each["NodeID"] for each in ray.nodes() if each["NodeManagerHostname"] == "master")
+        job = tg.Gang(1, on="ray", cpus_per_worker=2, max_disruptions=1, warm=False).submit(
+            saving_when_told()
+        )
+        started(job, 1)
+        drain = [
+            "drain-node",
+            f"--node-id={node}",
+            "--reason=DRAIN_NODE_REASON_PREEMPTION",
+            "--reason-message=x",
+        ]
+        subprocess.run([sys.executable, "-m", "ray.scripts.scripts", *drain], check=True)
+        wait_until(lambda: "waiting for Ray" in (job.status().reason or ""))
+        assert job.checkpoint() == "saved in time"
+        job.cancel()
+    finally:
+        lab_ray.kill(server)
+        wait_until(lambda: ray.cluster_resources()["CPU"] == 2)

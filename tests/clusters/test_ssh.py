@@ -131,6 +131,29 @@ def test_a_host_that_cannot_be_used_says_why(options, said):
         gang(on=ssh(**options)).run(print)
 
 
+def test_sixteen_hosts_start_behind_a_jump_host_that_drops_logins(nodes, write):
+    jump, names = nodes[0], [f"behind{number}" for number in range(16)]
+    config = f"Host behind* gone\n  HostName {nodes[1].address}\n  ProxyJump jump\nHost gone\n  Port 23\n"
+    config += f"Host jump\n  HostName {jump.address}\n  Port 2200\n  HostKeyAlias {jump.address}\n"
+    config = write("config", config + lab.ssh_config().read_text())
+    settings = [f"AuthorizedKeysFile={lab.ROOT}/id.pub", "StrictModes=no", "PidFile=none", "MaxStartups=4"]
+    command = ["/usr/sbin/sshd", "-Def", os.devnull, "-h", jump.folder / "key", "-p", 2200]
+    server = jump.serve("jump", *command, *(f"-o{setting}" for setting in settings))
+    try:
+        jump.wait_for(server, "jump", lambda log: "Server listening" in log)
+        job = gang(16, on=SSH(names, config=config.resolve()), warm=False).submit(os.getpid)
+        assert len(set(job.results())) == 16
+        log = jump.folder / "jump.log"
+        assert "MaxStartups" in log.read_text()
+        logins = log.read_text().count("Accepted")
+        with pytest.raises(tg.PlacementError, match="stdio forwarding failed"):
+            gang(1, on=SSH(["gone"], config=config.resolve())).run(print)
+        assert log.read_text().count("Accepted") == logins + 1
+    finally:
+        server.terminate()
+        server.wait()
+
+
 def test_an_unknown_host_key_is_refused(write):
     config = lab.ssh_config().read_text().replace(str(lab.ROOT / "known_hosts"), str(write("known", "")))
     with pytest.raises(tg.PlacementError, match=r"Host key verification failed.*Log in once by hand"):

@@ -3,13 +3,22 @@
 from dataclasses import replace
 
 import pytest
-from world import World, plan
+from world import World, machine, plan
 
 from torchgang._control.attempt import state
 from torchgang._control.attempt.phases import IllegalTransition, Phase, Phases
-from torchgang._control.interface import Aborted, CancelRequested, LinkClosed, Place, StacksRequested
+from torchgang._control.bad_nodes import PoolMemory
+from torchgang._control.interface import (
+    Aborted,
+    CancelRequested,
+    LinkClosed,
+    Place,
+    Replacements,
+    StacksRequested,
+)
 from torchgang._control.job import JobState, Queued
 from torchgang._control.plans import LaunchOptions, Resources
+from torchgang._control.spares import Spares
 from torchgang._protocol import messages as m
 from torchgang._protocol.events import Began, Notice, Stacks
 from torchgang._protocol.messages import Failure, View
@@ -65,7 +74,7 @@ def test_a_fault_in_the_controller_ends_that_job_alone_and_frees_its_gpus(monkey
 def test_illegal_transitions_are_refused():
     with pytest.raises(IllegalTransition, match="n0 cannot go from ABSENT to RUNNING"):
         Phases(["n0"]).move("n0", Phase.RUNNING)
-    job = JobState(plan(remote=True), {}, 0)
+    job = JobState(plan(remote=True), {}, PoolMemory(), Spares((), Replacements(), set), False, 0)
     job.gather(0)
     with pytest.raises(IllegalTransition, match="Queued cannot follow Rendezvous"):
         job._enter(Queued(), 0)
@@ -197,6 +206,7 @@ def test_nodes_that_keep_dying_before_the_start_end_the_job():
 def test_a_node_that_keeps_leaving_must_stay_a_while_before_the_job_is_stopped_for_it():
     world = World()
     world.unreachable.add("n1")
+    world.greeting = lambda node: (f"{node}-{world.now}", machine(node))  # so that no one machine is to blame
     world.submit(plan(remote=True, workers=(1, 2), workers_per_node=1, max_disruptions=9))
     waits = []
     for _ in range(4):

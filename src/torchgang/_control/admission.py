@@ -1,10 +1,10 @@
 """Checking the nodes that could join a running elastic job, before its attempt is stopped for them."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from torchgang._control.interface import Effect
+from torchgang._control.interface import Effect, Place
 from torchgang._control.plans import JobPlan
 from torchgang._control.rendezvous import Rendezvous
 from torchgang._protocol.events import Notice, Waiting
@@ -18,7 +18,7 @@ _FIRST_PROBATION, _LONGEST_PROBATION = 30.0, 900.0  # from a node's second short
 class Node:
     """One of a pool's."""
 
-    incarnation: int
+    order: Place
     host: str | None = None  # known once its agent has said hello
     machine: Machine | None = None
 
@@ -26,8 +26,10 @@ class Node:
 class Admission:
     """It rehearses the next rendezvous. A node that keeps leaving must first stay for a while."""
 
-    def __init__(self, plan: JobPlan, nodes: Mapping[str, Node], rounds: Iterator[int]) -> None:
-        self._plan, self._nodes, self._rounds = plan, nodes, rounds
+    def __init__(
+        self, nodes: Mapping[str, Node], rounds: Iterator[int], is_bad: Callable[[str], object]
+    ) -> None:
+        self._nodes, self._rounds, self._is_bad = nodes, rounds, is_bad
         self._up_since: dict[str, float] = {}
         self._short_stays: Counter[str] = Counter()
         self._on_probation: dict[str, float] = {}  # until when
@@ -66,20 +68,20 @@ class Admission:
     def heard(self, name: str, message: Probed, now: float) -> list[Effect]:
         return self._as_notices(self._rehearsal.heard(name, message, now)) if self._rehearsal else []
 
-    def check(self, members: Collection[str], now: float) -> list[Effect]:
+    def check(self, plan: JobPlan, members: Collection[str], now: float) -> list[Effect]:
         """Begin a rehearsal, if nodes have come."""
         if not self._due:
             return []
         self._due, self._rehearsal = False, None
         present = {
             place: (node.host, node.machine)
-            for place in (place.name for place in self._plan.nodes)
+            for place in (place.name for place in plan.nodes)
             if (node := self._nodes.get(place)) and node.host and node.machine
-            if place not in self._on_probation
+            if place not in self._on_probation and (place in members or not self._is_bad(place))
         }
         if not present.keys() > set(members):
             return []
-        plan = replace(self._plan, nodes=tuple(node for node in self._plan.nodes if node.name in present))
+        plan = replace(plan, nodes=tuple(node for node in plan.nodes if node.name in present))
         self._rehearsal = Rendezvous(plan, set(members), self._rounds, now)
         effects = [each for name in present for each in self._rehearsal.node_up(name, *present[name], now)]
         return self._as_notices(effects)

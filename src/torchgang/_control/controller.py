@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from torchgang._control import interface as io
 from torchgang._control.admission import Node
 from torchgang._control.attempt.state import Attempt
+from torchgang._control.bad_nodes import PoolMemory
 from torchgang._control.gpus import Ledger, gpu_shares
 from torchgang._control.interface import Effect
 from torchgang._control.job import JobState
-from torchgang._protocol.events import Done, Waiting, failed
+from torchgang._control.spares import Spares
+from torchgang._protocol.events import Done, Notice, Waiting, failed
 from torchgang._protocol.messages import Failure, Stop
 
 _FIRST_RETRY, _SLOWEST_RETRY = 1.0, 30.0
@@ -22,7 +24,8 @@ def internal_failure(error: BaseException) -> Failure:
 
 
 class Controller:
-    def __init__(self) -> None:
+    def __init__(self, replacements: io.Replacements | None = None) -> None:
+        self._replacements, self._memory = replacements or io.Replacements(), PoolMemory()
         self._nodes: dict[str, Node] = {}
         self._incarnations = 0
         self._jobs: dict[str, JobState] = {}
@@ -63,8 +66,9 @@ class Controller:
 
     def _apply(self, event: io.Input, now: float) -> list[Effect]:
         match event:
-            case io.Submitted(plan):
-                self._jobs[plan.id] = JobState(plan, self._nodes, now)
+            case io.Submitted(plan, is_fed):
+                spares = Spares(plan.nodes, self._replacements, self._in_use)
+                self._jobs[plan.id] = JobState(plan, self._nodes, self._memory, spares, is_fed, now)
                 return self._each([plan.id], lambda job: job.gather(now) + self._place_for(job))
             case io.CancelRequested(name, signal):
                 return self._each([name], lambda job: job.cancel(signal))
@@ -78,13 +82,15 @@ class Controller:
 
     def _from_node(self, event: io.NodeInput, now: float) -> list[Effect]:
         name, node = event.node, self._nodes.get(event.node)
-        if node is None or node.incarnation != event.incarnation:
+        if node is None or node.order.incarnation != event.incarnation:
             return []
         if isinstance(event, io.NodeUp):
             node.host, node.machine = event.host, event.machine
             del self._misses[name]
         elif isinstance(event, io.NodeDown):
             del self._nodes[name]
+            if node.host is None and (effects := self._stop_avoiding(node.order, event.reason)):
+                return effects
         concerned = [event.message.job] if isinstance(event, io.Heard) else self._jobs
         effects = self._each(concerned, lambda job: job.hear(event, now))
         if name in self._nodes:
@@ -94,6 +100,28 @@ class Controller:
         elif any(job.could_use(name) for job in self._jobs.values()):
             self._retries[name] = now + min(_SLOWEST_RETRY, _FIRST_RETRY * 1.5 ** min(20, self._misses[name]))
             self._misses[name] += 1
+        return effects
+
+    def _in_use(self) -> set[str]:
+        return {name for job in self._jobs.values() for name in job.places}
+
+    def _stop_avoiding(self, refused: io.Place, reason: str) -> list[Effect]:
+        """A job has a better chance on a bad host than on none."""
+        name, jobs = refused.node, self._jobs.values()
+        if not (refused.avoid and any(job.depends_on(name) for job in jobs)):
+            return []
+        told = [effect for job in jobs if name in job.places for effect in job.take_any_host(reason)]
+        return [*told, self._place(name, refused.alone)]
+
+    def _replace_unwanted(self, job: JobState, now: float) -> list[Effect]:
+        effects: list[Effect] = []
+        while job.unwanted:
+            name = job.unwanted.pop()
+            if any(name in other.places for other in self._jobs.values() if other is not job):
+                effects += job.offer(name, now)  # its agent is needed
+            else:
+                told = Notice(job.plan.id, f"asking for a node in the place of {self._nodes[name].host}")
+                effects += [told, self._place(name, alone=True)]
         return effects
 
     def _retry_nodes(self, now: float) -> list[Effect]:
@@ -112,9 +140,9 @@ class Controller:
         if job.outcome:
             del self._jobs[name]
             effects.append(Done(name, job.outcome))
-        elif job.stage is not stage:
-            effects += self._place_for(job)
-        return effects
+            return effects
+        effects += self._replace_unwanted(job, now)
+        return effects if job.stage is stage else effects + self._place_for(job)
 
     def _admit(self, job: JobState, now: float) -> list[Effect]:
         """GPUs go first come, first served, so that a large job is not starved."""
@@ -140,6 +168,8 @@ class Controller:
 
     def _place(self, name: str, alone: bool) -> io.Place:
         self._incarnations += 1
-        self._nodes[name] = Node(self._incarnations)
+        avoid = (host for job in self._jobs.values() if name in job.places for host in job.bad_hosts())
+        order = io.Place(name, self._incarnations, alone, frozenset(avoid))
+        self._nodes[name] = Node(order)
         self._retries.pop(name, None)
-        return io.Place(name, self._incarnations, alone)
+        return order

@@ -7,8 +7,17 @@ from torchgang._spec.frozen import frozen
 
 
 @frozen
+class Replacements:
+    """How a pool's engine can give a job other machines. By default it cannot."""
+
+    heeds_avoid: bool = False  # it may put a node elsewhere, if that is asked for anew
+    hosts: tuple[tuple[str, float], ...] = ()  # or its nodes are these hosts, each for so many workers
+
+
+@frozen
 class Submitted:
     plan: JobPlan
+    is_fed: bool = False  # the engine brings each node data of its own
 
 
 @frozen
@@ -80,9 +89,12 @@ Input = Submitted | CancelRequested | StacksRequested | Aborted | NodeInput | Ti
 
 @frozen
 class Place:
+    """An agent that the node still has is given up."""
+
     node: str
     incarnation: int
     alone: bool = False  # it is of use without the others that are placed with it
+    avoid: frozenset[str] = frozenset()  # bad hosts
 
 
 @frozen

@@ -13,11 +13,13 @@ from torchgang._control import root_cause
 from torchgang._control.admission import Admission, Node
 from torchgang._control.attempt.phases import IllegalTransition
 from torchgang._control.attempt.state import REPLACEMENTS, Attempt
+from torchgang._control.bad_nodes import Evidence, PoolMemory, Verdict, machine_of
 from torchgang._control.collection import Handover, OutputCollection
 from torchgang._control.interface import Effect, Heard, LinkClosed, NodeDown, NodeInput, NodePending, NodeUp
 from torchgang._control.plans import JobPlan, NodePlan
 from torchgang._control.rendezvous import Rendezvous
 from torchgang._control.restarts import RESIZE, RestartPolicy
+from torchgang._control.spares import Spares
 from torchgang._protocol.events import Notice, Outcome, Report, Retrying, Stacks
 from torchgang._protocol.messages import Collected, Failure, Probed
 from torchgang._spec.status import State
@@ -32,7 +34,7 @@ class Queued:
 Stage = Queued | Rendezvous | Attempt | Handover | OutputCollection
 STAGE_TRANSITIONS: dict[type, set[type]] = {
     Queued: {Queued, Rendezvous, Attempt},
-    Rendezvous: {Attempt, OutputCollection},
+    Rendezvous: {Rendezvous, Attempt, OutputCollection},
     Attempt: {Queued, Rendezvous, Handover, OutputCollection},
     Handover: {Rendezvous, OutputCollection},
     OutputCollection: set(),
@@ -40,7 +42,15 @@ STAGE_TRANSITIONS: dict[type, set[type]] = {
 
 
 class JobState:
-    def __init__(self, plan: JobPlan, nodes: Mapping[str, Node], now: float) -> None:
+    def __init__(
+        self,
+        plan: JobPlan,
+        nodes: Mapping[str, Node],
+        memory: PoolMemory,
+        spares: Spares,
+        is_fed: bool,
+        now: float,
+    ) -> None:
         """`nodes` is the pool's own, and is only read here."""
         self.plan = plan
         self.stage: Stage = Queued()
@@ -48,7 +58,15 @@ class JobState:
         self.waits_for_gpus = False
         self.number = plan.first_attempt
         self._nodes = nodes
-        self._names = {node.name for node in plan.nodes}
+        self.places = {node.name: node for node in plan.nodes}
+        self.unwanted: list[str] = []  # nodes on bad machines, for which the pool should ask anew
+        self._asked_anew: set[str] = set()
+        self._takes_any_host = False
+        # A node's own data would fail with it whatever its ranks, and an address given by hand is rank 0's.
+        ranks_are_tied = is_fed or bool(plan.launch.torchrun and plan.launch.torchrun.master_addr)
+        self._evidence, self._spares = Evidence(memory, not ranks_are_tied), spares
+        self._findings: list[str] = []  # to be told with the restart
+        self._told: set[Verdict] = set()
         self._deadline = None if plan.options.timeout is None else now + plan.options.timeout
         self._not_before: float | None = None
         self._latest: Attempt | None = None
@@ -56,7 +74,7 @@ class JobState:
         self._may_have_files = plan.first_attempt > 0
         self._restarts = RestartPolicy(plan.options, plan.earlier_endings)
         self._rounds = itertools.count()
-        self._admission = Admission(plan, nodes, self._rounds)
+        self._admission = Admission(nodes, self._rounds, self._verdict_on)
         self._is_elastic = plan.remote and plan.options.fewest_workers is not None
         self._false_starts = 0
         self._cancelled = self._killed = False
@@ -74,7 +92,21 @@ class JobState:
         """Whether a node that has failed is worth another try."""
         waits = isinstance(self.stage, Rendezvous) and self._has_run
         grows = isinstance(self.stage, Rendezvous | Attempt) and self._is_elastic
-        return node in self._names and (waits or grows)
+        return node in self.places and (waits or grows)
+
+    def bad_hosts(self) -> set[str]:
+        """Those that the engine should avoid."""
+        if self._takes_any_host or not self._spares.replacements.heeds_avoid:
+            return set()
+        return {host for verdict in self._evidence.verdicts.values() for host in verdict.hosts}
+
+    def depends_on(self, node: str) -> bool:
+        return isinstance(self.stage, Rendezvous) and self.stage.depends_on(node)
+
+    def take_any_host(self, reason: str) -> list[Effect]:
+        """The engine has no node for it but on bad hosts."""
+        hosts, self._takes_any_host = ", ".join(sorted(self.bad_hosts())), True
+        return [Notice(self.plan.id, f"no node could be had without {hosts}: {reason}")] if hosts else []
 
     def ready_nodes(self) -> tuple[NodePlan, ...] | None:
         """Those of its next attempt, if only GPUs could still be missing."""
@@ -87,14 +119,28 @@ class JobState:
     def gather(self, now: float) -> list[Effect]:
         if not self.plan.remote:
             return self._enter(Queued(), now)
-        earlier = set(self._latest.nodes) if self._latest and self._has_run else None
-        return self._enter(Rendezvous(self.plan, earlier, self._rounds, now), now)
+        self._evidence.recall(now)
+        self._spares.reset()
+        effects: list[Effect] = []
+        for verdict in self._evidence.verdicts.values():
+            for name in sorted(verdict.nodes & self.places.keys()):
+                if spare := self._take_spare(name, is_due=True):
+                    effects += [
+                        *self._tell_of(verdict),
+                        Notice(self.plan.id, f"{spare} takes the place of {name}"),
+                    ]
+        return effects + self._meet(now)
 
     def begin(self, nodes: tuple[NodePlan, ...], gpus: Sequence[Sequence[str]], now: float) -> list[Effect]:
         plan = replace(self.plan.on(nodes), may_have_files=self._may_have_files)
-        self._latest = Attempt(plan, self.number, gpus)
+        witness, told = None, list[str]()
+        if plan.remote:
+            gpus_of = {node.name: ids for node, ids in zip(nodes, gpus, strict=True)}
+            plan, witness, told = self._evidence.arrange(plan, self._nodes)
+            gpus = [gpus_of[node.name] for node in plan.nodes]
+        self._latest = Attempt(plan, self.number, gpus, witness)
         self._admission.reset()
-        effects = self._enter(self._latest, now)
+        effects = self._notices(told) + self._enter(self._latest, now)
         if (workers := self._latest.plan.options.workers) < (most := self.plan.options.workers):
             effects.append(Notice(self.plan.id, f"running with {workers} of {most} workers"))
         return effects
@@ -107,7 +153,7 @@ class JobState:
             case NodeUp():
                 if self._is_elastic:
                     self._admission.node_up(event.node, now)
-                return self._offer(event.node, now)
+                return self.offer(event.node, now)
             case NodePending() if isinstance(stage, Rendezvous):
                 return stage.node_pending(event.node, event.reason)
             case LinkClosed() if isinstance(stage, Attempt):
@@ -163,6 +209,12 @@ class JobState:
                 effects = self._restart(stage.retrying, now)
         elif not isinstance(stage, OutputCollection) and (self._cancelled or self._cut_short):
             effects = self._end((), now)
+        elif (
+            isinstance(stage, Rendezvous)
+            and self._spares.replacements.hosts
+            and (told := self._replace_failed(stage))
+        ):
+            effects = told + self._meet(now)
         elif isinstance(stage, Rendezvous) and (refusal := stage.refusal):
             if self._has_run:  # so it has failed, even if what ends it is that no node can be had
                 summary = f"no node took its place: {refusal.failure.summary}"
@@ -175,14 +227,53 @@ class JobState:
     def _stop(self, signal: str) -> list[Effect]:
         return self.stage.stop(signal) if isinstance(self.stage, Attempt) else []
 
-    def _offer(self, name: str, now: float) -> list[Effect]:
+    def offer(self, name: str, now: float) -> list[Effect]:
         """Give the stage a node, if that is up."""
-        node = self._nodes.get(name)
-        if node and node.host and node.machine and isinstance(self.stage, Rendezvous):
-            return self.stage.node_up(name, node.host, node.machine, now)
-        if node and node.host and isinstance(self.stage, Attempt):
-            return self.stage.node_up(name, node.host)
-        return []
+        node, stage = self._nodes.get(name), self.stage
+        if not (node and node.host and isinstance(stage, Rendezvous | Attempt)):
+            return []
+        if isinstance(stage, Attempt) and name in stage.nodes:
+            return stage.node_up(name, node.host)
+        effects = self._tell_of(verdict := self._verdict_on(name))
+        # An engine that does not heed `avoid` may bring the same machine, so it is asked only once.
+        if verdict and self.bad_hosts() and name not in self._asked_anew:
+            self._asked_anew.add(name)
+            self.unwanted.append(name)
+        elif node.machine and isinstance(stage, Rendezvous):
+            effects += stage.node_up(name, node.host, node.machine, now, is_bad=bool(verdict))
+        return effects
+
+    def _meet(self, now: float) -> list[Effect]:
+        earlier = set(self._latest.nodes) if self._latest and self._has_run else None
+        return self._enter(Rendezvous(self.plan, earlier, self._rounds, now), now)
+
+    def _verdict_on(self, name: str) -> Verdict | None:
+        place = self.places.get(name)
+        return self._evidence.verdicts.get(machine_of(place, self._nodes[name])) if place else None
+
+    def _tell_of(self, verdict: Verdict | None) -> list[Effect]:
+        if verdict is None or verdict in self._told:
+            return []
+        self._told.add(verdict)
+        return [Notice(self.plan.id, f"as an earlier job has found, {verdict.text}")]
+
+    def _notices(self, texts: Iterable[str]) -> list[Effect]:
+        return [Notice(self.plan.id, text) for text in texts]
+
+    def _take_spare(self, name: str, is_due: bool) -> str | None:
+        bad = [node for verdict in self._evidence.verdicts.values() for node in verdict.nodes]
+        if spare := self._spares.replace(name, bad, is_due):
+            self.plan = replace(self.plan, nodes=self._spares.nodes)
+            self.places = {node.name: node for node in self.plan.nodes}
+        return spare
+
+    def _replace_failed(self, stage: Rendezvous) -> list[Effect]:
+        """At a job's start, a host that cannot be used is more likely the user's mistake than a fault."""
+        return self._notices(
+            f"{spare} takes the place of {name}: {problem}"
+            for name, problem in stage.failed.items()
+            if (spare := self._take_spare(name, is_due=self._has_run))
+        )
 
     def _node_down(self, event: NodeDown, now: float) -> list[Effect]:
         self._admission.node_down(event.node, now)
@@ -206,21 +297,25 @@ class JobState:
         return []
 
     def _grow(self, attempt: Attempt, now: float) -> list[Effect]:
-        effects = self._admission.check(attempt.nodes, now)
+        effects = self._admission.check(self.plan, attempt.nodes, now)
         if host := self._admission.newcomer(attempt.nodes):
             effects += attempt.drain(Report(Failure(RESIZE, f"{host} can join the job"), host), now)
         return effects
 
     def _after_attempt(self, attempt: Attempt, now: float) -> list[Effect]:
         reports = attempt.reports()
-        if self._cancelled or self._cut_short or not reports:
+        if self._cancelled or self._cut_short:
+            return self._end(reports, now)
+        reports = self._weigh(attempt, reports, now) if self.plan.remote else reports
+        if not reports:
             return self._end(reports, now)
         root = reports[0].failure
         if attempt.started_at is None and root.kind != "placement":
             self._false_starts += root.kind != RESIZE
             if self._false_starts <= REPLACEMENTS:
                 return self.gather(now)  # no user code has run, so it does not count
-        restart = self._restarts.after(root, now - (attempt.started_at or now), attempt.saved)
+        lasted = now - (attempt.started_at or now)
+        restart = self._restarts.after(root, lasted, attempt.saved, self._evidence.is_new)
         if restart is None:
             return self._end(reports, now)
         retrying = Retrying(self.plan.id, Outcome(State.FAILED, self.number, reports), restart.text)
@@ -232,9 +327,21 @@ class JobState:
                 return handover.begin()
         return self._restart(retrying, now)
 
+    def _weigh(self, attempt: Attempt, reports: tuple[Report, ...], now: float) -> tuple[Report, ...]:
+        """Look for a bad node. If the root cause is on one, its report gets the evidence."""
+        self._findings = self._evidence.weigh(attempt, now)
+        if (verdict := self._evidence.culprit) is None:
+            return reports
+        if self._evidence.is_new:
+            self._told.add(verdict)
+            self._asked_anew, self._takes_any_host = set(), False
+        root = reports[0].failure
+        note = "\n".join(filter(None, [root.note, f"{verdict.text}."]))
+        return replace(reports[0], failure=replace(root, note=note)), *reports[1:]
+
     def _restart(self, retrying: Retrying, now: float) -> list[Effect]:
         self.number, self._false_starts, self._has_run = self.number + 1, 0, True
-        return [retrying, *self.gather(now)]
+        return [retrying, *self._notices(self._findings), *self.gather(now)]
 
     def _hosts_of(self, names: Iterable[str]) -> dict[str, str]:
         """Those of the nodes that are up."""
@@ -266,4 +373,4 @@ class JobState:
         if type(stage) not in STAGE_TRANSITIONS[type(self.stage)]:
             raise IllegalTransition(f"{type(stage).__name__} cannot follow {type(self.stage).__name__}")
         self.stage = stage
-        return [effect for node in self.plan.nodes for effect in self._offer(node.name, now)]
+        return [effect for node in self.plan.nodes for effect in self.offer(node.name, now)]

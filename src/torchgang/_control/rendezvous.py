@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from torchgang._control import routes
@@ -11,7 +11,7 @@ from torchgang._control.attempt.state import REPLACEMENTS
 from torchgang._control.gpus import Ledger, gpu_shares, gpus_needed, unusable_gpus
 from torchgang._control.interface import Effect, Send
 from torchgang._control.plans import JobPlan, NodePlan
-from torchgang._protocol.events import Report, Waiting
+from torchgang._protocol.events import Notice, Report, Waiting
 from torchgang._protocol.messages import Failure, Machine, Probe, Probed
 
 # How long an elastic job that has enough nodes waits for those that are still starting.
@@ -19,7 +19,10 @@ _FIRST_SETTLING, _LATER_SETTLING = 15.0, 3.0
 
 
 class Rendezvous:
-    """It ends with `nodes` or `refusal` set. Each node is awaited, usable or failed."""
+    """It ends with `nodes` or `refusal` set. Each node is awaited, usable or failed.
+
+    A bad node counts as failed, until the job cannot do without it.
+    """
 
     def __init__(self, plan: JobPlan, earlier: set[str] | None, rounds: Iterator[int], now: float) -> None:
         """`earlier` has the nodes of the attempt before, if there was one. Failed nodes may then return."""
@@ -27,9 +30,11 @@ class Rendezvous:
         self.refusal: Report | None = None
         self._plan, self._earlier, self._rounds = plan, earlier, rounds
         self._wanted = {node.name: node for node in plan.nodes}
+        self._least = plan.options.fewest_workers or plan.options.workers
         self._awaited = set(self._wanted)
         self._usable: dict[str, tuple[str, Machine]] = {}
         self._failed: dict[str, Report] = {}
+        self._last_resorts: dict[str, tuple[str, Machine]] = {}
         self._losses: Counter[str] = Counter()
         self._gives_up_at = None if earlier is None else now + plan.rejoin_timeout
         self._settles_at: float | None = None
@@ -46,10 +51,22 @@ class Rendezvous:
     def needs(self, node: str) -> bool:
         return node in self._awaited and self.refusal is None
 
+    @property
+    def failed(self) -> dict[str, str]:
+        """The nodes that cannot be used at all, and why."""
+        failed = self._failed.items()
+        return {node: report.failure.summary for node, report in failed if node not in self._last_resorts}
+
+    def depends_on(self, node: str) -> bool:
+        """Whether it waits for the node, and would have too few without it."""
+        return self.needs(node) and self._workers({*self._usable, *self._awaited} - {node}) < self._least
+
     def node_pending(self, node: str, reason: str) -> list[Effect]:
         return self._say(reason) if self.needs(node) else []
 
-    def node_up(self, node: str, host: str, machine: Machine, now: float) -> list[Effect]:
+    def node_up(
+        self, node: str, host: str, machine: Machine, now: float, is_bad: bool = False
+    ) -> list[Effect]:
         if node not in self._wanted or node in self._usable:
             return []
         self._awaited.discard(node)
@@ -57,9 +74,13 @@ class Rendezvous:
         self._usable[node] = host, machine
         if problem := _unfit(self._plan, self._wanted[node], machine):
             self._reject([node], problem, host)
+        elif is_bad:
+            self._reject([node], f"{host} is a bad node", host)
+            self._last_resorts[node] = host, machine
         return self._reconsider(now)
 
     def node_down(self, node: str, reason: str, now: float) -> list[Effect]:
+        self._last_resorts.pop(node, None)
         if node not in self._wanted or node in self._failed:
             return []
         self._losses[node] += 1
@@ -111,10 +132,12 @@ class Rendezvous:
         elastic = self._plan.options.fewest_workers
         if self.refusal or (self._awaited and not self._failed and not elastic):
             return []
-        least = elastic or self._plan.options.workers
-        usable = sum(self._wanted[node].workers for node in self._usable)
-        if usable < least:
-            hopeless = usable + sum(self._wanted[node].workers for node in self._awaited) < least
+        if (usable := self._workers(self._usable)) < self._least:
+            hopeless = usable + self._workers(self._awaited) < self._least
+            if hopeless and self._last_resorts:
+                node, (host, machine) = self._last_resorts.popitem()
+                told = Notice(self._plan.id, f"no other node can be had, so the job goes on with {host}")
+                return [told, *self.node_up(node, host, machine, now)]
             if hopeless and self._gives_up_at is None:
                 self.refusal = next(iter(self._failed.values()))
                 return []
@@ -127,6 +150,9 @@ class Rendezvous:
         if not self._has_capacity():
             return self._reconsider(now)
         return self._say_failed("going on without a node") + self._probe()
+
+    def _workers(self, nodes: Iterable[str]) -> int:
+        return sum(self._wanted[node].workers for node in nodes)
 
     def _say_failed(self, lead: str) -> list[Effect]:
         reports = list(self._failed.values())[:3]

@@ -30,11 +30,15 @@ class RestartPolicy:
         self._repeats = 0
         self._latest: tuple[str, str] | None = None
 
-    def after(self, failure: Failure, lasted: float, saved: bool) -> Restart | None:
+    def after(
+        self, failure: Failure, lasted: float, saved: bool, found_bad_node: bool = False
+    ) -> Restart | None:
         """`saved` says that the attempt stored a checkpoint, and so got somewhere."""
         if failure.kind == RESIZE:
             return Restart(0, "restarting with more workers")
-        if failure.kind in DISRUPTIONS:
+        if failure.kind in DISRUPTIONS or (
+            found_bad_node and self._disruptions < self._options.disruptions_allowed
+        ):
             self._disruptions += 1
             used, allowed, what = (
                 self._disruptions,

@@ -10,7 +10,7 @@ from typing import Any
 
 from torchgang._control.interface import Input, LinkClosed, NodeDown, NodePending, NodeUp, Place
 from torchgang._control.plans import Resources
-from torchgang._os.reactor import Callback, Reactor
+from torchgang._os.reactor import Callback, Reactor, Timer
 from torchgang._protocol.link import Connection, Link
 from torchgang._protocol.messages import AttemptMessage, Dismissed, Failure, Hello, Message
 from torchgang._protocol.startup import BEATS, LINK_TIMEOUT
@@ -58,13 +58,16 @@ class Agents:
         self._on_closed: Callback | None = None
 
     def add(self, order: Place, resources: Resources, feed: object) -> None:
+        if (old := self.by_node.pop(order.node, None)) is not None:
+            self._drop(old, "the agent was replaced")  # undismissed, as a listener there may be needed again
         agent = self.by_node[order.node] = AgentLink(order.node, order.incarnation)
 
         def in_loop(action: Callable[[AgentLink, Any], None]) -> Callable[[Any], None]:
             return lambda value: self._reactor.post(functools.partial(action, agent, value))
 
         answers = in_loop(self._connect), in_loop(self._pend), in_loop(self._give_up)
-        self._unplaced.append((agent, NodeRequest(order.node, *answers, order.alone, resources, feed)))
+        request = NodeRequest(order.node, *answers, order.alone, resources, feed, order.avoid)
+        self._unplaced.append((agent, request))
         if len(self._unplaced) == 1:
             self._reactor.post(self._place_all)
 
@@ -107,7 +110,20 @@ class Agents:
         wanted, self._unplaced = [pair for pair in self._unplaced if not pair[0].gone], []
         agents, requests = [agent for agent, _ in wanted], [request for _, request in wanted]
 
+        def start_timer() -> Timer | None:
+            if not self._timeouts:
+                return None
+            limit = self._timeouts.start
+            return self._reactor.later(limit, functools.partial(self._stop_waiting, agents, limit))
+
+        def restart_timer() -> None:
+            """The time behind the engine's earlier calls does not count, unless they never return."""
+            if timer:
+                timer.cancel()
+                start_timer()
+
         def place() -> None:
+            self._reactor.post(restart_timer)
             try:
                 for agent, release in zip(agents, self._place(requests), strict=True):
                     agent.release = release
@@ -117,10 +133,8 @@ class Agents:
                     request.give_up(f"the agent could not be started: {error}")
 
         if wanted:
+            timer = start_timer()
             self._engine.run(place)
-        if wanted and self._timeouts:
-            limit = self._timeouts.start
-            self._reactor.later(limit, functools.partial(self._stop_waiting, agents, limit))
 
     def _connect(self, agent: AgentLink, connection: Connection) -> None:
         if agent.gone or agent.link:
@@ -191,6 +205,8 @@ class Agents:
             self._forget(agent, Failure("node_lost", reason), afterlife)
 
     def _forget(self, agent: AgentLink, loss: Failure, afterlife: float = _KILL_TIME) -> None:
+        if self.by_node.get(agent.node) is not agent:
+            return  # the controller has replaced it
         del self.by_node[agent.node]
         self._handle(NodeDown(agent.node, agent.incarnation, loss.summary, afterlife, loss.kind))
 

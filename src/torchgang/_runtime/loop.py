@@ -15,6 +15,7 @@ from torchgang._control.interface import (
     Heard,
     Input,
     Place,
+    Replacements,
     Send,
     StacksRequested,
     Submitted,
@@ -44,10 +45,11 @@ class ControlLoop:
         timeouts: Timeouts | None = None,
         close: Callback = lambda: None,
         reactor: Reactor | None = None,
+        replacements: Replacements | None = None,
     ) -> None:
         """`close` frees what the agents have shared. The pool has ended when it returns."""
         self._reactor = reactor or Reactor()
-        self._controller = Controller()
+        self._controller = Controller(replacements)
         self._agents = Agents(self._reactor, place, timeouts, self._handle, self._hear, self._resume)
         self._remote, self._close = timeouts is not None, close
         self._jobs: dict[str, Transfers] = {}
@@ -71,7 +73,7 @@ class ControlLoop:
             self._resources.update((node.name, node.resources) for node in plan.nodes)
             self._feeds.update(inputs.feeds)
             self._make_room()
-            self._handle(Submitted(plan))
+            self._handle(Submitted(plan, is_fed=bool(inputs.feeds)))
 
         with contextlib.suppress(OSError, ValueError):  # the agents that get none then say so
             allow_descriptors(_DESCRIPTORS_A_NODE * len(plan.nodes))
@@ -134,7 +136,8 @@ class ControlLoop:
 
     def _carry_out(self, effect: Effect) -> None:
         if isinstance(effect, Place):
-            self._agents.add(effect, self._resources[effect.node], self._feeds.get(effect.node))
+            resources = self._resources.get(effect.node, Resources())  # a spare host is in no plan
+            self._agents.add(effect, resources, self._feeds.get(effect.node))
         elif isinstance(effect, Send):
             agent = self._agents.by_node[effect.node]
             assert agent.link is not None

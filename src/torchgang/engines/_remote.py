@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torchgang._control.gpus import gpus_needed
+from torchgang._control.interface import Replacements
 from torchgang._control.plans import NodePlan, Resources
 from torchgang._protocol.messages import Failure
 from torchgang._protocol.startup import LINK_TIMEOUT, AgentSettings
@@ -45,7 +46,7 @@ class RemoteEngine(Engine):
         `place` gets the nodes that are needed together, and returns a `Release` for each.
         `close` frees what the agents have shared, when the pool ends.
         """
-        return ControlLoop(place, self.timeouts(), close)
+        return ControlLoop(place, self.timeouts(), close, replacements=self._replacements())
 
     def agent_command(self, python: str | None = None) -> list[str]:
         """Return the command that a node must run. Its standard input and output are the link."""
@@ -61,6 +62,7 @@ class RemoteEngine(Engine):
         script: bytes = b"",
         env: Mapping[str, str] | None = None,
         explain: Callable[[int | None, list[str]], str | Failure] | None = None,
+        is_passing: Callable[[list[str]], bool] | None = None,
     ) -> Release:
         """Run a command on this machine that leads to `agent_command` on a node, and answer the request.
 
@@ -68,10 +70,11 @@ class RemoteEngine(Engine):
             script: The command's first input, such as a line for a shell.
             env: The command's environment. Default: the caller's.
             explain: Turns its exit code, if it has one, and its last lines of errors into a reason.
+            is_passing: Tells by those lines if a command that did not reach the node is worth another try.
         """
         from torchgang.engines._shared.piped import PipedAgent
 
-        return PipedAgent(request, command, script, self.agent_settings(), explain, env).release
+        return PipedAgent(request, command, script, self.agent_settings(), explain, env, is_passing).release
 
     def agent_settings(self) -> AgentSettings:
         """Return what each agent is told as it starts."""
@@ -86,6 +89,9 @@ class RemoteEngine(Engine):
 
     def rejoin_timeout(self) -> float:
         return self.start_timeout
+
+    def _replacements(self) -> Replacements:
+        return Replacements(heeds_avoid=True)
 
     def _start_or_give_up(self, request: NodeRequest) -> Release:
         """One node's trouble must not lose what frees the others."""

@@ -6,7 +6,7 @@ attempts never overlap.
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from torchgang._control import hangs, root_cause
 from torchgang._control.attempt.drain import Drain
@@ -23,11 +23,24 @@ from torchgang._protocol.messages import Failure
 # would kill it before it says why.
 CULPRIT_WAIT = 3.0
 REPLACEMENTS = 2
+WITNESS_WAIT = 30.0
+
+
+@dataclass
+class Witness:
+    """A rank that has moved off a suspect machine. If that fails again, this rank runs on for a while."""
+
+    rank: int
+    suspects: frozenset[str]  # the machine's nodes
+    got_further: bool = False  # it has returned, or has come to wait for the others
 
 
 class Attempt:
-    def __init__(self, plan: JobPlan, number: int, gpus: Sequence[Sequence[str]]) -> None:
-        self.plan, self.number = plan, number
+    def __init__(
+        self, plan: JobPlan, number: int, gpus: Sequence[Sequence[str]], witness: Witness | None = None
+    ) -> None:
+        self.plan, self.number, self.witness = plan, number, witness
+        self.failures: list[tuple[str, Failure]] = []  # with the node of each
         self.started_at: float | None = None
         self.saved = self.stopping = False
         self.nodes = {node.name: node for node in plan.nodes}
@@ -205,6 +218,8 @@ class Attempt:
             failure = replace(failure, late=True)
         host, python = (self._hosts.get(node), self.nodes[node].python) if node else (None, "")
         self._reports.append(Report(failure, host, python))
+        if node:
+            self.failures.append((node, failure))
         if failure.rank is not None:
             self._ranks.busy.discard(failure.rank)
         if given_up and self.started_at is not None and not self._drain.cause:
@@ -214,10 +229,26 @@ class Attempt:
             return []
         if self._drain.stop_at or (self.plan.launch.caller_stops and failure.rank is not None):
             return self._stop_if_settled()  # the others may still be saving
+        if (witness := self.witness) and self.started_at is not None:
+            if failure.kind == "hang":
+                witness.got_further = True
+            elif node in witness.suspects and witness.rank in self._ranks.busy:
+                self._culprit_deadline = max(self._culprit_deadline or 0, now + WITNESS_WAIT)
+                return []
+            elif failure.secondary and (orders := self._testify(failure.rank)):
+                return orders
         if root_cause.conclusive([failure]) or failure.late:
             return self.stop()
         self._culprit_deadline = self._culprit_deadline or now + CULPRIT_WAIT
         return self._stop_if_settled()
+
+    def _testify(self, rank: int | None) -> list[Effect]:
+        """The rank has come as far as it can without a failure of its own."""
+        if self.witness is None or rank != self.witness.rank or self.stopping:
+            return []
+        self.witness.got_further = True
+        has_cause = root_cause.conclusive(report.failure for report in self._reports)
+        return self.stop() if has_cause and not self._drain.stop_at else []
 
     def _fail_with_hang(self, hang: Failure, now: float) -> list[Effect]:
         return self._fail(hang, self._ranks.node_of(hang.rank), now)
@@ -228,7 +259,7 @@ class Attempt:
     def _finish(self, rank: int) -> list[Effect]:
         self._ranks.finish(rank, after_a_failure=bool(self._reports))
         if self._ranks.needed:
-            return self._name_the_last_call() + self._stop_if_settled()
+            return self._testify(rank) + self._name_the_last_call() + self._stop_if_settled()
         effects = [] if self._drain.cause else self._remark_on_stop_calls(at_the_end=True)
         effects += self._tell_all(m.Release(self.plan.id, self.number))
         if self._ranks.daemons:
@@ -256,6 +287,9 @@ class Attempt:
         return self._tell_all(watch.poll(self._phases.nodes_in(Phase.RUNNING), now, asked_for))
 
     def _hear_poll(self, node: str, message: m.Polled | None, now: float) -> list[Effect]:
+        waiting = [view.rank for view in message.views if view.call] if message and self._reports else []
+        if orders := [order for rank in waiting for order in self._testify(rank)]:
+            return orders
         return self._judge(self._watch, now) if self._watch and self._watch.heard(node, message) else []
 
     def _judge(self, watch: hangs.Watch, now: float) -> list[Effect]:

@@ -1,6 +1,8 @@
 import functools
+import itertools
 import math
 import os
+import socket
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -126,12 +128,14 @@ def _gpus(client: Any) -> dict[str, list[str]]:
 class _Claim(Reservation):
     """The scheduler keeps a ledger of all clients' claims, so no job holds a part and waits for another's."""
 
-    def __init__(self, client: Any, resources: Sequence[Resources]) -> None:
+    def __init__(self, client: Any, resources: Sequence[Resources], avoid: frozenset[str]) -> None:
+        self._avoid, self._grace = avoid, max(each.grace for each in resources)
         self._client, self._side = client, by_value("_dask/cluster_side")
         self._needs = [{"GPU": 0, "memory": 0, **_need(each)} for each in resources]
         token = os.urandom(6).hex()
         self._names = [f"torchgang_{token}_{index}" for index in range(len(resources))]
         self._places: list[tuple[str, list[str]]] | None = None
+        self._numbers = itertools.count()
         self._tasks: dict[str, list[Any]] = {}
         self._gpus: tuple[float, dict[str, list[str]]] = -math.inf, {}
 
@@ -141,10 +145,12 @@ class _Claim(Reservation):
             if any(need["GPU"] for need in self._needs) and time.monotonic() > self._gpus[0] + 10:
                 self._gpus = time.monotonic(), _gpus(client)
             wish = {"client": client.id, "names": self._names, "needs": self._needs, "gpus": self._gpus[1]}
-            self._places = client.run_on_scheduler(self._side["claim"], **wish)
+            hosts = client.run(socket.gethostname, on_error="ignore") if self._avoid else {}
+            bad = [worker for worker, host in hosts.items() if host in self._avoid]
+            self._places = client.run_on_scheduler(self._side["claim"], **wish, avoid=bad)
             if self._places is None:
                 time.sleep(timeout)
-                return "waiting for Dask workers that other torchgang jobs hold"
+                return "waiting for Dask workers that are missing, or that other torchgang jobs hold"
             for name, need, (worker, _) in zip(self._names, self._needs, self._places, strict=True):
                 self._occupy(name, need["CPU"], worker)
         if all(self._call(index, "occupied", timeout) for index in range(len(self._names))):
@@ -153,7 +159,14 @@ class _Claim(Reservation):
 
     def _occupy(self, name: str, threads: int, worker: str) -> None:
         host = by_value("_shared/host")["AgentParent"]
-        self._client.run(self._side["add_handler"], name=name, host=host, threads=threads, workers=[worker])
+        self._client.run(
+            self._side["add_handler"],
+            name=name,
+            host=host,
+            threads=threads,
+            grace=self._grace,
+            workers=[worker],
+        )
         keys = [f"torchgang-{name[10:]}_{number}" for number in range(threads)]
         submit = functools.partial(self._client.submit, self._side["occupy"], name, workers=[worker])
         self._tasks[name] = [submit(key=key, priority=1 << 30) for key in keys]
@@ -161,11 +174,22 @@ class _Claim(Reservation):
     def _call(self, index: int, method: str, *args: object) -> Any:
         """Call a node's handler by way of the scheduler, as a client often cannot reach the workers."""
         assert self._places is not None
-        message = {"op": self._names[index], "method": method, "args": args}
+        message = {"op": self._names[index], "method": method, "args": args, "number": next(self._numbers)}
         if self._client.scheduler is None:
             raise ConnectionError("the client has been closed")
-        answer = self._client.sync(self._client.scheduler.proxy, msg=message, worker=self._places[index][0])
-        return answer.get("value")
+        worker = self._places[index][0]
+        send = functools.partial(self._client.sync, self._client.scheduler.proxy, msg=message, worker=worker)
+        try:
+            return send().get("value")
+        except OSError:
+            if not self._has_retired(worker):
+                raise
+        return send().get("value")
+
+    def _has_retired(self, worker: str) -> bool:
+        """The scheduler then cuts the calls that are under way, though the worker still answers."""
+        events = self._client.get_events(worker) if self._client.status == "running" else ()
+        return any(event.get("expected") or event.get("action") == "retired" for _, event in events)
 
     def open(self, index: int) -> tuple[Call, dict[str, str], Callable[[], object]]:
         assert self._places is not None

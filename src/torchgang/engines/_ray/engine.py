@@ -1,7 +1,9 @@
 import concurrent.futures
 import contextlib
 import importlib
+import inspect
 import itertools
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -20,6 +22,7 @@ from torchgang.engines._shared.reasons import one_line
 _LOST_SERVER = "Starting Ray client server failed|Proxy failed to Connect to backend"
 _STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 _LAUNCHED = "ray.io/node-group"  # the label of nodes that KubeRay or Ray's cluster launcher has started
+_NODE_ID = "ray.io/node-id"
 
 
 def _strategy(name: str, value: object) -> str:
@@ -85,10 +88,14 @@ class Ray(RemoteEngine):
         # Ray knows the caller's task only in the caller's thread.
         lent, in_worker = _lent_group(ray), _context(ray) is not None
 
-        def reserve(resources: Sequence[Resources]) -> Reservation:
-            return _PlacementGroup(ray, [*map(self._bundle, resources)], self.strategy, lent, in_worker)
+        def reserve(resources: Sequence[Resources], avoid: frozenset[str]) -> Reservation:
+            group = _PlacementGroup(
+                ray, [*map(self._bundle, resources)], self.strategy, lent, in_worker, avoid
+            )
+            group.grows = bool(avoid) and ray.is_initialized() and self._grows()
+            return group
 
-        return open_hosted(self, reserve)
+        return open_hosted(self, reserve, on_ray=True)
 
     def describe(self, nodes: Sequence[NodePlan], options: JobOptions, job: str) -> str:
         bundles = "".join(f"    {self._bundle(node.resources)},\n" for node in nodes)
@@ -125,7 +132,11 @@ class Ray(RemoteEngine):
     def _grows(self) -> bool:
         if self.autoscaling is not None:
             return self.autoscaling
-        return any(_LAUNCHED in node.get("Labels", {}) for node in self._ray().nodes() if node["Alive"])
+        ray = self._ray()
+        return (
+            any(_LAUNCHED in node.get("Labels", {}) for node in ray.nodes() if node["Alive"])
+            or _has_autoscaler()
+        )
 
     def _ray(self) -> Any:
         ray = require("ray", "on='ray'", "ray")
@@ -138,6 +149,17 @@ class Ray(RemoteEngine):
                 if not tries_left or not re.search(_LOST_SERVER, str(error)):
                     raise PlacementError(f"Ray cannot be reached: {one_line(error)}.") from error
         return ray
+
+
+def _has_autoscaler() -> bool:
+    """Before Ray 2.49 nodes lack the label. An autoscaler that only watches names a type after each node."""
+    with logged("read the status of Ray's autoscaler"):
+        status = importlib.import_module("ray.experimental.internal_kv")._internal_kv_get(
+            "__autoscaling_status"
+        )
+        kinds = json.loads(status or "{}").get("autoscaler_report", {}).get("active_nodes", ())
+        return any(not re.fullmatch(r"node_[0-9a-f]+", kind) for kind in kinds)
+    return False
 
 
 def _context(ray: Any) -> Any:
@@ -186,14 +208,18 @@ def _free(ray: Any) -> list[Amounts]:
 
 
 class _PlacementGroup(Reservation):
-    heals = True
-
     def __init__(
-        self, ray: Any, bundles: list[dict[str, float]], strategy: str, lent: Any, in_worker: bool
+        self,
+        ray: Any,
+        bundles: list[dict[str, float]],
+        strategy: str,
+        lent: Any,
+        in_worker: bool,
+        avoid: frozenset[str],
     ) -> None:
         self._module, self._bundles, self._strategy, self._in_worker = ray, bundles, strategy, in_worker
         self._lent = bool(lent) and packing.fits(self._bundles, _spare_bundles(lent))
-        self._in_trial = bool(lent)
+        self._in_trial, self._avoid = bool(lent), avoid
         self._group = lent if self._lent else None
         self._guard: Any = None
 
@@ -202,6 +228,21 @@ class _PlacementGroup(Reservation):
         if not self._module.is_initialized():  # or the next call would start a new cluster
             raise ConnectionError("this process has been disconnected from it")
         return self._module
+
+    def heals(self, index: int, avoid: frozenset[str], ending: str) -> bool:
+        """Ray moves a bundle only when its machine is dead."""
+        if self._lent:
+            return True
+        if ending.endswith(by_value("_shared/host")["DRAINED"]):
+            return False
+        if not avoid or self._group is None:
+            return True
+        places = self._ray.util.placement_group_table(self._group).get("bundles_to_node_id", {})
+        return places.get(index) not in self._ids_of(avoid)
+
+    def _ids_of(self, hosts: frozenset[str]) -> list[str]:
+        nodes = self._ray.nodes() if hosts else ()
+        return [node["NodeID"] for node in nodes if node["Alive"] and node["NodeManagerHostname"] in hosts]
 
     def take(self, timeout: float) -> str | None:
         if self._lent:
@@ -222,7 +263,12 @@ class _PlacementGroup(Reservation):
 
     def _create(self) -> Any:
         ray = self._ray
-        group = ray.util.placement_group(self._bundles, self._strategy)
+        selectors = {}
+        if (bad := self._ids_of(self._avoid)) and "bundle_label_selector" in inspect.signature(
+            ray.util.placement_group
+        ).parameters:
+            selectors["bundle_label_selector"] = [{_NODE_ID: f"!in({','.join(bad)})"}] * len(self._bundles)
+        group = ray.util.placement_group(self._bundles, self._strategy, **selectors)
         if self._in_worker:
             kind = ray.remote(by_value("_ray/cleanup_guard")["GroupGuard"])
             self._guard = kind.options(
@@ -250,7 +296,7 @@ class _PlacementGroup(Reservation):
             return answer.future().result()  # a thread inside `ray.get` would crash `ray.shutdown`
 
         users = ray.get_runtime_context().runtime_env.get("env_vars") or {}
-        env = {name: value for name, value in users.items() if name.endswith("_NUM_THREADS")}
+        env = {name: value for name, value in users.items() if name.endswith(("_NUM_THREADS", "_THRESHOLD_"))}
         if own["num_gpus"]:
             env["CUDA_VISIBLE_DEVICES"] = call("ray_gpus")
         return call, env, lambda: self._ray.kill(actor)

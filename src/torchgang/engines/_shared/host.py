@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -17,16 +18,20 @@ from typing import Any
 _MOST_AT_ONCE = 4 << 20
 _EXIT_TIME = 5.0
 # The engine has set these for the whole node, or for its own process.
-_THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+# Dask's threshold makes malloc give back, and fault in again, the memory of each training step.
+_NOT_INHERITED = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_")
+_DRAIN_POLL = 2.0
+DRAINED = "Ray is draining its node"
 
 
 class AgentParent:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
+        self._notice = ""
 
     async def start(self, order: dict[str, Any]) -> str:
         """Returns why the agent has not started, or nothing."""
-        env = {name: value for name, value in os.environ.items() if name not in _THREAD_COUNTS}
+        env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as this object)
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
@@ -49,7 +54,29 @@ class AgentParent:
                 return await self.finish()
             heard += data
         await self.write(order["input"])
+        if order.get("on_ray"):
+            self._watcher = asyncio.ensure_future(self._watch_for_drain())
         return ""
+
+    @property
+    def runs(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    def give_notice(self, reason: str) -> None:
+        """The node is about to be taken away, so its workers should save."""
+        if self._process and not self._notice:
+            self._notice = reason
+            self._process.send_signal(signal.SIGTERM)
+
+    async def _watch_for_drain(self) -> None:
+        """Ray tells no actor of it, so we have to ask."""
+        ray = sys.modules["ray"]
+        node = ray.get_runtime_context().get_node_id()
+        while self.runs and not self._notice:
+            await asyncio.sleep(_DRAIN_POLL)
+            with contextlib.suppress(Exception):  # the head may be away, or too old to say
+                if node in await asyncio.to_thread(ray._private.state.state.get_draining_nodes):
+                    self.give_notice(DRAINED)
 
     async def ray_gpus(self) -> str:
         """Those that Ray has reserved for this actor. In a Ray job it hides no others."""
@@ -84,4 +111,4 @@ class AgentParent:
             size = os.fstat(self._errors.fileno()).st_size
             said = os.pread(self._errors.fileno(), 4096, max(0, size - 4096))
         last = said.decode(errors="replace").strip().splitlines()[-1:]
-        return f"{os.uname().nodename}: {''.join(last) or 'its agent ended'}"
+        return f"{os.uname().nodename}: {''.join(last) or self._notice or 'its agent ended'}"

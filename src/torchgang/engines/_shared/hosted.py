@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from torchgang._protocol.link import socket_pair
 from torchgang._spec.errors import logged
@@ -21,13 +21,17 @@ Call = Callable[..., Any]  # takes a method of `AgentParent` by name, and its ar
 _MOST_AT_ONCE = 4 << 20
 _QUIET_WAIT = 2.0
 _EXIT_TIME = 7.0
+_AVOIDING_WAIT = 10.0  # for room away from bad hosts, where the cluster cannot grow
 
 
 class Reservation(abc.ABC):
     """Room for nodes that are needed together. Its methods may block."""
 
-    # True: the framework finds another place for a lost node, within this reservation.
-    heals: ClassVar[bool] = False
+    grows = False  # the cluster adds machines for it
+
+    def heals(self, index: int, avoid: frozenset[str], ending: str) -> bool:
+        """Tell whether a node that has ended so can have a good place again, within this reservation."""
+        return False
 
     @abc.abstractmethod
     def take(self, timeout: float) -> str | None:
@@ -54,8 +58,14 @@ def by_value(name: str) -> dict[str, Any]:
     return names
 
 
-def open_hosted(engine: RemoteEngine, reserve: Callable[[Sequence[Resources]], Reservation]) -> Pool:
+def open_hosted(
+    engine: RemoteEngine,
+    reserve: Callable[[Sequence[Resources], frozenset[str]], Reservation],
+    on_ray: bool = False,
+) -> Pool:
+    """`reserve` gets what each node needs, and the hosts to avoid."""
     order = {
+        "on_ray": on_ray,
         "python": engine.python,
         "arguments": engine.agent_command()[1:],
         "ready": READY,
@@ -70,7 +80,10 @@ def open_hosted(engine: RemoteEngine, reserve: Callable[[Sequence[Resources]], R
             if release := next(filter(None, (group.take_back(request) for group in groups)), None):
                 releases[request.node] = release
         for gang in gangs([request for request in requests if request.node not in releases]):
-            groups.append(group := _Group(gang, reserve([request.resources for request in gang]), order))
+            avoid = frozenset(host for request in gang for host in request.avoid)
+            groups.append(
+                group := _Group(gang, reserve([request.resources for request in gang], avoid), order)
+            )
             releases.update((request.node, group.admit(request)) for request in gang)
             _in_background(group.run)
         return [releases[request.node] for request in requests]
@@ -103,12 +116,13 @@ class _Group:
 
     def take_back(self, request: NodeRequest) -> Release | None:
         """Give a lost node its place again, if this reservation can."""
+        relay = self._relays.get(request.node)
+        if relay is None or relay.request.resources != request.resources or self._unwanted.is_set():
+            return None
+        if not self.reservation.heals(relay.index, request.avoid, relay.ending):
+            return None
         with self._lock:
-            relay = self._relays.get(request.node)
-            same = relay is not None and relay.request.resources == request.resources
-            if same and self.reservation.heals and not self._unwanted.is_set():
-                return self.admit(request)
-        return None
+            return None if self._unwanted.is_set() else self.admit(request)
 
     def admit(self, request: NodeRequest) -> Release:
         index = [each.node for each in self._requests].index(request.node)
@@ -125,10 +139,14 @@ class _Group:
 
     def run(self) -> None:
         problem, start = "the nodes that it was asked for with were given up", time.monotonic()
+        is_choosy = any(request.avoid for request in self._requests) and not self.reservation.grows
         try:
             while not self._unwanted.is_set() and not self.taken:
                 reason = self.reservation.take(0.25)
                 self.taken = reason is None
+                if reason and is_choosy and time.monotonic() > start + _AVOIDING_WAIT:
+                    problem = "the other machines have no room"
+                    break
                 if reason and time.monotonic() > start + _QUIET_WAIT:
                     for request in self._requests:
                         request.wait(reason)
@@ -155,7 +173,7 @@ class _Relay:
     def __init__(self, group: _Group, request: NodeRequest, index: int) -> None:
         self.request = request
         self.released, self.ended = threading.Event(), threading.Event()
-        self._group, self._index = group, index
+        self._group, self.index = group, index
         self.ending = "its agent ended"
         self._silent = threading.Event()
         self._end_host: Callable[[], object] = lambda: None
@@ -169,7 +187,7 @@ class _Relay:
         try:
             if not group.taken or self.released.is_set():
                 return
-            call, env, self._end_host = group.reservation.open(self._index)
+            call, env, self._end_host = group.reservation.open(self.index)
             if self.released.is_set():
                 self._end_host()
             elif problem := call("start", {**group.order, "env": env}):

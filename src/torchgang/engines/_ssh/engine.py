@@ -7,9 +7,11 @@ import re
 import shlex
 import shutil
 import subprocess
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 
+from torchgang._control.interface import Replacements
 from torchgang._os.processes import describe_exit
 from torchgang._spec.checks import refuse
 from torchgang._spec.errors import PlacementError, UsageError
@@ -17,6 +19,7 @@ from torchgang.engines import JobOptions, NodePlan, NodeRequest, Nodes, Release,
 from torchgang.engines._options import local_path, path, text
 from torchgang.engines._remote import python_choices
 from torchgang.engines._shared.packing import side_by_side
+from torchgang.engines._shared.piped import pauses
 from torchgang.engines._shared.reasons import with_advice
 from torchgang.engines._ssh import hosts as _hosts
 
@@ -34,6 +37,8 @@ _ADVICE = {
     "Host key verification failed": "Log in once by hand, to check its key and accept it",
     "Permission denied (": "torchgang cannot type a password or a passphrase: set up a key, or an ssh-agent",
 }
+# All that ssh says when a server, or a jump host, has more logins under way than its MaxStartups allows.
+_DROPPED = re.compile(r"(kex|ssh)_exchange_identification: |Connection (closed|reset) by \S+ port \d+$")
 _NO_PYTHON = 127
 _MEASURE = b"""unset OMP_NUM_THREADS
 gpus=$(nvidia-smi -L 2>/dev/null | grep -c ^GPU)
@@ -127,9 +132,17 @@ class SSH(RemoteEngine):
     def _measure(self, host: _hosts.Host) -> tuple[int, int, int] | None:
         """Ask a host for its CPUs, GPUs and memory. Return None if it does not answer."""
         with contextlib.suppress(subprocess.TimeoutExpired):
-            said = subprocess.run(
-                self._command(host), input=_MEASURE, capture_output=True, timeout=30, start_new_session=True
-            )
+            for pause in pauses():
+                said = subprocess.run(
+                    self._command(host),
+                    input=_MEASURE,
+                    capture_output=True,
+                    timeout=30,
+                    start_new_session=True,
+                )
+                if not _was_dropped(said.stderr.decode(errors="replace").splitlines()):
+                    break
+                time.sleep(pause)
             if found := re.search(rb"torchgang (\d+) (\d+) (\d+)", said.stdout):
                 return int(found[1]), int(found[2]), int(found[3]) << 10
         return None
@@ -159,7 +172,12 @@ class SSH(RemoteEngine):
     def start_agent(self, request: NodeRequest) -> Release:
         host = next(host for host in self._known if host.name == request.node.partition(" ")[0])
         explain = functools.partial(_explain, host.name)
-        return self.pipe_agent(request, self._command(host), script=self._script(), explain=explain)
+        return self.pipe_agent(
+            request, self._command(host), script=self._script(), explain=explain, is_passing=_was_dropped
+        )
+
+    def _replacements(self) -> Replacements:
+        return Replacements(hosts=tuple((host.name, host.slots or math.inf) for host in self._known))
 
     def _command(self, host: _hosts.Host) -> list[str]:
         """Build the ssh command. The login shell may be of any kind, so all that it gets is one word."""
@@ -185,6 +203,12 @@ class SSH(RemoteEngine):
 
 def _quote_path(python: str) -> str:
     return '"$HOME"' + shlex.quote(python[1:]) if python.startswith("~/") else shlex.quote(python)
+
+
+def _was_dropped(errors: list[str]) -> bool:
+    """A jump host that cannot reach the host, or refuses the user, says more."""
+    said = [line.strip() for line in errors if line.strip() and not line.startswith("Warning: ")]
+    return bool(said) and all(map(_DROPPED.match, said))
 
 
 def _explain(host: str, code: int | None, errors: list[str]) -> str:
