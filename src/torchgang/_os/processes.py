@@ -49,7 +49,7 @@ def cpu_count() -> int:
 
 def affinity() -> list[int]:
     """Empty on a system that binds no process to CPUs."""
-    return sorted(os.sched_getaffinity(0)) if LINUX else []
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
 
 def set_affinity(cpus: Sequence[int]) -> None:
