@@ -367,6 +367,22 @@ def test_a_lost_pod_is_replaced_with_no_back_off_whatever_its_status(kubernetes,
         assert job.results() == [3, 3] and second_pod(3) and node != dead and len(survivors) == 1
 
 
+def test_a_head_that_may_has_a_lost_pod_replaced_with_no_back_off(kubernetes, on, get):
+    kubernetes.kubectl("create", "serviceaccount", "head")
+    kubernetes.kubectl("create", "role", "head", "--verb=list,patch,delete", "--resource=pods")
+    kubernetes.kubectl("create", "rolebinding", "head", "--role=head", "--serviceaccount=default:head")
+    engine = on(head_patch={"spec": {"serviceAccountName": "head"}})
+    job = started(tg.Gang(on=engine, max_disruptions=1, detach=True, warm=False).submit(until_started()), 1)
+
+    def workers():
+        return [pod["metadata"] for pod in get("pods") if "-head-" not in pod["metadata"]["name"]]
+
+    kubernetes.kubectl("exec", lost := workers()[0]["name"], "--", "sh", "-c", "kill -HUP 1")
+    wait_until(lambda: len(found := workers()) == 1 and found[0]["name"] != lost)
+    assert workers()[0]["annotations"]["batch.kubernetes.io/job-index-failure-count"] == "0"
+    assert job.result() == 1
+
+
 def test_new_pods_keep_off_a_bad_hosts_machine(on, get):
     engine, links, identity, machines = on(), queue.SimpleQueue(), new_identity(), {}
     pool = Allocations(lambda requests: Pods(engine, Api.of(engine), requests, identity, machines))

@@ -25,7 +25,9 @@ Object = dict[str, Any]
 _T = TypeVar("_T")
 _WITHOUT_NAMESPACE = ("nodes", "queues")
 _GROUPS = {"jobs": "apis/batch/v1", "podgroups": "apis/scheduling.volcano.sh/v1beta1"}
-_OWN_NAMESPACE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
+ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
+UNTRACKED = {"metadata": {"$deleteFromPrimitiveList/finalizers": ["batch.kubernetes.io/job-tracking"]}}
+_OWN_NAMESPACE = f"{ACCOUNT}/namespace"
 _RBAC = "docs/kubernetes.md lists the permissions that are needed"
 _REMOVAL_TRIES = 180
 _RENEWAL_PAUSE = 5.0
@@ -171,11 +173,8 @@ class Api:
 
     def discard_pod(self, name: str) -> None:
         """Delete a pod so that its Job forgets it. A Job that counts a loss backs off before the next pod."""
-        untracked = {
-            "metadata": {"$deleteFromPrimitiveList/finalizers": ["batch.kubernetes.io/job-tracking"]}
-        }
         with contextlib.suppress(Refused):
-            self._request("PATCH", self._path("pods", name), untracked)
+            self._request("PATCH", self._path("pods", name), UNTRACKED)
         with _unless_gone():
             self._request("DELETE", self._path("pods", name))
 

@@ -31,6 +31,7 @@ from torchgang.engines._kubernetes.objects import (
     fewest_pods,
     main_container,
 )
+from torchgang.engines._kubernetes.own_api import LostPod
 from torchgang.engines._kubernetes.pod_gang import PodGang
 from torchgang.engines._shared.detached import HeadRequest, SchedulerStatus
 from torchgang.engines._shared.grouping import node_number
@@ -44,43 +45,47 @@ _IMAGE_TIME = 10.0
 
 @dataclass(frozen=True)
 class _InPod(Site):
-    """It needs no permission: pods that are lost are replaced by their Job."""
+    """It needs no permission: pods that are lost are replaced by their Job, though later."""
 
     listeners: Sequence[tuple[str, int]]
     identity: str = field(repr=False)
     timeouts: Timeouts
     variables: Mapping[str, str] = field(repr=False)  # for the head's own process
+    gang: str | None  # its name, if the head has a service account that may have pods replaced
 
     shares_files: ClassVar[bool] = False
 
     def open(self) -> Pool:
-        links: dict[int, ListenerLink] = {}
+        links: dict[int, tuple[ListenerLink, str]] = {}  # the latest of each number, and its address
         return ControlLoop(lambda requests: [self._call(each, links) for each in requests], self.timeouts)
 
-    def _call(self, request: NodeRequest, links: dict[int, ListenerLink]) -> Release:
+    def _call(self, request: NodeRequest, links: dict[int, tuple[ListenerLink, str]]) -> Release:
         released, number = threading.Event(), node_number(request.node)
         client, (host, port) = tls.context(self.identity, server=False), self.listeners[number]
 
         def dial() -> None:
             start = time.monotonic()
+            lost = LostPod(self.gang, number, links[number][1]) if self.gang and number in links else None
             while not released.is_set():
                 with contextlib.suppress(OSError), socket.create_connection((host, port), 3) as plain:
-                    redial = dialer(*plain.getpeername()[:2])
+                    redial = dialer(address := plain.getpeername()[0], port)
                     link = ListenerLink(plain, client, number, self.timeouts.link, redial)
                     if number in links:
-                        links[number].close()
-                    links[number] = link
+                        links[number][0].close()
+                    links[number] = link, address
                     request.fill(link.connection)
                     return
                 if (waited := time.monotonic() - start) > 10:
                     request.wait("waiting for pods to start")
+                if lost:
+                    lost.discard(is_silent=waited > self.timeouts.link / 3)
                 released.wait(min(3.0, 0.2 + waited / 30))
 
         def release(lost: bool) -> str:
             released.set()
             return f"the link to the pod {host.partition('.')[0]} has closed"
 
-        if number in links and links[number].host in request.avoid:
+        if number in links and links[number][0].host in request.avoid:
             request.give_up("a detached job cannot move its pods")
         else:
             threading.Thread(target=dial, daemon=True).start()
@@ -103,7 +108,10 @@ def submit_head(engine: Kubernetes, request: HeadRequest) -> dict[str, Any]:
     if scheduler == "kueue" and insist(lambda: api.create(first[0], dryRun="All"))["spec"].get("suspend"):
         first[0]["metadata"]["labels"][queues.QUEUE_LABEL] = engine.queue
     hosts = [(f"{host}.{api.namespace}.svc", objects.port(at)) for at, host in enumerate(objects.hosts())]
-    site = _InPod(hosts, identity, timeouts, _variables(request, first[0]["spec"]["template"]["spec"]))
+    pod = first[0]["spec"]["template"]["spec"]
+    site = _InPod(
+        hosts, identity, timeouts, _variables(request, pod), name if "serviceAccountName" in pod else None
+    )
     gang = PodGang(api, objects, changed)
     try:
         gang.create(first, insist)
