@@ -147,7 +147,9 @@ def test_a_head_gets_copies_of_the_files_that_it_may_not_see(write):
     paths = {name: str(write(name, name * 2)) for name in ("seen", "far", "further")}
     with open(write("code", "code"), "rb") as code, open(write("call", "call"), "rb") as call:
         inputs = JobInputs(Checkpoints(Policy("", {}, 1, False)), [call], code, {"code": (0, 4)}, paths=paths)
-        package = b"".join(head.write_package(head.JobPackage(None, Partial()), inputs))
+        package = b"".join(
+            head.write_package(head.JobPackage(SimpleNamespace(packages=None), Partial()), inputs)
+        )
     os.unlink("far")
     arrived = head.read_package(io.BytesIO(package))[1]
     assert b"seenseen" not in package and os.pread(arrived.payloads[0].fileno(), 9, 0) == b"call"

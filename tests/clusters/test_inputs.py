@@ -3,9 +3,11 @@
 import hashlib
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import lab
+import package_index
 import pytest
 
 import torchgang as tg
@@ -14,7 +16,8 @@ pytestmark = pytest.mark.cluster
 
 
 def gang(hosts=("n1", "n2"), scratch=None, **options):
-    return tg.Gang(len(hosts), on=tg.engines.SSH(hosts, config=lab.ssh_config(), scratch=scratch), **options)
+    on = tg.engines.SSH(hosts, config=lab.ssh_config(), python=lab.PYTHON, scratch=scratch)
+    return tg.Gang(len(hosts), on=on, **options)
 
 
 def kept(node):
@@ -86,3 +89,42 @@ def test_a_detached_job_has_its_data(nodes, write):
     assert gang(("n1",), data="data", detach=True).submit(lambda: Path("data/a").read_text()).result() == (
         "for a head"
     )
+
+
+def using_packages():
+    def work():
+        import alpha
+        import torch
+
+        tool = subprocess.check_output(["beta-tool"], text=True).strip()
+        return alpha.__version__, tool, torch.__file__.startswith(sys.prefix)
+
+    return work
+
+
+def test_nodes_with_no_uv_install_from_the_index_and_name_themselves_if_they_cannot(
+    nodes, monkeypatch, capsys
+):
+    with package_index.serving(monkeypatch, lab.CALLER) as index:
+        with pytest.raises(tg.JobFailed, match=r"packages=\['psutil'\]"):
+            gang(warm=False).run(lambda: __import__("psutil"))
+        assert gang(packages=["alpha"]).submit(using_packages()).results() == [("1.0", "tool", False)] * 2
+        assert package_index.downloads(index) == {"alpha", "beta"}
+        assert "the caller does" not in capsys.readouterr().err
+        with pytest.raises(tg.PlacementError, match=r"(?s)on n\d: its packages could not.*own torch is"):
+            gang(packages=["alpha==2.0"], max_restarts=3).run(int)
+
+
+@pytest.mark.parametrize("detach", [False, True])
+def test_nodes_with_no_route_to_the_index_get_the_wheels_from_the_caller(
+    nodes, monkeypatch, tmp_path, detach
+):
+    with package_index.serving(monkeypatch) as index:  # on the caller's loopback
+        monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / ".git"))
+        job = gang(packages=["alpha"], detach=detach, warm=False).submit(using_packages())
+        assert job.results() == [("1.0", "tool", False)] * 2
+        assert package_index.downloads(index) == {"alpha", "beta"}
+        if not detach:
+            with pytest.raises(tg.PlacementError, match=r"(?s)So the caller has tried.*beta>=2") as caught:
+                gang(packages=["gamma"]).run(int)
+            assert package_index.TOKEN not in str(caught.value)

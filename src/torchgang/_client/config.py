@@ -11,6 +11,7 @@ from typing import Any
 from torchgang._spec.checks import suggest
 from torchgang._spec.errors import UsageError
 from torchgang._spec.options import OPTIONS, JobOptions
+from torchgang._spec.requirements import is_path
 from torchgang._spec.settings import decode_typed
 from torchgang.engines import Engine
 from torchgang.engines._registry import engine_type, names, plain_name
@@ -139,6 +140,9 @@ def _known_keys(table: object, known: list[str], path: Path, prefix: str) -> _Ta
             )
             raise UsageError(f"{path}: {prefix}{key} is not an option. {hint}")
         found[name] = _anchored(value, path.parent) if name in _PATHS else value
+        if name == "packages" and isinstance(value, str | list):
+            entries = [value] if isinstance(value, str) else value
+            found[name] = [_anchored(it, path.parent) if is_path(str(it)) else it for it in entries]
     return found
 
 

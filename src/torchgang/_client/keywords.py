@@ -33,6 +33,7 @@ class JobWideOptions(TypedDict, total=False):
     env: Mapping[str, Argument] | None
     warm: bool | None
     code: Paths | Literal[False] | None
+    packages: Paths | None
     data: Paths | Mapping[str, str | os.PathLike[str] | None] | None
     outputs: Paths | None
     max_disruptions: int | None

@@ -20,7 +20,7 @@ from torchgang._client.targets.resolve import Part
 from torchgang._control.plans import JobPlan, NodePlan, RolePlan
 from torchgang._protocol.frames import MAX_MESSAGE
 from torchgang._protocol.manifests import FileTree, pack
-from torchgang._protocol.messages import DataPlan, Program, Terminal
+from torchgang._protocol.messages import DataPlan, Packages, Program, Terminal
 from torchgang._records.record import Record, new_id
 from torchgang._runtime.placement import JobInputs
 from torchgang._serialize.tables import Table
@@ -133,6 +133,7 @@ def prepare(request: JobRequest, undo: contextlib.ExitStack) -> Prepared:
         code=code,
         manifest=pack(code) if code else "",
         data=data,
+        packages=_load_packages(request, programs[0], inputs) if options.packages else None,
         python_version="{}.{}".format(*sys.version_info) if target.has_bytecode else None,
         hang_warning=hang_warning,
         most_log_bytes=size_setting("TORCHGANG_MAX_LOGS", "16GiB"),
@@ -165,6 +166,20 @@ def _create_record(
     undo.callback(shutil.rmtree, record.folder, ignore_errors=True)
     undo.callback(record.unlock)
     return record
+
+
+def _load_packages(request: JobRequest, program: Program, inputs: JobInputs) -> Packages:
+    from torchgang._client.code import packages
+    from torchgang._runtime.wheels import Wheels
+
+    if program.python:
+        raise UsageError(
+            "PYTHON_EXEC names an interpreter, and `packages` builds one. Leave out one of them."
+        )
+    found = request.packages or packages.read(request.options, program.cwd, request.engine.remote)
+    inputs.paths.update(found.paths)
+    inputs.fetch_wheels = Wheels(found.packages, inputs)
+    return found.packages
 
 
 def _load_shards(

@@ -17,6 +17,7 @@ from torchgang._spec.options import JobOptions
 from torchgang.engines import Engine
 
 if TYPE_CHECKING:
+    from torchgang._client.code.packages import PackageFiles
     from torchgang._client.code.snapshot import Snapshot
 
 
@@ -39,6 +40,7 @@ class JobRequest:
     nodes: tuple[NodePlan, ...] | None = None  # if they have been chosen already
     # Files
     snapshot: Snapshot | None = None  # if they have been read already
+    packages: PackageFiles | None = None  # likewise
     more_files: tuple[str, ...] = ()  # that travel in any case
     lenient: bool = False  # a project that is too large sends its modules alone
     delivers_outputs: bool = True  # False: they stay in the record

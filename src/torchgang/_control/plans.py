@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from torchgang._protocol.manifests import FileTree
-from torchgang._protocol.messages import DataPlan, Program, Terminal
+from torchgang._protocol.messages import DataPlan, Packages, Program, Terminal
 from torchgang._spec.frozen import frozen
 from torchgang._spec.options import STOP_SIGNALS, JobOptions
 
@@ -107,6 +107,7 @@ class JobPlan:
     code: FileTree | None = None
     manifest: str = field(default="", repr=False)  # the same, packed
     data: DataPlan | None = None
+    packages: Packages | None = None
     # Of new files that come back although `outputs` does not name them. Set where files go only at the end.
     most_unasked_bytes: int | None = None
     most_shared_bytes: int = 1 << 62  # of those as the job runs, and again of earlier outputs

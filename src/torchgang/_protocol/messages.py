@@ -20,10 +20,10 @@ Around the attempts of a job on other machines:
     down  Probe          Prepare               Chunk(code)* ...  Collect             Clear
     up           Probed          MissingFiles                            Collected
 
-Before a node opens an attempt, for its data:
+Before a node opens an attempt, for its data and its packages:
 
-    down  Prepare                    Chunk(contents)*
-    up            Supplying* Fetch
+    down  Prepare                            WheelsFound     Chunk(contents)*
+    up            Supplying*  WheelsWanted               Fetch
 
 The files that the job writes, in either direction. Only a node is told whether they are stored:
 
@@ -179,6 +179,19 @@ class DataPlan(Encodable):
     listing_size: int = 0
 
 
+@frozen
+class Packages(Encodable):
+    """A job's `packages`, as uv takes them."""
+
+    # requirements.txt, and perhaps constraints.txt, pyproject.toml, and torch.txt with what they ask of torch
+    files: dict[str, str] = field(repr=False)
+    variables: dict[str, str] = field(repr=False)  # for uv alone
+    secrets: list[str] = field(repr=False)  # texts in those that no message may show
+    names: list[str]  # for the user
+    wheels: dict[str, tuple[str, int]]  # the digest and size of each file that `files` expects in ./wheels
+    has_caller: bool  # on another machine, which may reach what the node cannot
+
+
 FILE, LINK, GONE, CUT, LOCAL = "file", "link", "gone", "cut", "local"
 
 
@@ -266,6 +279,8 @@ class Prepare(AttemptMessage):
     auto_resume: bool = False
     sharing: Sharing | None = None  # set with `manifest`
     data: DataPlan | None = None
+    packages: Packages | None = None
+    environment: str = ""  # the agent sets it to the folder that it has built for `packages`
 
 
 @frozen
@@ -277,6 +292,18 @@ class SupplyMessage(AttemptMessage):
 class Supplying(SupplyMessage):
     step: str  # the same on all nodes
     text: str  # for the user
+
+
+@frozen
+class WheelsWanted(SupplyMessage):
+    number: int
+    request: dict[str, Any]  # for `JobInputs.fetch_wheels`
+
+
+@frozen
+class WheelsFound(AttemptMessage):
+    number: int
+    answer: dict[str, Any]
 
 
 @frozen

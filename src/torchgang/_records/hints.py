@@ -64,15 +64,24 @@ def _about_module(name: str, plan: JobPlan, report: Report, left_out: dict[str, 
     if plan.code and (found := _about_own_module(name, plan, left_out)):
         return found
     top = name.partition(".")[0]
-    if any(node.resources.image for node in plan.nodes):
-        return f"The image has no module {name}, and installed packages do not travel. Use one that has it."
     # Only a name that the caller has installed from an index is known to be that package's.
     package = next(iter(importlib.metadata.packages_distributions().get(top, ())), None)
     known = package and not importlib.metadata.distribution(package).read_text("direct_url.json")
+    option = f"packages=[{package!r}]" if known else "packages=[...]"
+    if plan.packages:
+        return (
+            f"None of the job's `packages` has the module {name}. Add {package if known else 'its package'}."
+        )
+    offer = f"With {option}, or --packages on the command line, it is installed for the job."
+    if any(node.resources.image for node in plan.nodes):
+        return (
+            f"The image has no module {name}, and installed packages do not travel. Use one that has it. "
+            f"{offer}"
+        )
     cure = f"Run `{report.python} -m pip install {package}`" if known else "Install its package"
     return (
         f"{report.python} on {report.host} has no module {name}, and installed packages do not travel. "
-        f"{cure} on the nodes, or name another interpreter with the engine's `python` option."
+        f"{cure} on the nodes, or name another interpreter with the engine's `python` option. {offer}"
     )
 
 

@@ -38,6 +38,7 @@ from torchgang._records.facts import (
 from torchgang._spec.errors import Error, UsageError
 from torchgang._spec.options import JobOptions
 from torchgang._spec.paths import without_secrets
+from torchgang._spec.requirements import without_tokens
 from torchgang._spec.settings import home
 from torchgang._spec.status import State, Status
 from torchgang._version import __version__
@@ -80,6 +81,7 @@ class Record:
         location = options.checkpoint_dir and without_secrets(options.checkpoint_dir)
         # Neither arguments nor the values of variables: they may be secrets.
         shown = {**vars(options), "env": sorted(options.env), "checkpoint_dir": location}
+        shown["packages"] = options.packages and [without_tokens(entry) for entry in options.packages]
         facts = Facts(
             format=FORMAT,
             torchgang=__version__,

@@ -108,7 +108,12 @@ def read_package(stream: IO[bytes]) -> tuple[JobPackage, JobInputs]:
     contents, *payloads = (None if size is None else _spool(stream, size) for size in manifest.sizes)
     tables = [Table(role, layout, _spool(stream, layout.offsets[-1])) for role, layout in manifest.tables]
     checkpoints = Checkpoints(manifest.policy)
-    return package, JobInputs(checkpoints, payloads, contents, manifest.places, tables, paths=manifest.paths)
+    inputs = JobInputs(checkpoints, payloads, contents, manifest.places, tables, paths=manifest.paths)
+    if package.plan.packages:
+        from torchgang._runtime.wheels import Wheels  # slow to import
+
+        inputs.fetch_wheels = Wheels(package.plan.packages, inputs)
+    return package, inputs
 
 
 def _exactly(stream: IO[bytes], size: int) -> bytes:

@@ -57,6 +57,10 @@ class JobInputs:
     # Gives new values for inherited variables that expire, such as a token. It may block.
     renew_login: Callable[[], Mapping[str, str]] | None = None
     paths: dict[str, str] = field(default_factory=dict)  # by digest: contents that are read where they lie
+    # Gets packages, or uv, for a node that cannot. It blocks, and takes and returns JSON's values. The answer
+    # has "files", with the digest and size of each name, and else a "problem". Those are in `paths` by then.
+    fetch_wheels: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    on_close: list[Callable[[], object]] = field(default_factory=list)
 
     def content(self, digest: str) -> Iterator[bytes]:
         """Read a file that travels, in pieces."""
@@ -69,6 +73,8 @@ class JobInputs:
     def close(self) -> None:
         for file in filter(None, (*self.payloads, self.contents, *(table.file for table in self.tables))):
             file.close()
+        while self.on_close:
+            self.on_close.pop()()
 
 
 class JobOwner(Protocol):

@@ -60,7 +60,7 @@ class Transfers:
             inputs.checkpoints, reactor, self._tell, abort, self._note_storing, self._snapshots.refused
         )
         self._files = FileTraffic(owner, self._disk, self._reader, self._publish)
-        self._supplies = SupplyTraffic(inputs, reactor, self._publish)
+        self._supplies = SupplyTraffic(inputs, reactor, self._publish, abort)
         self._renewal = inputs.renew_login and Renewal(
             inputs.renew_login, plan.inherited, reactor, self._send
         )
@@ -123,6 +123,7 @@ class Transfers:
             self._closed = True
             self._disk.close()
             self._reader.close()
+            self._supplies.close()
 
         def close_inputs() -> None:
             self._disk.run(self._inputs.close)

@@ -155,6 +155,19 @@ def _data(name: str, value: object) -> dict[str, str | None]:
     return found
 
 
+def _packages(name: str, value: object) -> tuple[str, ...]:
+    """No message here shows a value, which may hold a token."""
+    items = [value] if isinstance(value, str | os.PathLike) else value
+    if not isinstance(items, list | tuple) or not all(isinstance(it, str | os.PathLike) for it in items):
+        raise UsageError(
+            f"{name} takes a list of texts such as 'timm>=1', or a file such as 'requirements.txt'."
+        )
+    texts = tuple(os.path.abspath(it) if isinstance(it, os.PathLike) else it.strip() for it in items)
+    if not all(text and "\0" not in text for text in texts):
+        raise UsageError(f"{name} has an entry that is empty, or holds a NUL character. Remove it.")
+    return texts
+
+
 def _outputs(name: str, value: object) -> tuple[str, ...]:
     patterns = _paths(name, value)
     if any(pattern.startswith(("/", "~")) for pattern in patterns):
@@ -267,6 +280,14 @@ class JobOptions:
         "the project",
         flag=list,
         is_path=True,
+    )
+    packages: tuple[str, ...] | None = _option(
+        None,
+        _packages,
+        "What uv [installs](packages.md#packages) over each node's own Python and torch: requirements, or a "
+        "`requirements.txt`, `pyproject.toml` or `uv.lock`",
+        flag=list,
+        secret=True,
     )
     data: Mapping[str, str | None] | None = _option(
         None,

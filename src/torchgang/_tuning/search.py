@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
-from torchgang._client.code import data
+from torchgang._client.code import data, packages
 from torchgang._client.owned_job import OwnedJob
 from torchgang._client.request import Held, JobRequest
 from torchgang._client.targets.resolve import Target
@@ -128,6 +128,8 @@ def run(engine: Engine, options: JobOptions, held: Held | None, request: Request
         facts = Facts(search=store.id, study=store.whereabouts())
         launch = LaunchOptions(1, local_rank_flag=request.local_rank_flag)
         each = JobRequest(engine, options, Target(objective.program), launch, held=held, facts=facts)
+        if options.packages:  # once, so that an edit cannot change the search halfway
+            each = replace(each, packages=packages.read(options, objective.program.cwd, engine.remote))
         try:
             run_trials(search, each, request.parallel, request.timeout)
         except KeyboardInterrupt:

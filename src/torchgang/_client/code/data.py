@@ -105,6 +105,10 @@ def read(named: dict[str, str | None]) -> DataFiles:
     return DataFiles(plan, listing, {file.digest: path for path, file in files.items()}, walk.withheld)
 
 
+def digests_of(top: str) -> dict[str, File]:
+    return _digests(top, _Walk(set()).below(top))
+
+
 def _whole(name: str, cwd: str) -> str:
     return os.path.normpath(os.path.join(cwd, os.path.expanduser(name)))
 

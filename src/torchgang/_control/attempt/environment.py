@@ -51,6 +51,7 @@ def preparation(plan: JobPlan, attempt: int, index: int, workers_on_machine: int
         auto_resume=plan.options.auto_resume,
         sharing=_sharing(plan, index) if plan.code else None,
         data=plan.data,
+        packages=plan.packages,
     )
 
 

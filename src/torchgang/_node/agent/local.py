@@ -80,6 +80,7 @@ class Agent:
             self._reactor.on_signal(number, self._leave)
         for number in NOTICES:
             self._reactor.on_signal(number, functools.partial(self._take_notice, number.name))
+        self._renew_folders()
         self._greet()
         self._reactor.run()
 
@@ -125,7 +126,7 @@ class Agent:
             self._say_ended(order)
             self._leave_if_unused()
 
-        if order.data:
+        if order.data or order.packages:
             self._supplies[key] = Supply(order, self._reactor, self._controller)
             self._supplies[key].start(self._get_supplies, go_on)
         else:
@@ -133,7 +134,26 @@ class Agent:
 
     def _get_supplies(self, supply: Supply) -> Prepare:
         """It runs in the supply's thread."""
-        return supply.order
+        if not supply.order.packages:
+            return supply.order
+        from torchgang._node.agent.supplies import environment
+
+        return environment.provide(supply, self._scratch(), supply.order.packages)
+
+    def _scratch(self) -> str:
+        from torchgang._node.bootstrap import _private_folder
+
+        return _private_folder("")
+
+    def _folders_in_use(self) -> list[str]:
+        return [run.order.environment for run in self._runs.values() if run.order.environment]
+
+    def _renew_folders(self) -> None:
+        """Or they would be taken for leftovers."""
+        for folder in self._folders_in_use():
+            with contextlib.suppress(OSError):
+                os.utime(folder)
+        self._reactor.later(3600, self._renew_folders)
 
     def _begin(self, order: Prepare) -> None:
         self._open(nccl.with_interface(order), warm=order.warm and sys.platform == "linux", tries=1)
@@ -188,7 +208,9 @@ class Agent:
                     server = self._servers.choose(order, [run.server for run in self._runs.values()])
                     server.fork_supervisor(theirs)
                 else:
-                    pid = spawn(command("supervisor", theirs.fileno()), os.environ, theirs)
+                    # Its store must be of the workers' torch.
+                    python = order.program.python if order.environment else None
+                    pid = spawn(command("supervisor", theirs.fileno(), python=python), os.environ, theirs)
         except OSError as error:
             self._runs.pop(key, None)
             self._report(order, Failure("placement", f"no process could be started: {error}"))
@@ -260,6 +282,8 @@ class Agent:
     def _reap(self) -> None:
         ended, children_left = process_tree.reap()
         self._supervisors -= ended.keys()
+        for supply in self._supplies.values():
+            supply.note_exits(ended)
         if self._leaving and not children_left:
             self._reactor.stop()
         elif any(ended.values()):
@@ -268,6 +292,7 @@ class Agent:
     def _kill_strays(self) -> None:
         """What a dead supervisor has left behind is now below this process, and belongs to no one."""
         known = self._servers.pids() | self._supervisors | {run.pid for run in self._runs.values() if run.pid}
+        known |= {supply.child for supply in self._supplies.values() if supply.child}
         process_tree.send(process_tree.descendants(sparing=known), signal.SIGKILL)
 
     def _leave(self) -> None:

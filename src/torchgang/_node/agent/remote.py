@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib.util
 import json
@@ -68,7 +67,6 @@ class RemoteAgent(Agent):
             lifeline = _take_stream(0)
             self._reactor.watch(lifeline, functools.partial(self._lose_lifeline, lifeline))
         threading.Thread(target=cache.tidy, args=[_SCRATCH], daemon=True).start()
-        self._renew_folders()
         super().run()
         for files in self._files.values():
             files.clear(delivered=False)
@@ -219,11 +217,15 @@ class RemoteAgent(Agent):
         unknown = [beacon for beacon in order.beacons if beacon.token not in self._reached]
         probe.Prober(self._reactor, unknown, report)
 
-    def _renew_folders(self) -> None:
-        for folder in (_BUNDLE, *(files.workspace.root for files in self._files.values())):
-            with contextlib.suppress(OSError):
-                os.utime(folder)
-        self._reactor.later(3600, self._renew_folders)
+    def _scratch(self) -> str:
+        return _SCRATCH
+
+    def _folders_in_use(self) -> list[str]:
+        return [
+            *super()._folders_in_use(),
+            _BUNDLE,
+            *(files.workspace.root for files in self._files.values()),
+        ]
 
     def _lose_lifeline(self, fd: int) -> None:
         self._reactor.watch(fd)

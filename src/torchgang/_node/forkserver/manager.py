@@ -44,7 +44,7 @@ def spawn(arguments: list[str], env: Mapping[str, str], passing: socket.socket) 
     return os.posix_spawn(arguments[0], arguments, env, setsigmask=())
 
 
-def _installed(folders: list[str]) -> Installed:
+def installed_in(folders: list[str]) -> Installed:
     """The folders that hold installed packages, each with a mark that any `pip install` changes."""
     found = []
     for folder in dict.fromkeys(folders):
@@ -60,8 +60,8 @@ def _installed(folders: list[str]) -> Installed:
 
 
 class ForkServer:
-    def __init__(self, env: Mapping[str, str], installed: Installed) -> None:
-        self.ready = False
+    def __init__(self, env: Mapping[str, str], installed: Installed, python: str | None = None) -> None:
+        self.ready, self.python = False, python
         self.connection, theirs = socket.socketpair()
         self._env = env
         self._installed = installed
@@ -69,7 +69,8 @@ class ForkServer:
         self._set_by_imports: dict[str, str] = {}
         with theirs:
             library_path = (folder for folder, _ in installed)
-            self.pid = spawn(command("forkserver", os.getpid(), theirs.fileno(), *library_path), env, theirs)
+            words = command("forkserver", os.getpid(), theirs.fileno(), *library_path, python=python)
+            self.pid = spawn(words, env, theirs)
 
     def suits(self, env: Mapping[str, str], installed: Installed) -> bool:
         """Whether importing torch in `env` would give what this fork server has."""
@@ -111,15 +112,21 @@ class ForkServers:
     def choose(self, order: Prepare, in_use: list[ForkServer | None]) -> ForkServer:
         python_path = order.env["PYTHONPATH"].split(os.pathsep) if "PYTHONPATH" in order.env else []
         python_path = [os.path.join(order.program.cwd, folder) for folder in python_path]
-        script_first = python_path + sys.path if order.program.kind != "function" else []
-        installed = _installed([*script_first, *order.program.sys_path, *python_path, *sys.path])
-        chosen = next((known for known in self._by_last_use if known.suits(order.env, installed)), None)
+        own_path, python = sys.path, order.program.python
+        if order.environment:
+            from torchgang._os.uv import site_packages  # slow to import
+
+            own_path = [site_packages(order.environment), *sys.path]
+        script_first = python_path + own_path if order.program.kind != "function" else []
+        installed = installed_in([*script_first, *order.program.sys_path, *python_path, *own_path])
+        alike = (known for known in self._by_last_use if known.python == python)
+        chosen = next((known for known in alike if known.suits(order.env, installed)), None)
         if chosen:
             self._by_last_use.remove(chosen)
         else:
             for spare in [known for known in self._by_last_use if known not in in_use][: 1 - _MOST_IDLE]:
                 self.end(spare)
-            chosen = ForkServer(order.env, installed)
+            chosen = ForkServer(order.env, installed, python)
             self._reactor.watch(chosen.connection.fileno(), lambda: self._listen_to(chosen))
         self._by_last_use.append(chosen)
         return chosen

@@ -7,12 +7,15 @@ import functools
 import itertools
 import os
 import queue
+import signal
+import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from torchgang._node.agent.cache import Cache, WrongContent
-from torchgang._os import locks
+from torchgang._os import locks, process_tree
 from torchgang._os.reactor import Reactor
 from torchgang._protocol import messages as m
 from torchgang._protocol.link import Link
@@ -35,6 +38,7 @@ class Supply:
     def __init__(self, order: m.Prepare, reactor: Reactor, link: Link) -> None:
         self.order, self._key = order, (order.job, order.attempt)
         self.received = 0  # bytes
+        self.child: int | None = None  # the process that it waits for
         self._reactor, self._link = reactor, link
         self._inbox: queue.SimpleQueue[tuple[object, bytes]] = queue.SimpleQueue()
         self._cancelled = threading.Event()
@@ -69,12 +73,25 @@ class Supply:
     def hear(self, message: m.AttemptMessage, body: bytes) -> None:
         if isinstance(message, m.Stop):
             self.cancel()
-        elif isinstance(message, m.Chunk) and (message.stream, message.rank) == (m.CONTENTS, self._number):
+        elif self._is_awaited(message):
             self._inbox.put((message, body))
+
+    def note_exits(self, codes: Mapping[int, int]) -> None:
+        """The agent reaps all its children, so the thread cannot wait for one itself."""
+        if self.child is not None and self.child in codes:
+            self._inbox.put((codes[self.child], b""))
+            self.child = None
 
     def cancel(self) -> None:
         self._cancelled.set()
+        process_tree.send([self.child] if self.child else [], signal.SIGKILL)
         self._inbox.put((None, b""))
+
+    def _is_awaited(self, message: m.AttemptMessage) -> bool:
+        """After a false start, answers to the attempt's earlier requests may still arrive."""
+        if isinstance(message, m.Chunk):
+            return (message.stream, message.rank) == (m.CONTENTS, self._number)
+        return isinstance(message, m.WheelsFound) and message.number == self._number
 
     def _report(self, showing: tuple[str, Callable[[], str]]) -> None:
         if showing is self._showing:
@@ -93,20 +110,20 @@ class Supply:
         self._reactor.post(functools.partial(self._report, self._showing))
 
     @contextlib.contextmanager
-    def turn(self, scratch: str, name: str, waiting: str) -> Iterator[None]:
-        """Wait for any other job that does the same. That only saves work: all is safe without it."""
+    def turn(self, scratch: str, name: str, waiting: str) -> Iterator[bool]:
+        """Wait for any other job that does the same. It gives False where the file system has no locks."""
         fd = os.open(path := f"{scratch}/turn-{name}", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             os.utime(path)
             for tries in itertools.count():
                 with contextlib.suppress(BlockingIOError):
-                    locks.lock(fd, wait=False)
+                    is_alone = locks.lock(fd, wait=False)
                     break
                 if tries == 40:
                     self.show(waiting, lambda: waiting)
                 self._cancelled.wait(0.05)  # a blocking lock could not be cancelled
                 self.check()
-            yield
+            yield is_alone
         finally:
             locks.unlock(fd)
 
@@ -122,6 +139,35 @@ class Supply:
                     raise Unavailable(
                         f"{name_of(digest)} has changed, or gone, since the job was submitted. Run it again"
                     ) from None
+
+    def ask(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Return the answer of the controller's `fetch_wheels`."""
+        self._number = next(_numbers)
+        self._send(m.WheelsWanted(*self._key, self._number, request))
+        found = self._next()[0]
+        assert isinstance(found, m.WheelsFound)
+        return found.answer
+
+    def run(self, command: Sequence[str], env: Mapping[str, str]) -> tuple[int, str]:
+        """Return a program's exit code, and all its output."""
+
+        def spawn() -> None:
+            try:
+                if not self._cancelled.is_set():
+                    self.child = os.posix_spawn(
+                        command[0], [*command], env, file_actions=streams, setsigmask=()
+                    )
+            except OSError as error:
+                self._inbox.put((127, f"{command[0]}: {error.strerror}".encode(errors="replace")))
+
+        with tempfile.TemporaryFile() as output, open(os.devnull) as nothing:
+            files = enumerate((nothing, output, output))
+            streams = [(os.POSIX_SPAWN_DUP2, file.fileno(), number) for number, file in files]
+            self._reactor.post(spawn)
+            code, problem = self._next()
+            assert isinstance(code, int)
+            output.seek(0)
+            return code, (problem or output.read()).decode(errors="replace")
 
     def _piece(self) -> bytes:
         message, body = self._next()
