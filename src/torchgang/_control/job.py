@@ -306,7 +306,8 @@ class JobState:
         reports = attempt.reports()
         if self._cancelled or self._cut_short:
             return self._end(reports, now)
-        reports = self._weigh(attempt, reports, now) if self.plan.remote else reports
+        if self.plan.remote:
+            self._weigh(attempt, now)
         if not reports:
             return self._end(reports, now)
         root = reports[0].failure
@@ -317,7 +318,7 @@ class JobState:
         lasted = now - (attempt.started_at or now)
         restart = self._restarts.after(root, lasted, attempt.saved, self._evidence.is_new)
         if restart is None:
-            return self._end(reports, now)
+            return self._end((self._with_evidence(reports[0]), *reports[1:]), now)
         retrying = Retrying(self.plan.id, Outcome(State.FAILED, self.number, reports), restart.text)
         self._pause_until(now + restart.delay, now)
         if self.plan.shares_files:
@@ -327,17 +328,18 @@ class JobState:
                 return handover.begin()
         return self._restart(retrying, now)
 
-    def _weigh(self, attempt: Attempt, reports: tuple[Report, ...], now: float) -> tuple[Report, ...]:
-        """Look for a bad node. If the root cause is on one, its report gets the evidence."""
+    def _weigh(self, attempt: Attempt, now: float) -> None:
         self._findings = self._evidence.weigh(attempt, now)
-        if (verdict := self._evidence.culprit) is None:
-            return reports
-        if self._evidence.is_new:
+        if (verdict := self._evidence.culprit) and self._evidence.is_new:
             self._told.add(verdict)
             self._asked_anew, self._takes_any_host = set(), False
-        root = reports[0].failure
-        note = "\n".join(filter(None, [root.note, f"{verdict.text}."]))
-        return replace(reports[0], failure=replace(root, note=note)), *reports[1:]
+
+    def _with_evidence(self, report: Report) -> Report:
+        """For a root cause on a bad node."""
+        if (verdict := self._evidence.culprit) is None:
+            return report
+        note = "\n".join(filter(None, [report.failure.note, f"{verdict.text}."]))
+        return replace(report, failure=replace(report.failure, note=note))
 
     def _restart(self, retrying: Retrying, now: float) -> list[Effect]:
         self.number, self._false_starts, self._has_run = self.number + 1, 0, True
