@@ -18,6 +18,7 @@ from work import TrainsOnShards, saving_when_told, started, until_started, until
 
 import torchgang as tg
 from torchgang.engines._shared.allocation import Allocations
+from torchgang.engines._slurm.allocations import CurrentJob
 from torchgang.testing import EngineContract
 
 pytestmark = pytest.mark.cluster
@@ -385,9 +386,10 @@ def test_workers_in_an_image_get_their_notice_and_resume(images, detach):
         return tg.save_checkpoint(Path("/image/name").read_text())
 
     options = {"max_disruptions": 1, "gpus_per_worker": 1, "detach": detach, "warm": False}
-    job = started(
-        gang(contained(images[1], partition="spare", scratch="/var/lib/new"), **options).submit(work)
-    )
+    # A process then serves the image's files, and must outlive the notice.
+    as_a_user = ["--no-privs", "--userns"]
+    on = contained(images[1], partition="spare", scratch="/var/lib/new", container_args=as_a_user)
+    job = started(gang(on, **options).submit(work))
     if detach:
         preempt()
     else:
@@ -432,3 +434,13 @@ def test_an_image_in_the_current_allocation(images, write, python, monkeypatch):
 def test_a_container_that_cannot_start_is_a_plain_error(images, options, text):
     with pytest.raises(tg.PlacementError, match=text):
         tg.Gang(on=contained(**{"image": images[1], **options})).run(print)
+
+
+def test_slurm_requeues_a_job_without_a_bad_host(monkeypatch):
+    words = ["--parsable", "--requeue", "-o/dev/null", "-D/", "--wrap=sleep 600"]
+    monkeypatch.setenv("SLURM_JOB_ID", number := says("sbatch", *words).strip())
+    wait_until(lambda: queue("%T") == ["RUNNING"])
+    (host,) = queue("%N")
+    CurrentJob(Slurm(), "").requeue(without=[f"{host}.example"])
+    wait_until(lambda: queue("%T %x") == [f"PENDING {host}"])
+    says("scancel", number)
