@@ -64,6 +64,8 @@ if words == ["--help"]:
     sys.exit(print("      --container-image=[USER@][REGISTRY#]IMAGE[:TAG]|PATH"))
 end = next(at for at, word in enumerate(words) if not word.startswith("--"))
 own = dict(word.partition("=")[::2] for word in words[:end] if "container" in word)
+if not own:
+    os.execv(SRUN, ["srun", *words])
 mounts = [mount.removesuffix(":nofail+silent") for mount in own["--container-mounts"].split(",")]
 mounts = [mount for mount in mounts if os.path.exists(mount.split(":")[0])]
 inside = ["exec", "--no-privs", "--no-mount=tmp,home,cwd", "--pwd=/", "--env=BY=pyxis"]

@@ -162,6 +162,7 @@ def test_a_detached_job_that_is_requeued_on_another_node_finds_its_files():
         wrote, found = job.result()
     finally:
         says("scontrol", "update", f"nodename={first}", "state=resume")
+    wait_until(lambda: says("sinfo", "--noheader", "--partition=main", "--format=%D %t") == "2 idle\n")
     assert wrote == first != found
 
 
@@ -428,6 +429,7 @@ def test_an_image_in_the_current_allocation(images, write, python, monkeypatch):
         ({"image": "/run/lab/shared/typo.sif"}, "There is no image /run/lab/shared/typo.sif"),
         ({"image": "/on/nodes/only.sif"}, "/on/nodes/only.sif: no such file|could not open image /on/nodes"),
         ({"setup": "PATH=/usr/bin"}, "no `apptainer` or `singularity` on PATH"),
+        ({"container_runtime": "pyxis"}, "unrecognized option '--container-image"),
         ({"python": "python9"}, "python9.*not found"),
     ],
 )
@@ -444,3 +446,10 @@ def test_slurm_requeues_a_job_without_a_bad_host(monkeypatch):
     CurrentJob(Slurm(), "").requeue(without=[f"{host}.example"])
     wait_until(lambda: queue("%T %x") == [f"PENDING {host}"])
     says("scancel", number)
+
+
+def test_a_role_whose_step_cannot_start_ends_the_wait():
+    setup = 'srun() { [[ $* != *het-group=1* ]] && command srun "$@" || { echo no room; false; }; }'
+    app = tg.App("mixed", [tg.Role("a", print), tg.Role("b", print, cpus_per_worker=2)])
+    with pytest.raises(tg.PlacementError, match="no room"):
+        tg.submit(app, on=Slurm(setup=setup)).results()

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from torchgang.engines._slurm.engine import Slurm
 
 _CANCELLED = re.compile(r"\*\*\* (JOB|STEP) \S+ ON \S+ CANCELLED AT \S+ (?:DUE to SIGNAL Terminated )?\*\*\*")
-_LOSS = re.compile(r"srun: error: .*tasks? [\d,-]+: |\*\*\* (JOB|STEP) .* CANCELLED|Node failure")
+_LOSS = re.compile(r"srun: error: .*tasks? [\d,-]+: |\*\*\* (JOB|STEP) .* CANCELLED|Node failure|" + script.STEP_FAILED)
 _FIRST_INQUIRY, _RAREST_INQUIRY = 2.0, 60.0
 _Place = tuple[int | None, int]
 _LEAVING = 1.0  # for the listeners, so that Slurm shows the job as completed and not as cancelled
@@ -65,7 +65,7 @@ def last_words(lines: Iterable[str]) -> str:
     lines = [re.sub(r"\x1b\[[\d;]*m", "", line) for line in lines]  # Apptainer's colours
     said = [line.strip() for line in lines if line.strip() and ANNOUNCEMENT not in line]
     said = [line for line in said if line != READY.decode().strip()]
-    said = [line for line in said if not line.startswith("pyxis: import")]
+    said = [line for line in said if not line.startswith(("pyxis: import", 'Try "srun --help'))]
     own = [line for line in said if not line.startswith(("srun: ", "slurmstepd")) or "[ERROR]" in line]
     return ". ".join(line.rstrip(".")[:400] for line in list(dict.fromkeys(own or said))[-3:])
 

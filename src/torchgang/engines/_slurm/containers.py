@@ -53,9 +53,7 @@ def command(engine: Slurm, resources: Resources, srun: Sequence[str]) -> list[st
         own = [*binds, *engine.container_args, _for_apptainer(image), python]
         return [*_OWN_PACKAGES, *srun, "/bin/sh", "-c", _APPTAINER, missing, scratch(engine), *shared, *own]
     # Pyxis has no quoting for these, and torchgang works without them.
-    plain = [
-        folder for folder in ("/tmp", scratch(engine), *shared) if re.fullmatch(r"[\w./@+=-]+", folder)
-    ]
+    plain = [folder for folder in ("/tmp", scratch(engine), *shared) if re.fullmatch(r"[\w./@+=-]+", folder)]
     mounts = [*(f"{folder}:{folder}:nofail+silent" for folder in dict.fromkeys(plain)), *mounts]
     words = [f"--container-image={_for_pyxis(image)}", "--container-mount-home", "--no-container-remap-root"]
     words += [f"--container-mounts={','.join(mounts)}"] if mounts else []

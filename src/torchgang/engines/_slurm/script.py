@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from torchgang.engines._slurm.engine import Slurm
 
 OUTPUT = "output"
+STEP_FAILED = "srun: failed"  # the job would else wait on, for the sake of its other steps
 CLAIM = "claim"  # a link to the number of the one job that may run the script
 NOTICE_MARGIN = 10  # seconds from the end of the grace period to the time limit
 _Directives = Mapping[str, str | float | bool]
@@ -49,7 +50,8 @@ def for_listeners(engine: Slurm, resources: Sequence[Resources], spool: Path) ->
     )
     for number, (each, nodes) in enumerate(groups):
         listeners = _listeners(engine, each, srun(len(nodes), number if len(groups) > 1 else None), spool)
-        lines.append(f"{NUMBER_VARIABLE}=SLURM_PROCID+{nodes.start} {listeners} 2>&1 | relay &")
+        numbering = f"{NUMBER_VARIABLE}=SLURM_PROCID+{nodes.start}"
+        lines.append(f"{{ {numbering} {listeners} || echo {STEP_FAILED}; }} 2>&1 | relay &")
     return "\n".join([*lines, "wait\n"])
 
 
