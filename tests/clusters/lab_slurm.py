@@ -68,7 +68,8 @@ if not own:
     os.execv(SRUN, ["srun", *words])
 mounts = [mount.removesuffix(":nofail+silent") for mount in own["--container-mounts"].split(",")]
 mounts = [mount for mount in mounts if os.path.exists(mount.split(":")[0])]
-inside = ["exec", "--no-privs", "--no-mount=tmp,home,cwd", "--pwd=/", "--env=BY=pyxis"]
+inside = ["exec", "--no-privs", "--no-mount=tmp,home,cwd", "--pwd=/"]
+os.environ["BY"] = "pyxis"
 inside += ["--bind", ",".join(mounts)]
 plain = [word for word in words[:end] if "container" not in word and word != "--no-privs"]
 os.execv(SRUN, ["srun", *plain, APPTAINER, *inside, own["--container-image"], *words[end:]])

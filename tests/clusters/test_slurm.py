@@ -17,8 +17,6 @@ from support import ALL_REDUCE, wait_until
 from work import TrainsOnShards, saving_when_told, started, until_started, until_two, where
 
 import torchgang as tg
-from torchgang.engines._shared.allocation import Allocations
-from torchgang.engines._slurm.allocations import CurrentJob
 from torchgang.testing import EngineContract
 
 pytestmark = pytest.mark.cluster
@@ -342,25 +340,16 @@ def test_an_sbatch_that_times_out_and_an_open_file_that_shows_nothing(write, mon
     assert Path("jobs").read_text() == f"{job}\n" and "Socket timed out" in capsys.readouterr().err
 
 
-def test_a_bad_host_is_given_back_and_excluded(monkeypatch):
-    place, bad = Allocations.place, set()
-    monkeypatch.setattr(
-        Allocations,
-        "place",
-        lambda self, all: place(self, [replace(one, avoid=frozenset(bad)) for one in all]),
-    )
-
+@pytest.mark.parametrize(("detach", "workers"), [(False, 1), (True, 1), (False, 2), (True, 2)])
+def test_a_bad_host_is_excluded_if_the_cluster_has_another(detach, workers):
     def work():
-        while not tg.context().attempt:
-            print(f"started as <{os.getpid()}> on {socket.gethostname()}.")
-            __import__("time").sleep(600)
+        if socket.gethostname() == "slurm1" and tg.context().attempt < 2:
+            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
         return socket.gethostname()
 
-    job = started(tg.Gang(on=Slurm(), max_disruptions=1, warm=False).submit(work), ranks=1)
-    pid, host = re.search(r"<(\d+)> on (\w+)", job.logs()).groups()
-    bad.add(host)
-    psutil.Process(int(pid)).parents()[1].kill()
-    assert {job.result(), host} == {"slurm1", "slurm2"}
+    options = {"workers_per_node": 1, "max_restarts": 3, "detach": detach, "warm": False}
+    job = tg.Gang(workers, on=Slurm(), **options).submit(work)
+    assert sorted(job.results()) == ["slurm1", "slurm2"][-workers:] and job.status().attempt == 2
 
 
 @pytest.fixture
@@ -436,16 +425,6 @@ def test_an_image_in_the_current_allocation(images, write, python, monkeypatch):
 def test_a_container_that_cannot_start_is_a_plain_error(images, options, text):
     with pytest.raises(tg.PlacementError, match=text):
         tg.Gang(on=contained(**{"image": images[1], **options})).run(print)
-
-
-def test_slurm_requeues_a_job_without_a_bad_host(monkeypatch):
-    words = ["--parsable", "--requeue", "-o/dev/null", "-D/", "--wrap=sleep 600"]
-    monkeypatch.setenv("SLURM_JOB_ID", number := says("sbatch", *words).strip())
-    wait_until(lambda: queue("%T") == ["RUNNING"])
-    (host,) = queue("%N")
-    CurrentJob(Slurm(), "").requeue(without=[f"{host}.example"])
-    wait_until(lambda: queue("%T %x") == [f"PENDING {host}"])
-    says("scancel", number)
 
 
 def test_a_role_whose_step_cannot_start_ends_the_wait():

@@ -183,7 +183,7 @@ def test_a_detached_job_is_requeued_without_a_bad_host(site, current):
     site("squeue", "echo 'RUNNING|None|N/A|5:00'")
     site("sinfo", "echo 'n1|bad'")
     site("scontrol", "echo 'ReqNodeList=(null) ExcNodeList=n9'")
-    current.may_requeue = True
+    current.spool = Path()
     assert "start job 7 again, without bad" in reason_of(current, 2)
     assert site.calls("scontrol")[1:] == ["scontrol requeue 7", "scontrol update JobId=7 ExcNodeList=n9,n1"]
     assert not site.calls("srun")

@@ -44,9 +44,12 @@ if TYPE_CHECKING:
     from torchgang.engines._slurm.engine import Slurm
 
 _CANCELLED = re.compile(r"\*\*\* (JOB|STEP) \S+ ON \S+ CANCELLED AT \S+ (?:DUE to SIGNAL Terminated )?\*\*\*")
-_LOSS = re.compile(r"srun: error: .*tasks? [\d,-]+: |\*\*\* (JOB|STEP) .* CANCELLED|Node failure|" + script.STEP_FAILED)
+_LOSS = re.compile(
+    r"srun: error: .*tasks? [\d,-]+: |\*\*\* (JOB|STEP) .* CANCELLED|Node failure|" + script.STEP_FAILED
+)
 _FIRST_INQUIRY, _RAREST_INQUIRY = 2.0, 60.0
 _Place = tuple[int | None, int]
+_LAST_WORDS = 0.5  # srun may tell of a task's end before it has passed on what the task said
 _LEAVING = 1.0  # for the listeners, so that Slurm shows the job as completed and not as cancelled
 _REMOVE = 'spool=$1; shift; for try in 1 2 3 4 5 6; do scancel "$@" && break; sleep 20; done; rm -rf "$spool"'
 
@@ -140,6 +143,9 @@ class _Listeners(Allocation):
             if waiting.keys() != earlier:
                 changed_at, earlier = time.monotonic(), set(waiting)
             waited, has_worked = time.monotonic() - changed_at, len(self.reached) == len(self.members)
+            if self._broken and not has_worked:
+                self.pause(_LAST_WORDS)
+                self.read()
             if self._broken or (waiting and has_worked and waited > 2 * self._settings.link_timeout):
                 return last_words(self.lines) or "a node has left"
             if ready := [(number, waiting[number]) for number in waiting.keys() & self._listening]:
@@ -282,7 +288,7 @@ class CurrentJob:
         identity: str,
         watches_clock: bool = False,
         places: Sequence[_Place] | None = None,
-        may_requeue: bool = False,
+        spool: Path | None = None,
     ) -> None:
         self.engine, self.identity, self.watches_clock = engine, identity, watches_clock
         self.job, self.env = commands.this_job(), commands.environment(in_allocation=True)
@@ -290,7 +296,7 @@ class CurrentJob:
         self.hosts: dict[_Place, str] = {}  # as far as listeners have told them
         self._asked_for: set[int] = set()
         self._lock = threading.Lock()
-        self.may_requeue = may_requeue
+        self.spool = spool  # of a job that is torchgang's own, which may be requeued
         self.paused = False  # Slurm is about to start the job anew
         self.expired = False
 
@@ -321,6 +327,11 @@ class CurrentJob:
             return
         names = nodes.names_of(without, job.cluster) if without else []
         exclude = ",".join(filter(None, [commands.detail(job, "ExcNodeList"), *names])) if names else ""
+        if without and not names:
+            raise PlacementError("Slurm has no node of that name.")
+        if exclude:  # it would wait for ever if too few are left
+            trial = ["sbatch", "--test-only", *commands.on(job.cluster), f"--exclude={exclude}", "job.sh"]
+            commands.call(*trial, env=commands.environment(), cwd=self.spool)
         commands.control(job, "requeue", job.number)
         if exclude:  # only a job that waits takes this
             commands.control(job, "update", f"JobId={job.number}", f"ExcNodeList={exclude}")
@@ -374,14 +385,14 @@ class _JobSteps(_Listeners):
         if not bad or allocation.paused:
             return
         stuck = f"{', '.join(bad)} is left out, and Slurm job {allocation.job} has no spare node"
-        if not allocation.may_requeue or self.members[0].resources.elastic:
+        if not allocation.spool or self.members[0].resources.elastic:
             raise PlacementError(stuck)
         for request in self.members:
             request.wait(f"waiting for Slurm to start job {allocation.job} again, without {', '.join(bad)}")
         try:
             allocation.requeue(without=avoided)
         except PlacementError as error:
-            raise PlacementError(f"{stuck}. It cannot be requeued: {error}") from None
+            raise PlacementError(f"{stuck}. It cannot be requeued elsewhere: {error}") from None
         allocation.paused = True
 
     def _note(self, facts: dict[str, Any]) -> None:

@@ -40,11 +40,12 @@ class _InBatchJob(Site):
     identity: str = field(repr=False)
     timeouts: Timeouts
     places: Sequence[tuple[int | None, int]] | None
+    spool: Path
 
     may_return: ClassVar[bool] = True
 
     def open(self) -> Pool:
-        self._allocation = CurrentJob(self.engine, self.identity, places=self.places, may_requeue=True)
+        self._allocation = CurrentJob(self.engine, self.identity, places=self.places, spool=self.spool)
         return self._allocation.open(self.timeouts)
 
     def was_cancelled(self, spool: Path) -> bool:
@@ -71,7 +72,7 @@ def submit_head(engine: Slurm, request: HeadRequest) -> dict[str, Any]:
     places = [(group, place) for group, (_, members) in enumerate(groups) for place in range(len(members))]
     # The head has found the nodes' interpreter, which is its own. An image has another.
     inside = replace(engine, python=engine.python if any(each.image for each in resources) else None)
-    site = _InBatchJob(inside, new_identity(), engine.timeouts(), places if groups[1:] else None)
+    site = _InBatchJob(inside, new_identity(), engine.timeouts(), places if groups[1:] else None, spool)
     stream = itertools.chain([bundle().data], request.package(site))
     make_spool(spool, {"bootstrap.py": [bundle().bootstrap.encode()], "input": stream})
     here = "" if nodes.clusters(engine) else commands.cluster_name()
