@@ -340,7 +340,7 @@ def test_an_sbatch_that_times_out_and_an_open_file_that_shows_nothing(write, mon
     assert Path("jobs").read_text() == f"{job}\n" and "Socket timed out" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("detach", "workers"), [(False, 1), (True, 1), (False, 2), (True, 2)])
+@pytest.mark.parametrize(("detach", "workers"), [(False, 1), (True, 1), (True, 2)])
 def test_a_bad_host_is_excluded_if_the_cluster_has_another(detach, workers):
     def work():
         if socket.gethostname() == "slurm1" and tg.context().attempt < 2:

@@ -25,6 +25,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torchgang._control.interface import Replacements
 from torchgang._protocol import tls
 from torchgang._protocol.frames import pieces
 from torchgang._protocol.messages import Failure
@@ -302,7 +303,9 @@ class CurrentJob:
 
     def open(self, timeouts: Timeouts) -> Pool:
         allocations = Allocations(lambda requests: _JobSteps(self, requests))
-        return ControlLoop(allocations.place, timeouts, allocations.close)
+        return ControlLoop(
+            allocations.place, timeouts, allocations.close, replacements=Replacements(heeds_avoid=True)
+        )
 
     def seat(self, requests: Sequence[NodeRequest]) -> list[_Place]:
         """Give each node its place. One on a bad host changes places with a spare one, if there is any."""
