@@ -14,6 +14,7 @@ _ROLES = {
     "controller": "torchgang.engines._spark.head",
     "listener": "torchgang._node.agent.listener",
     "head": "torchgang._client.detached.head",
+    "gateway": "torchgang._client.gateway.main",
     "pod-head": "torchgang._client.detached.pod_head",
     "kubernetes-cleanup": "torchgang.engines._kubernetes.api",
     "forkserver": "torchgang._node.forkserver.server",

@@ -37,8 +37,7 @@ KillWait=5
 SlurmdTimeout=30
 ReturnToService=2
 NodeName=DEFAULT CPUs=4 RealMemory=8000 Gres=gpu:2
-NodeName={nodes[0].name} NodeAddr={nodes[0].address}
-NodeName={nodes[1].name} NodeAddr={nodes[1].address} Features=fast
+{nodes}
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 PartitionName=main Nodes=ALL Default=YES
@@ -101,13 +100,16 @@ def _munged_on_the_caller(state):
 
 
 @contextlib.contextmanager
-def cluster():
+def cluster(size=2):
     with contextlib.ExitStack() as stack:
         state, shared = stack.enter_context(folder("slurm")), stack.enter_context(folder("shared"))
         controller = stack.enter_context(Machine("slurmctl", 30))
-        nodes = tuple(stack.enter_context(Machine(f"slurm{number}", 30 + number)) for number in (1, 2))
+        nodes = tuple(
+            stack.enter_context(Machine(f"slurm{number}", 30 + number)) for number in range(1, size + 1)
+        )
         hosts, config = (controller, *nodes), state / "slurm.conf"
-        config.write_text(_CONFIG.format(controller=controller, nodes=nodes))
+        lines = "\n".join(f"NodeName={node.name} NodeAddr={node.address}" for node in nodes)
+        config.write_text(_CONFIG.format(controller=controller, nodes=f"{lines} Features=fast"))
         (state / "gres.conf").write_text("Name=gpu File=/run/gpu[0-1] Flags=nvidia_gpu_env\n")
         (state / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         run("/usr/sbin/mungekey", "--create", "--keyfile", state / "munge.key")
@@ -125,7 +127,7 @@ def cluster():
         for node in nodes:
             node.serve("slurmd", "slurmd", "-D", env=env)
         states = ("sinfo", "--noheader", "--partition", "main", "--format", "%D %t")
-        controller.wait_for(server, "slurmctld", lambda log: attempt(run, *states) == "2 idle\n")
+        controller.wait_for(server, "slurmctld", lambda log: attempt(run, *states) == f"{size} idle\n")
         yield Slurm(nodes, controller, shared)
 
 

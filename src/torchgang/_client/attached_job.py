@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchgang._client.display.console import Display
 from torchgang._client.handle import JobHandle
-from torchgang._records import requests, results
+from torchgang._records import login_place, requests, results
 from torchgang._records.feed import NOTICE, Piece, notice_line
 from torchgang._records.record import Record
 from torchgang._records.tails import Tails
@@ -46,6 +46,10 @@ class AttachedJob(JobHandle):
                 cluster.refresh()
             # A caller that hands its job to a scheduler writes the place before it lets go of the lock.
             elif not self.record.in_use() and not self._find_cluster() and not self.record.reread():
+                if place := login_place.read(self.record.folder):  # the job may have gone on without it
+                    self.record.set_place(place)
+                    self.refresh()
+                    return
                 reason, when = "the process that ran it has died", self.record.last_sign_of_life()
                 results.write_end(self.record, State.FAILED, "node_lost", reason, when)
 

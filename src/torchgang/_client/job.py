@@ -10,6 +10,7 @@ from torchgang._client.display import status_line
 from torchgang._client.handle import JobHandle
 from torchgang._os.files import retried
 from torchgang._protocol.series import named
+from torchgang._records import login_place
 from torchgang._spec.checks import Device, device_name
 from torchgang._spec.errors import Error
 from torchgang._spec.status import Status
@@ -89,6 +90,11 @@ class Job(Generic[R_co]):
         series, device = named(name), device_name("map_location", map_location) or "cpu"
         self.status()  # brings a copy of the record up to date
         chosen = self._checkpoint_dir or self._record.facts["options"].get("checkpoint_dir")
+        place = login_place.read(self._record.folder) or self._record.place
+        if place and "login" in place and "://" not in (chosen or ""):
+            from torchgang._client.gateway import checkpoints
+
+            return checkpoints.newest(place, series, device)
         if chosen and "://" not in chosen and not Path(chosen).exists() and self._record.ended:
             raise Error(
                 f"The checkpoints of job {self.id} are in {chosen}, which this machine does not have."

@@ -23,7 +23,7 @@ def read_exactly(fd: int, size: int) -> bytes:
     return bytes(data)
 
 
-def _private_folder(scratch: str) -> str:
+def private_folder(scratch: str) -> str:
     import tempfile
 
     parent = os.path.abspath(os.path.expanduser(scratch)) if scratch else tempfile.gettempdir()
@@ -65,7 +65,7 @@ def _main(role: str, scratch: str, digest: str, size: str, source: str = "") -> 
         os.write(1, READY)
     bundle = read_exactly(0, int(size))
     try:
-        folder = os.path.join(_private_folder(scratch), f"torchgang-bundle-{digest}")
+        folder = os.path.join(private_folder(scratch), f"torchgang-bundle-{digest}")
         _unpack(bundle, folder)
     except OSError as error:
         sys.exit(f"its scratch folder cannot be written ({error}). Name another with the `scratch` option")

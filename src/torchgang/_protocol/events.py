@@ -6,6 +6,7 @@ stream has these messages of the nodes: `Started`, `Chunk`, `Finished`, `Failed`
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from torchgang._protocol.messages import Encodable, Failure, Message
 from torchgang._spec.frozen import frozen
@@ -76,6 +77,15 @@ class CheckpointFile(JobEvent):
     """The body is a piece of a file, from a controller that could not reach the job's record."""
 
     name: str
+
+
+@frozen
+class OnLoginNode(JobEvent):
+    """The first event of a job that a gateway runs. It comes again if checkpoints stay there."""
+
+    checkpoints: str  # their folder on the cluster, or their URL
+    has_checkpoints: bool = False
+    login: dict[str, Any] | None = None  # how to get there, which the caller adds
 
 
 @frozen

@@ -79,6 +79,14 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
     return pair
 
 
+def take_stream(fd: int) -> int:
+    """Move a standard stream to where no child inherits it."""
+    moved = os.dup(fd)
+    with open(os.devnull, "r+b") as nothing:
+        os.dup2(nothing.fileno(), fd)
+    return moved
+
+
 class Link:
     """`on_close` is called once, when the peer goes away or sends garbage; not after `close`.
 

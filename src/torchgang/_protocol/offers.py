@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from torchgang._protocol.frames import MAX_BODY, Frame
-from torchgang._protocol.messages import FILE, FileMessage, FileState, Offer, Output
+from torchgang._protocol.messages import FILE, FileMessage, FileState, Offer, Output, Sent
 from torchgang._spec.patterns import checkpoint_folder
 
 # Less than congests a link, so that the news of a failure never waits for files.
@@ -54,6 +54,18 @@ def file_frames(about: FileMessage, index: int, path: str, offset: int, size: in
                 raise OSError(f"{path} has shrunk")
             yield Output(about.job, about.attempt, about.node, about.round, index, offset), data
             offset += len(data)
+
+
+def content_frames(offer: Offer, paths: Sequence[str], offsets: Sequence[int]) -> Iterator[Frame]:
+    """Answer a `Wanted`. A file that cannot be read is withdrawn."""
+    withdrawn = []
+    for index, offset in enumerate(offsets):
+        if offset >= 0:
+            try:
+                yield from file_frames(offer, index, paths[index], offset, offer.files[index].size)
+            except OSError:
+                withdrawn.append(index)
+    yield Sent(offer.job, offer.attempt, offer.node, offer.round, withdrawn), b""
 
 
 def is_plain(file: FileState) -> bool:

@@ -96,7 +96,7 @@ class Record:
         )
         facts = with_defaults(facts | (more or Facts()))
         try:
-            return cls._begin(spare_home.checked_home() / "jobs" / name, facts)
+            return cls.begin(spare_home.checked_home() / "jobs" / name, facts)
         except OSError as error:
             if options.detach:
                 raise UsageError(
@@ -105,11 +105,11 @@ class Record:
                 ) from None
             folder = spare_home.instead_of_home(error) / "jobs" / name
         with contextlib.suppress(OSError):
-            return cls._begin(folder, facts)
+            return cls.begin(folder, facts)
         return cls(folder, facts)  # no disk has room, so only this process knows of the job
 
     @classmethod
-    def _begin(cls, folder: Path, facts: Facts) -> Record:
+    def begin(cls, folder: Path, facts: Facts) -> Record:
         retried(lambda: folder.mkdir(mode=0o700, parents=True))
         record = cls(folder, facts, retried(lambda: locks.lock_folder(folder)))
         try:

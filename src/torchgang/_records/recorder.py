@@ -9,9 +9,19 @@ from torchgang._control.plans import JobPlan
 from torchgang._control.restarts import RESIZE
 from torchgang._os.files import retried, size_so_far, write_at
 from torchgang._protocol import messages as m
-from torchgang._protocol.events import Began, Done, Notice, Outcome, Report, Retrying, Subscriber, Waiting
+from torchgang._protocol.events import (
+    Began,
+    Done,
+    Notice,
+    OnLoginNode,
+    Outcome,
+    Report,
+    Retrying,
+    Subscriber,
+    Waiting,
+)
 from torchgang._protocol.offers import some
-from torchgang._records import results
+from torchgang._records import login_place, results
 from torchgang._records.explain import as_on_the_caller, explain
 from torchgang._records.facts import Facts, FailureFacts, failure_of_the_job
 from torchgang._records.feed import TRACEBACK, notice_line
@@ -20,6 +30,7 @@ from torchgang._records.outputs.folder import FindEarlier
 from torchgang._records.rank_log import RankLog
 from torchgang._records.record import Record
 from torchgang._spec.errors import log_error
+from torchgang._spec.paths import without_secrets
 from torchgang._spec.sizes import show_size
 from torchgang._spec.status import State, Status
 
@@ -65,10 +76,23 @@ class Recorder:
                     self._log(rank).write("", b"")
             case m.MissingFiles() | m.FileMessage() | m.Finished() | m.Collected():
                 self.outputs.hear(event, body)
+            case OnLoginNode():
+                self._note_login(event)
             case Retrying():
                 self._retry(event.failed, event.plan)
             case Done():
                 self._end(event.outcome)
+
+    def _note_login(self, event: OnLoginNode) -> None:
+        record, chosen = self.record, self.plan.options.checkpoint_dir
+        place = {"engine": record.facts["engine"], "id": record.id, "own_record": True}
+        place |= {"login": event.login, "checkpoints": without_secrets(event.checkpoints)}
+        if not event.has_checkpoints:
+            login_place.write(record.folder, place)
+            if chosen and "://" not in chosen and "trial" not in record.facts:
+                self._tell(f"checkpoints are kept on the cluster, in {login_place.show_checkpoints(place)}")
+        elif not chosen or "trial" in record.facts:
+            login_place.write(record.checkpoints, place)
 
     def _tell_of_earlier_outputs(self, attempt: int) -> None:
         if attempt == 0 and self.plan.options.outputs and not self._reaches_outputs:
@@ -121,7 +145,9 @@ class Recorder:
     def _conclude(self, outcome: Outcome) -> None:
         failure = None
         if outcome.state is not State.FAILED and os.path.exists(self.record.checkpoints):
-            self._tell(f"the job's checkpoints stay in {self.record.checkpoints} until you delete them")
+            place = login_place.read(self.record.checkpoints)
+            where = login_place.show_checkpoints(place) if place else self.record.checkpoints
+            self._tell(f"the job's checkpoints stay in {where} until you delete them")
         for notice in self.outputs.conclude(outcome.state is State.SUCCEEDED):
             self._tell(notice)
         if outcome.state is State.FAILED:

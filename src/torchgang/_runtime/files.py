@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torchgang._os.reactor import Callback, Executor
 from torchgang._protocol import messages as m
-from torchgang._protocol.frames import Frame
 from torchgang._protocol.link import Link
-from torchgang._protocol.offers import file_frames, offer_frames
+from torchgang._protocol.offers import content_frames, offer_frames
 from torchgang._protocol.window import Receipts, Sender
 from torchgang._runtime.placement import JobOwner
 
@@ -71,7 +70,9 @@ class FileTraffic:
                 self.resume(link, message.size)
             case m.Wanted():
                 if (delivery := self._deliveries.get(link)) and delivery.offer.round == message.round:
-                    delivery.sender.stream(_contents(delivery, message.offsets or ()))
+                    delivery.sender.stream(
+                        content_frames(delivery.offer, delivery.paths, message.offsets or ())
+                    )
             case m.Offer():
                 self._receipts[link] = Receipts()
                 self._publish(message, b"", None)
@@ -105,14 +106,3 @@ class FileTraffic:
             offer = m.Offer(order.job, order.attempt, node, next(self._rounds), files)
             self._deliveries[link] = _Delivery(offer, paths, Sender(link, self._reader, shares_link=True))
             self._deliveries[link].sender.stream(offer_frames(offer))
-
-
-def _contents(delivery: _Delivery, offsets: Sequence[int]) -> Iterator[Frame]:
-    offer, withdrawn = delivery.offer, []
-    for index, offset in enumerate(offsets):
-        if offset >= 0:
-            try:
-                yield from file_frames(offer, index, delivery.paths[index], offset, offer.files[index].size)
-            except OSError:
-                withdrawn.append(index)
-    yield m.Sent(offer.job, offer.attempt, offer.node, offer.round, withdrawn), b""

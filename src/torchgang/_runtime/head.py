@@ -59,13 +59,15 @@ class JobPackage:
     for_owner: Any = field(default=None, repr=False)  # what the job's owner in the head needs
 
 
-def start(plan: JobPlan, inputs: JobInputs, pool: Pool, owner: JobOwner, spare_folder: str) -> None:
+def start(
+    plan: JobPlan, inputs: JobInputs, pool: Pool, owner: JobOwner, spare_folder: str, idle_time: float = 0
+) -> None:
     """Checkpoints go to `spare_folder` unless the user has named one. Raises `UsageError` if it is unfit."""
     if not plan.options.checkpoint_dir:
         inputs.checkpoints = Checkpoints(replace(inputs.checkpoints.policy, location=spare_folder))
     elif announcement := inputs.checkpoints.claim():
         owner.publish(Notice(plan.id, announcement))
-    pool.submit(plan, inputs, owner, idle_time=0)
+    pool.submit(plan, inputs, owner, idle_time)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from torchgang._protocol.series import named
+from torchgang._records import login_place
 from torchgang._spec.checks import Device, device_name
 from torchgang._spec.errors import Error, UsageError
 from torchgang._tuning import table
@@ -82,6 +83,10 @@ class Trial:
         from torchgang._checkpoint import opening
 
         series, device = named(name), device_name("map_location", map_location) or "cpu"
+        if self._files and (place := login_place.read(Path(self._files).parent)):
+            from torchgang._client.gateway import checkpoints
+
+            return checkpoints.newest(place, series, device)
         return opening.newest(self.checkpoint_dir, series, device) if self.checkpoint_dir else None
 
 

@@ -116,7 +116,7 @@ def run(engine: Engine, options: JobOptions, held: Held | None, request: Request
         subject = Subject(f"search of {objective.program.name}", store.id, objective.params)
         trackers.begin(options.log_to or (), subject)
         options = replace(options, log_to=None)  # only the search knows how a trial has gone
-        keeps_checkpoints = bool(options.checkpoint_dir) or engine.runs_controller_here()
+        keeps_checkpoints = bool(options.checkpoint_dir) or engine.takes_callers_checkpoint_dir()
         setup = SearchSetup(objective, goal, options, store, table, trackers, keeps_checkpoints)
         search = _Search(setup, sampling, total)
         stack.push(search.close_trackers)

@@ -130,6 +130,10 @@ class Engine(abc.ABC):
         """Tell whether a job's controller runs on the caller's machine."""
         return True
 
+    def takes_callers_checkpoint_dir(self) -> bool:
+        """Tell whether a folder of the caller's own machine can be a job's `checkpoint_dir`."""
+        return self.runs_controller_here()
+
 
 def counted(number: float, noun: str) -> str:
     return f"{number:g} {noun}" if number == 1 else f"{number:g} {noun}s"

@@ -101,6 +101,12 @@ def local_path(name: str, value: object) -> str | None:
     return given and os.path.abspath(os.path.expanduser(given))
 
 
+def existing_file(name: str, value: object) -> str | None:
+    if (found := local_path(name, value)) and not os.path.exists(found):
+        refuse(name, text(name, value), "there is no such file")
+    return found
+
+
 def words(name: str, value: object) -> tuple[str, ...]:
     given = [value] if isinstance(value, str) else () if value is None else value
     if not isinstance(given, list | tuple) or not all(

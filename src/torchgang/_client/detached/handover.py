@@ -15,7 +15,6 @@ from torchgang._os import locks
 from torchgang._os.processes import command, describe_exit
 from torchgang._records.facts import PlaceFacts
 from torchgang._records.record import Record
-from torchgang._runtime import head
 from torchgang._runtime.head import Site
 from torchgang._runtime.placement import Pool
 from torchgang._spec.errors import PlacementError, say
@@ -34,29 +33,30 @@ class _Here(Site):
 def detach(engine: Engine, prepared: Prepared) -> None:
     plan, record = prepared.plan, prepared.record
     prepared.inputs.checkpoints.release()  # the head claims them itself
-
-    def stream(site: Site) -> Iterator[bytes]:
-        inode = os.stat(plan.cwd).st_ino
-        handover = Handover(
-            str(record.folder), record.facts, prepared.left_out, inode, prepared.trackers.runs
-        )
-        return head.write_package(head.JobPackage(plan, site, handover), prepared.inputs)
-
-    kept = f"Its logs and results are kept in {record.folder}"
-    try:
-        if isinstance(engine, SchedulerEngine):
-            place = engine.submit_head(HeadRequest(plan, record.spool, stream, say))
-            kept = place.pop("kept").replace("RECORD", str(record.folder))
-            record.set_place(cast(PlaceFacts, place))
-            record.unlock()
-        else:
-            _start_here(record, stream(_Here(engine)))
-    except BaseException:
-        shutil.rmtree(record.spool, ignore_errors=True)
-        raise
+    inode = os.stat(plan.cwd).st_ino
+    handover = Handover(str(record.folder), record.facts, prepared.left_out, inode, prepared.trackers.runs)
+    request = HeadRequest(plan, record.spool, prepared.inputs, handover, say)
+    if isinstance(engine, SchedulerEngine):
+        kept = submit(engine, record, request)
+    else:
+        _start_here(record, request.package(_Here(engine)))
+        kept = f"Its logs and results are kept in {record.folder}"
     prepared.inputs.close()
     prepared.trackers.close(None)
     say(f"job {record.id} is detached. {kept}")
+
+
+def submit(engine: SchedulerEngine, record: Record, request: HeadRequest) -> str:
+    """Return where the job is kept, for the user."""
+    try:
+        place = engine.submit_head(request)
+        kept: str = place.pop("kept").replace("RECORD", str(record.folder))
+        record.set_place(cast(PlaceFacts, place))
+    except BaseException:
+        shutil.rmtree(record.spool, ignore_errors=True)
+        raise
+    record.unlock()
+    return kept
 
 
 def _start_here(record: Record, stream: Iterator[bytes]) -> None:

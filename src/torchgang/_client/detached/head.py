@@ -41,7 +41,7 @@ class Handover:
     folder: str  # the record's, for the caller
     facts: Facts
     left_out: dict[str, str]
-    working_inode: int  # of the caller's working folder
+    working_inode: int | None  # of the caller's working folder. None: it is on another site
     runs: list[TrackerRun]
 
 
@@ -134,6 +134,8 @@ def _start(plan: JobPlan, inputs: JobInputs, pool: Pool, job: OwnedJob) -> Failu
 
 def _sees_working_folder(plan: JobPlan, handover: Handover) -> bool:
     """Whether it is the caller's. A folder of the same name may be this machine's own."""
+    if handover.working_inode is None:
+        return False
     with contextlib.suppress(OSError):
         found = os.stat(plan.cwd)
         private = {os.stat(path).st_dev for path in ("/", tempfile.gettempdir())}

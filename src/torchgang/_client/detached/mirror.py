@@ -11,7 +11,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -89,19 +89,22 @@ class Mirror:
         raise ConnectionError
 
 
-def _files(folder: Path, everything: bool) -> Iterator[tuple[str, os.stat_result]]:
+def _files(
+    folder: Path, everything: bool, skipped: Collection[str] = ()
+) -> Iterator[tuple[str, os.stat_result]]:
     """List what to copy. Only logs grow steadily: the rest may yet be replaced, until the job has ended."""
     for path in folder.glob("*/**/*" if everything else "logs/**/*"):
         if not everything and not path.name.endswith(_GROWING):
             continue
         with contextlib.suppress(OSError):
-            if path.is_file() and (name := str(path.relative_to(folder))).partition("/")[0] != "requests":
+            name = str(path.relative_to(folder))
+            if path.is_file() and name.partition("/")[0] not in ("requests", *skipped):
                 yield name, path.stat()
 
 
-def _changes(folder: Path, have: dict[str, list[int]]) -> Iterator[_Entry]:
+def _changes(folder: Path, have: dict[str, list[int]], skipped: Collection[str]) -> Iterator[_Entry]:
     facts = (folder / "job.json").read_bytes()
-    for name, found in _files(folder, everything=json.loads(facts)["ended"] is not None):
+    for name, found in _files(folder, json.loads(facts)["ended"] is not None, skipped):
         size, changed, settled = have.get(name, (None, None, 0))
         if (size, changed) == (found.st_size, int(found.st_mtime)) and time.time() - found.st_mtime > 1:
             continue
@@ -114,16 +117,26 @@ def _changes(folder: Path, have: dict[str, list[int]]) -> Iterator[_Entry]:
     yield {"done": True}, facts
 
 
+def reply(
+    folder: Path, request: dict[str, Any], ask: Callable[[Any], object], skipped: Collection[str] = ()
+) -> Iterator[bytes]:
+    """Answer a mirror. `ask` passes a request on to the job, and the record's `skipped` folders stay."""
+    if "ask" in request:
+        entries = iter([({"done": True, "answer": ask(request["ask"])}, b"")])
+    else:
+        entries = _changes(folder, request["have"], skipped)
+    for entry, data in entries:
+        yield json.dumps({**entry, "size": len(data)}).encode() + b"\n" + data
+
+
 def _answer(connection: socket.socket, record: Record) -> None:
+    def ask(request: dict[str, Any]) -> object:
+        return requests.ask(record.folder, request, lambda: record.ended)
+
     with contextlib.suppress(OSError), connection, connection.makefile("rb") as reader:
         for request in map(json.loads, reader):
-            if "ask" in request:
-                answer = requests.ask(record.folder, request["ask"], lambda: record.ended)
-                entries = iter([({"done": True, "answer": answer}, b"")])
-            else:
-                entries = _changes(record.folder, request["have"])
-            for entry, data in entries:
-                connection.sendall(json.dumps({**entry, "size": len(data)}).encode() + b"\n" + data)
+            for data in reply(record.folder, request, ask):
+                connection.sendall(data)
 
 
 def serve(listener: socket.socket, record: Record) -> None:

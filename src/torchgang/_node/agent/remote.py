@@ -21,7 +21,7 @@ from torchgang._node.bootstrap import read_exactly
 from torchgang._node.supervisor import nccl
 from torchgang._os import devices, network
 from torchgang._os.processes import BOOT, cpu_count
-from torchgang._protocol.link import Connection, Pipes
+from torchgang._protocol.link import Connection, Pipes, take_stream
 from torchgang._protocol.manifests import unpack
 from torchgang._protocol.messages import (
     CODE,
@@ -64,7 +64,7 @@ class RemoteAgent(Agent):
 
     def run(self) -> None:
         if self._settings.hosts:
-            lifeline = _take_stream(0)
+            lifeline = take_stream(0)
             self._reactor.watch(lifeline, functools.partial(self._lose_lifeline, lifeline))
         threading.Thread(target=cache.tidy, args=[_SCRATCH], daemon=True).start()
         super().run()
@@ -241,14 +241,6 @@ def _machine_id() -> str:
         return os.urandom(16).hex()
 
 
-def _take_stream(fd: int) -> int:
-    """Move a standard stream to where no child inherits it."""
-    moved = os.dup(fd)
-    with open(os.devnull, "r+b") as nothing:
-        os.dup2(nothing.fileno(), fd)
-    return moved
-
-
 def usable_addresses(interface: str | None) -> dict[str, str]:
     found = network.own_addresses()
     chosen = {
@@ -262,7 +254,7 @@ def usable_addresses(interface: str | None) -> dict[str, str]:
 
 def _connect(settings: AgentSettings) -> Connection:
     if not settings.hosts:
-        return Pipes(_take_stream(0), _take_stream(1))
+        return Pipes(take_stream(0), take_stream(1))
     from torchgang._protocol import tls
 
     try:

@@ -53,6 +53,10 @@ class Outputs:
     def roots(self) -> list[str]:
         return list(self._hosts)
 
+    def versions(self) -> dict[Key, tuple[Entry, Path]]:
+        """List all that is here now."""
+        return {key: (entry, self._folder.path(key)) for key, entry in self._index.entries.items()}
+
     def hear(self, event: m.Message, body: bytes) -> None:
         match event:
             case m.MissingFiles():

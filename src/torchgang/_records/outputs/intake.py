@@ -96,14 +96,14 @@ class Intake:
         if source := folder.find(file.digest):
             entry = folder.index.entries[source]
             is_renamed = source[1] in leaving and entry.is_the_jobs and entry.mark[1] == file.mtime_ns
-            _clone(folder.path(source), draft, link=is_renamed and not is_log(source[1]))
+            clone(folder.path(source), draft, link=is_renamed and not is_log(source[1]))
             return -1
         self.asked.add(file.digest)
         key = folder.place_for(file, self.offer.attempt, self.offer.node)
         if self._can_extend(key, file) and can_append(folder.path(key).parent):
             self._tails[index] = folder.index.entries[key].state.size
         elif source := folder.find(file.base):
-            _clone(folder.path(source), draft, link=False)
+            clone(folder.path(source), draft, link=False)
             return folder.index.entries[source].state.size
         draft.touch()
         return self._tails.get(index, 0)
@@ -133,7 +133,7 @@ def _in_the_way(gone: list[str], coming: list[str]) -> list[str]:
     return [name for name in gone if name in folders or names.intersection(folders_above(name))]
 
 
-def _clone(source: Path, target: Path, link: bool) -> None:
+def clone(source: Path, target: Path, link: bool) -> None:
     with contextlib.suppress(OSError):
         if link:
             os.link(source, target)

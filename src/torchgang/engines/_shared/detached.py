@@ -11,7 +11,8 @@ from socket import socket
 from typing import Any, Protocol
 
 from torchgang._control.plans import JobPlan
-from torchgang._runtime.head import Site
+from torchgang._runtime.head import JobPackage, Site, write_package
+from torchgang._runtime.placement import JobInputs
 from torchgang._spec.status import State
 from torchgang.engines import RemoteEngine
 
@@ -22,8 +23,13 @@ class HeadRequest:
 
     plan: JobPlan
     spool: Path  # a private folder that may be made. It is removed when the job ends
-    package: Callable[[Site], Iterator[bytes]]  # all that the head reads first
+    inputs: JobInputs
+    for_owner: Any  # what the head needs to keep the record
     tell: Callable[[str], None]
+
+    def package(self, site: Site) -> Iterator[bytes]:
+        """Return all that the head reads first."""
+        return write_package(JobPackage(self.plan, site, self.for_owner), self.inputs)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,17 @@
 import datetime
 
+_given: list[str] = []
+
+
+def use_always(identity: str) -> None:
+    """For a gateway, which cannot count on the library that makes them."""
+    _given.append(identity)
+
 
 def new_identity() -> str:
     """Make a certificate and its key, as PEM. They are for one pool, and never stored."""
+    if _given:
+        return _given[0]
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec

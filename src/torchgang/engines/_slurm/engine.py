@@ -1,23 +1,29 @@
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from torchgang._control.gpus import workers_served
 from torchgang._spec.checks import positive, refuse
 from torchgang._spec.errors import PlacementError
 from torchgang._spec.settings import home
 from torchgang.engines import JobOptions, NodePlan, Nodes, Pool, option, requested_nodes
-from torchgang.engines._options import text, words
+from torchgang.engines._options import existing_file, text, words
 from torchgang.engines._shared.detached import HeadRequest, SchedulerEngine, SchedulerJob
 from torchgang.engines._slurm import commands, script
 from torchgang.engines._slurm import nodes as cluster_nodes
+from torchgang.engines._ssh import hosts
 
+if TYPE_CHECKING:
+    from torchgang.engines._login.session import Login
+
+_SIZES = ("workers", "cpus_per_worker", "gpus_per_worker", "memory_per_worker")
 _MONTH = 30 * 86400.0
 _TIME = r"\d+(:\d+){0,2}|\d+-\d+(:\d+){0,2}|infinite|unlimited"
 _SECRET = r"""(?i)((?:TOKEN|SECRET|KEY|PASS|CREDENTIAL|AUTH)\w*=)(?:'[^']*'|"[^"]*"|\S)+"""
@@ -35,6 +41,11 @@ def _one_line(name: str, value: object) -> object:
 
 def _word(name: str, value: object) -> object:
     return _one_line(name, text(name, value))
+
+
+def _login(name: str, value: object) -> str | None:
+    given = text(name, value)
+    return given and hosts.parse(given, name).name
 
 
 def _sbatch_options(name: str, given: Any) -> dict[str, object]:
@@ -69,6 +80,9 @@ class Slurm(SchedulerEngine):
     """A Slurm cluster, through `sbatch`, or through `srun` in the allocation that the caller is in.
 
     Args:
+        login: A login node as `[USER@]HOST[:PORT]`, or a name from the SSH config, for a caller that is not
+            on the cluster. All other options then mean what they would there.
+        ssh_config: An SSH config file to use in the place of the user's own.
         partition, account, qos, constraint: As for sbatch.
         time: The time limit, in minutes or as for sbatch, such as "2:00:00".
         gpu_type: Such as "a100".
@@ -86,6 +100,8 @@ class Slurm(SchedulerEngine):
         start_timeout: Seconds to wait in the queue. Default: 30 days.
     """
 
+    login: str | None = option(check=_login)
+    ssh_config: str | os.PathLike[str] | None = option(check=existing_file)
     partition: str | None = option(check=_word)
     account: str | None = option(check=_word)
     time: int | str | None = option()
@@ -115,11 +131,35 @@ class Slurm(SchedulerEngine):
             )
 
     def __repr__(self) -> str:
-        return f"Slurm(partition={self.partition!r})" if self.partition else "Slurm()"
+        shown = (f"{name}={it!r}" for name in ("login", "partition") if (it := getattr(self, name)))
+        return f"Slurm({', '.join(shown)})"
+
+    @property
+    def _gateway(self) -> Login:
+        from torchgang.engines._login.session import Login
+
+        config = self.ssh_config and os.fspath(self.ssh_config)
+        return Login(str(self.login), config or None, self.python, tuple(self.setup))
+
+    @property
+    def _on_login_node(self) -> Slurm:
+        """The same engine as it runs there. The gateway's own Python need not be the one with torch."""
+        return replace(self, login=None, ssh_config=None, allocation="new", python=self.python or "python3")
+
+    def _call_on_login_node(self, method: str, *args: object) -> Any:
+        from torchgang.engines._login import session
+
+        return session.ask(self._gateway, "call_engine", self._on_login_node, method, *args)
+
+    def runs_controller_here(self, detach: bool = False) -> bool:
+        return not (detach or self.login)
+
+    def takes_callers_checkpoint_dir(self) -> bool:
+        return True
 
     def _stays(self, detach: bool = False) -> bool:
         """Tell whether the job runs in the caller's own allocation."""
-        inside = "SLURM_JOB_ID" in os.environ
+        inside = "SLURM_JOB_ID" in os.environ and not self.login
         if self.allocation == "current" and detach:
             refuse("allocation", "current", "a detached job needs one of its own. Leave it out")
         if self.allocation == "current" and not inside:
@@ -160,6 +200,8 @@ class Slurm(SchedulerEngine):
         """Spread the workers evenly over as few nodes as the job can get."""
         if options.fewest_workers or options.workers == 1:
             return 1
+        if self.login:
+            return _node_size_there(self, *(getattr(options, name) for name in _SIZES))
         fits = []  # the workers that each node has room for
         for kind in cluster_nodes.kinds(self):
             limits = [int(kind.cpus / (options.cpus_per_worker or 1))]
@@ -176,6 +218,10 @@ class Slurm(SchedulerEngine):
         from torchgang.engines._shared.identity import new_identity
         from torchgang.engines._slurm.allocations import CurrentJob, NewJob
 
+        if self.login:
+            from torchgang.engines._login.pool import LoginPool
+
+            return LoginPool(self._gateway, self._on_login_node)
         identity, spool = new_identity(), home() / "spool"
         if self._stays():
             return CurrentJob(self, identity, watches_clock=True).open(self.timeouts())
@@ -183,6 +229,8 @@ class Slurm(SchedulerEngine):
         return self.open_pool(allocations.place, allocations.close)
 
     def describe(self, nodes: Sequence[NodePlan], options: JobOptions, job: str) -> str:
+        if self.login:
+            return str(self._call_on_login_node("describe", nodes, options, job))
         resources, spool = [node.resources for node in nodes], home() / "spool" / job
         shown = self._without_secrets()
         if self._stays(options.detach):
@@ -205,10 +253,24 @@ class Slurm(SchedulerEngine):
     def submit_head(self, request: HeadRequest) -> dict[str, Any]:
         from torchgang.engines._slurm.detached import submit_head
 
+        if self.login:
+            from torchgang.engines._login import detached
+
+            return detached.submit_head(self._gateway, self._on_login_node, request)
         return submit_head(self, request)
 
     @classmethod
     def scheduler_job(cls, place: Mapping[str, Any]) -> SchedulerJob:
         from torchgang.engines._slurm.detached import SlurmJob
 
+        if "login" in place:
+            from torchgang.engines._login.detached import LoginJob
+
+            return LoginJob(place)
         return SlurmJob(place)
+
+
+@functools.cache
+def _node_size_there(engine: Slurm, *sizes: Any) -> int:
+    """Each run of a `with` block plans again, and must not wait for the link."""
+    return int(engine._call_on_login_node("_node_size", JobOptions(**dict(zip(_SIZES, sizes, strict=True)))))

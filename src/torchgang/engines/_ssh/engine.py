@@ -16,7 +16,7 @@ from torchgang._os.processes import describe_exit
 from torchgang._spec.checks import refuse
 from torchgang._spec.errors import PlacementError, UsageError
 from torchgang.engines import JobOptions, NodePlan, NodeRequest, Nodes, Release, RemoteEngine, option
-from torchgang.engines._options import local_path, path, text
+from torchgang.engines._options import existing_file, path, text
 from torchgang.engines._remote import python_choices
 from torchgang.engines._shared.packing import side_by_side
 from torchgang.engines._shared.piped import pauses
@@ -53,12 +53,6 @@ def _host_list(name: str, value: object) -> tuple[object, ...] | None:
     return None if hosts is None else tuple(hosts)
 
 
-def _config_file(name: str, value: object) -> str | None:
-    if (found := local_path(name, value)) and not os.path.exists(found):
-        refuse(name, text(name, value), "there is no such file")
-    return found
-
-
 @dataclass(frozen=True)
 class SSH(RemoteEngine):
     """Machines that the system's `ssh` can log in to. Each is one node.
@@ -75,7 +69,7 @@ class SSH(RemoteEngine):
     hosts: Sequence[str] | str | None = option(check=_host_list)
     _: KW_ONLY
     hostfile: str | os.PathLike[str] | None = option(check=path)
-    config: str | os.PathLike[str] | None = option(check=_config_file)
+    config: str | os.PathLike[str] | None = option(check=existing_file)
     setup: str | None = option(check=text)
     _known: tuple[_hosts.Host, ...] = field(init=False, repr=False)
 

@@ -30,7 +30,7 @@ class Host:
 
 
 def from_list(entries: Iterable[object]) -> tuple[Host, ...]:
-    return _merge((_parse(entry, "hosts") for entry in entries), "hosts")
+    return _merge((parse(entry, "hosts") for entry in entries), "hosts")
 
 
 def from_file(path: str) -> tuple[Host, ...]:
@@ -43,10 +43,10 @@ def from_file(path: str) -> tuple[Host, ...]:
         ) from None
     lines = re.split(r"\r\n|\r|\n", decode_typed(data))
     entries = ((number, line.partition("#")[0].strip()) for number, line in enumerate(lines, 1))
-    return _merge((_parse(entry, f"{path}, line {number}") for number, entry in entries if entry), path)
+    return _merge((parse(entry, f"{path}, line {number}") for number, entry in entries if entry), path)
 
 
-def _parse(entry: object, where: str) -> Host:
+def parse(entry: object, where: str) -> Host:
     match = _ENTRY.fullmatch(" ".join(entry.split())) if isinstance(entry, str) else None
     port = match and (match["port"] or match["port6"])
     if match is None or (port and not 0 < int(port) < 65536):

@@ -1,0 +1,211 @@
+"""A pool whose controller runs in a gateway, and whose jobs' events are published again here."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from torchgang._control.controller import internal_failure
+from torchgang._control.plans import JobPlan
+from torchgang._os.sync import Notifier, SafeEvent
+from torchgang._protocol.events import Began, Done, Notice, OnLoginNode, Outcome, failed
+from torchgang._protocol.messages import Failure, Message, Offer
+from torchgang._runtime.placement import JobInputs, JobOwner
+from torchgang._spec.errors import Error, logged
+from torchgang._spec.status import State
+from torchgang.engines._login import sending
+from torchgang.engines._login.calls import Disconnected, frames, in_background
+from torchgang.engines._login.session import Login, Session, held_session
+from torchgang.engines._remote import RemoteEngine
+
+_LAST_WAIT = 5.0  # for a cancelled job that is out of reach, or that has been killed
+
+
+class LoginPool:
+    """The gateway holds its nodes until it is retired, or the caller has been away for the idle time."""
+
+    def __init__(self, login: Login, engine: RemoteEngine) -> None:
+        """`engine` is the one that runs there."""
+        self._login, self._engine, self._id = login, engine, os.urandom(6).hex()
+        self._ports = engine.agent_settings().ports
+        self._session, self._renewing = held_session(login, self._ports), threading.Lock()
+        self._jobs: dict[str, _RelayedJob] = {}
+        self._changed, self._ended = Notifier(), SafeEvent()
+        self._retiring = SafeEvent()
+        in_background(self._retire_when_told)
+
+    def submit(self, plan: JobPlan, inputs: JobInputs, owner: JobOwner, idle_time: float) -> None:
+        job = self._jobs[plan.id] = _RelayedJob(plan, inputs, owner, self._changed.notify)
+
+        def run() -> None:
+            job.run(self._live_session, (self._id, self._engine, idle_time))
+            del self._jobs[plan.id]
+            self._changed.notify()
+
+        in_background(run)
+
+    def cancel(self, job: str, signal: str) -> None:
+        if found := self._jobs.get(job):
+            found.news.put(signal)
+
+    def look(self, job: str) -> None:
+        in_background(_try_to_ask, self._session, "look", job)
+
+    def hold(self, change: int) -> None:
+        pass
+
+    def retire(self) -> threading.Event:
+        self._retiring.set()
+        return self._ended
+
+    def abandon(self) -> None:
+        pass  # the cleanup guard ends the gateway's jobs, whoever has its connection
+
+    def _live_session(self) -> Session:
+        """A gateway that has been ended costs its jobs, but not the rest of a `with` block."""
+        with self._renewing:
+            if self._session.calls.lost:
+                ended, self._session = self._session, held_session(self._login, self._ports)
+                ended.release()
+            return self._session
+
+    def _retire_when_told(self) -> None:
+        def retire() -> None:
+            _try_to_ask(session, "retire", self._id)
+            retired.set()
+            self._changed.notify()
+
+        self._retiring.wait()
+        # Early, so that the nodes are given back as the last job ends, even if the caller is away by then.
+        self._changed.wait_for(lambda: all(job.is_taken for job in list(self._jobs.values())))
+        session, retired = self._session, SafeEvent()
+        in_background(retire)
+        self._changed.wait_for(lambda: not self._jobs and (retired.is_set() or session.cut_at))
+        session.release()
+        self._ended.set()
+
+
+class _RelayedJob:
+    def __init__(self, plan: JobPlan, inputs: JobInputs, owner: JobOwner, notify: Callable[[], None]) -> None:
+        self.is_taken = False
+        self.news: queue.SimpleQueue[str | Outcome | None] = (
+            queue.SimpleQueue()
+        )  # a signal, the end, or taken
+        self._plan, self._inputs, self._owner, self._notify = plan, inputs, owner, notify
+        self._attempt, self._is_over = 0, False
+        self._publishing = threading.Lock()
+        self._session: Session | None = None
+        self._has_all = False
+
+    def run(self, connect: Callable[[], Session], pool: tuple[object, ...]) -> None:
+        in_background(self._follow, connect, pool)
+        outcome = self._supervise()
+        with self._publishing:
+            self._is_over = True
+        with logged("close a job's inputs"):
+            self._inputs.close()
+        with logged("publish a job's end"):
+            self._owner.publish(Done(self._plan.id, outcome))
+        if session := self._session:
+            session.listeners.discard(self._tell)
+            if self._has_all:
+                _try_to_ask(session, "forget", self._plan.id)
+            else:  # it may run, or be about to
+                in_background(_try_to_ask, session, "cancel", self._plan.id, "SIGTERM")
+
+    def _supervise(self) -> Outcome:
+        """Pass cancels on. If the gateway's word would keep the user waiting, the job ends without."""
+        signal, since = "", 0.0
+        while True:
+            with contextlib.suppress(queue.Empty):
+                news = self.news.get(timeout=0.5 if signal else None)
+                if isinstance(news, Outcome):
+                    return news
+                if news:
+                    signal, since = news, time.monotonic()
+                if signal and not self.is_taken:
+                    return Outcome(State.CANCELLED, 0)
+                if signal:
+                    in_background(_try_to_ask, self._session, "cancel", self._plan.id, signal)
+            is_urgent = signal == "SIGKILL" or (signal and self._session and self._session.cut_at)
+            if is_urgent and time.monotonic() > since + _LAST_WAIT:
+                self._tell("the cluster has not confirmed the cancel yet. It is passed on in the background")
+                return Outcome(State.CANCELLED, self._attempt)
+
+    def _follow(self, connect: Callable[[], Session], pool: tuple[object, ...]) -> None:
+        try:
+            self._session = session = connect()
+            session.listeners.add(self._tell)
+            outcome = self._relay(session, pool)
+        except Error as error:
+            if self._session:
+                self._session.stored.clear()
+            kind = "node_lost" if self.is_taken and isinstance(error, Disconnected) else "placement"
+            outcome = failed(Failure(kind, str(error).rstrip(".")), self._attempt)
+        except Exception as error:  # no caller must be left waiting
+            outcome = failed(internal_failure(error), self._attempt)
+        self.news.put(outcome)
+
+    def _relay(self, session: Session, pool: tuple[object, ...]) -> Outcome:
+        plan, inputs = self._plan, self._inputs
+        if plan.shares_files and plan.options.outputs:
+            plan = sending.with_earlier_outputs(plan, inputs, self._owner.shared_files([0])[0])
+        parcel, bulk = sending.send(session, plan, inputs, None, self._tell)
+        bulk = (piece for piece in bulk if self._check_wanted())
+        files = threading.Thread(
+            target=self._fetch_files, args=[session], name="torchgang-login", daemon=True
+        )
+        for event, body in frames(session.calls.stream("run", *pool, parcel, bulk=bulk)):
+            if isinstance(event, Done):
+                files.join()
+                self._has_all = True
+                return event.outcome
+            if isinstance(event, OnLoginNode):
+                event = replace(event, login=session.for_record)
+            if not self.is_taken:
+                self.is_taken = True
+                session.stored.update(parcel.contents.code)
+                files.start()
+                self.news.put(None)
+                self._notify()
+            if isinstance(event, Began):
+                self._attempt = event.attempt
+            self._publish(event, body)
+        raise Disconnected("the job's events have broken off")
+
+    def _fetch_files(self, session: Session) -> None:
+        """The gateway offers them as a node would."""
+        job, owner, stored = self._plan.id, self._owner, False
+        with logged("fetch a job's files"):
+            while offers := [message for message, _ in frames(session.calls.stream("offer", job, stored))]:
+                for offer in offers:
+                    self._publish(offer)
+                assert isinstance(offer, Offer)
+                if stored := (offsets := owner.wanted_files(offer.node)) is not None:
+                    for message, body in frames(session.calls.stream("fetch", job, offsets)):
+                        self._publish(message, body)
+                    stored = owner.has_stored_files(offer.node)
+
+    def _check_wanted(self) -> bool:
+        if self._is_over:
+            raise Error("the job was cancelled")
+        return True
+
+    def _publish(self, event: Message, body: bytes = b"") -> None:
+        with self._publishing:
+            self._check_wanted()
+            self._owner.publish(event, body)
+
+    def _tell(self, text: str) -> None:
+        with logged("tell of the connection"):
+            self._publish(Notice(self._plan.id, text))
+
+
+def _try_to_ask(session: Session, name: str, *args: object) -> None:
+    with logged(f"make the call {name}"):
+        session.calls.ask(name, *args)
