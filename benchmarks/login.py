@@ -32,6 +32,7 @@ SCRIPT = """import torch, torch.distributed as dist, package.module_7 as edited
 dist.init_process_group("gloo")
 dist.all_reduce(torch.ones(1))
 assert edited.VALUE
+dist.destroy_process_group()
 """
 
 
@@ -82,7 +83,7 @@ def first_run(*options):
     """A new process, with a project that no machine has seen."""
     write_project()
     words = [sys.executable, "-m", "torchgang", "run", "--on", "slurm", "--nnodes", "2", *options, "train.py"]
-    return timed(lambda: subprocess.run(words, check=True, capture_output=True))
+    return timed(lambda: subprocess.run(words, check=True, stdout=subprocess.DEVNULL))
 
 
 def after_an_edit(engine, received=lambda: 0):
@@ -96,6 +97,7 @@ def after_an_edit(engine, received=lambda: 0):
 
 
 def runs():
+    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # the test hosts have no name server
     os.mkdir("project")
     os.chdir("project")
     with lab_slurm.cluster() as cluster:

@@ -22,7 +22,7 @@ from torchgang._protocol import tls
 from torchgang._protocol.link import socket_pair
 from torchgang._protocol.resumable import Resumable
 from torchgang._protocol.startup import LINK_TIMEOUT, sized
-from torchgang._spec.errors import PlacementError
+from torchgang._spec.errors import Error, PlacementError
 from torchgang._spec.settings import setting
 from torchgang.engines._login import relay
 from torchgang.engines._login.calls import Calls, Disconnected, in_background
@@ -31,6 +31,7 @@ from torchgang.engines._shared.bundle import READY, bundle, source
 from torchgang.engines._shared.cleanup_guard import CleanupGuard
 from torchgang.engines._shared.identity import new_identity
 
+_FORMAT = 1
 _PYTHONS = ("python3", *(f"python3.{minor}" for minor in range(15, 9, -1)), "python")
 _FITS = "import ssl, sys; sys.exit(sys.version_info < (3, 10))"
 _NO_PYTHON = "it has no Python 3.10 or newer on its PATH. Name one with `python`, or load one in `setup`"
@@ -50,6 +51,8 @@ class Login:
 
     @classmethod
     def from_json(cls, facts: Any) -> Login:
+        if facts["format"] != _FORMAT:
+            raise Error(f"The job's login has format {facts['format']}. Upgrade torchgang to reach it.")
         return cls(facts["destination"], facts["config"], facts["python"], tuple(facts["setup"]))
 
 
@@ -111,7 +114,7 @@ class Session:
     def for_record(self) -> dict[str, Any]:
         """The login of a later process. The user's own `setup` may hold a secret."""
         setup = [shlex.join(["export", f"{name}={it}"]) for name, it in self._address["variables"].items()]
-        return {**vars(self.login), "python": self._address["python"], "setup": setup}
+        return {"format": _FORMAT, **vars(self.login), "python": self._address["python"], "setup": setup}
 
     def _start(self, arguments: Sequence[str], greeting: bytes) -> socket.socket:
         """Run Python there, and return its streams once it has said that."""
