@@ -138,6 +138,7 @@ class _Loop:
 
     def _after_batch(self, left: int | None) -> None:
         """`left` counts the batches until the loop's end."""
+        self._series.peers.refuse_late_group()
         has_stepped = self._state.watch.has_stepped
         # FSDP keeps the gradients of an unfinished step to itself.
         if left != 0 and should_stop() and (has_stepped or not self._state.is_sharded):

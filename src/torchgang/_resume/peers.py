@@ -22,7 +22,7 @@ class Peers:
 
     def __init__(self, own_rank: int) -> None:
         self.rank, self.size = 0, 1
-        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        if _has_group():
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
             if self.rank != own_rank or context().world_size not in (1, self.size):
                 raise UsageError(
@@ -31,6 +31,11 @@ class Peers:
                     "Use tg.save_checkpoint here."
                 )
             self._group = _gloo_group()
+
+    def refuse_late_group(self) -> None:
+        """Ranks that began alone would each go on from a step of their own, and then wait for each other."""
+        if self.size == 1 and _has_group():
+            raise UsageError("The process group was made after tg.steps had begun. Make it before the loop.")
 
     def gather(self, value: T, most_bytes: int | None = None) -> list[T]:
         """Every rank's value. With `most_bytes` it takes one collective, and else two."""
@@ -73,6 +78,10 @@ def empty(size: int) -> torch.Tensor:
 
 def to_bytes(memory: torch.Tensor) -> bytes:
     return ctypes.string_at(memory.data_ptr(), len(memory))
+
+
+def _has_group() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def _gloo_group() -> Any:
