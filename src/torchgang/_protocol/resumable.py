@@ -91,6 +91,9 @@ class Resumable:
             self._received += 1
             self._undelivered.append(memoryview(body))
             self._write()
+        elif isinstance(message, Segment) and message.number > self._received and self._link:
+            self._link.close()  # a failed write has dropped one, which the next connection brings
+            self._lose()
         self._watch()
 
     def _read(self) -> None:

@@ -36,7 +36,6 @@ from torchgang.engines._login.sending import Parcel, joined
 from torchgang.engines._registry import name_of
 from torchgang.engines._shared import identity
 
-_MOST_DIALS = 4096
 _LONGEST_PAUSE = 600.0  # of a caller that has no job here
 _FOR_LATER_LOGINS = ("PATH", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER", "TORCHGANG_HOME")
 
@@ -83,7 +82,7 @@ class Gateway:
         spool = arrivals.private(home() / "spool")
         (lifeline := spool / f"caller-{os.urandom(6).hex()}").touch()
         self._lifeline = str(lifeline)
-        self._listener = self._listener or TlsListener(self._identity, ports, [self._resume] * _MOST_DIALS)
+        self._listener = self._listener or TlsListener(self._identity, ports, [self._resume], stays=True)
         return {
             "host": socket.gethostname(),
             "addresses": list(own_addresses()),
@@ -159,8 +158,7 @@ class Gateway:
         return call(*args, bulk) if name in ("run", "detach") else call(*args)
 
     def _resume(self, transport: Connection) -> None:
-        self._stream.attach(transport)
-        self._set_connected(True)
+        self._stream.attach(transport, then=lambda: self._set_connected(True))
 
     def _set_connected(self, is_connected: bool) -> None:
         """While the caller is away, nodes that have no job are given back after the idle time."""

@@ -76,7 +76,6 @@ class Session:
         self._address: dict[str, Any] = {}
         self._guard: CleanupGuard | None = None
         self._cuts: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._dials = itertools.count()
         self._ssh: subprocess.Popen[bytes] | None = None
         self._timeout = setting("TORCHGANG_LINK_TIMEOUT", LINK_TIMEOUT)
         try:
@@ -185,7 +184,7 @@ class Session:
                 place = [str(address["port"]), address["host"], *address["addresses"]]
                 plain = self._start(["-c", source("engines/_login/relay.py"), *place], relay.CONNECTED)
                 client = tls.context(self._identity, server=False)
-                self._stream.attach(tls.secure(plain, client, next(self._dials)))
+                self._stream.attach(tls.secure(plain, client, 0))
             except (_Refused, PlacementError, OSError) as error:
                 if isinstance(error, _Refused) and error.code == relay.GONE:
                     return f"torchgang's process on the login node {address['host']} has been ended"
