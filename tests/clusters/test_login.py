@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import lab_login
+import package_index
 import psutil
 import pytest
 from support import wait_until
@@ -130,6 +131,22 @@ def test_files_and_checkpoints_carry_a_job_on_from_one_run_to_the_next(site, pro
     assert (project / "out/weights").read_bytes() == weights + b"moremore"
     assert (project / "out/run-2").exists() and job.checkpoint() == {"runs": 2}
     assert not (project / "saved").exists()
+
+
+def test_data_crosses_the_link_once_and_packages_come_from_the_laptop(site, project, monkeypatch):
+    def look():
+        import alpha
+
+        return alpha.__version__, len(list(Path("data").iterdir())), Path("data/large").stat().st_size
+
+    (project / "data").mkdir()
+    for name, size in {"large": 10 << 20, **dict.fromkeys(map(str, range(2000)), 10)}.items():
+        (project / "data" / name).write_bytes(os.urandom(size))
+    monkeypatch.setenv("UV_CACHE_DIR", str(project / ".git"))
+    with package_index.serving(monkeypatch), gang(site, data=["data"], packages=["alpha"]) as held:
+        assert held.submit(look).results() == [("1.0", 2001, 10 << 20)] * 2
+        before = site.received()
+        assert held.run(look) == ("1.0", 2001, 10 << 20) and site.received() - before < 100_000
 
 
 def test_a_detached_script_is_followed_from_later_commands(site, project):

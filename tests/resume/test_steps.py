@@ -56,6 +56,15 @@ def test_a_killed_rank_costs_one_step_and_changes_no_bit(workers, accumulate, ca
     wait_until(lambda: not snapshot_files())
 
 
+def test_a_process_group_that_is_made_inside_the_loop_is_refused():
+    def late():
+        for _ in tg.steps(range(3), {}):
+            torch.distributed.init_process_group("gloo")
+
+    with pytest.raises(tg.JobFailed, match="Make it before the loop"):
+        tg.Gang(2).run(late)
+
+
 def test_a_preemption_in_the_midst_of_an_accumulation_repeats_nothing():
     def notice(step):
         if step == 4 and tg.context().attempt == 0:

@@ -29,6 +29,9 @@ class _Here(Site):
     def open(self) -> Pool:
         return self.engine.open()
 
+    def sees(self, path: str) -> bool:
+        return True
+
 
 def detach(engine: Engine, prepared: Prepared) -> None:
     plan, record = prepared.plan, prepared.record

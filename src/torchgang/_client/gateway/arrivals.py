@@ -21,6 +21,7 @@ from torchgang._spec.settings import home
 from torchgang.engines._login.sending import CallersFolders, Contents, Parcel, Sizes
 
 _WORTH_TIDYING = 1 << 20
+_large: dict[str, Sizes] = {}  # by `Parcel.large_key`
 
 
 def missing(contents: Contents) -> list[Sizes]:
@@ -35,7 +36,7 @@ def _by_cache(contents: Contents) -> list[tuple[cache.Cache, Sizes]]:
     return [(cache.of_code(private_folder("")), contents.code), (cache.of_data(str(home())), contents.large)]
 
 
-def _store(parcel: Parcel, bulk: IO[bytes]) -> dict[str, str]:
+def store_contents(parcel: Parcel, bulk: IO[bytes]) -> dict[str, str]:
     """Return the path of each of the job's contents."""
     for store, sizes in _by_cache(parcel.enclosed):
         try:
@@ -49,11 +50,12 @@ def _store(parcel: Parcel, bulk: IO[bytes]) -> dict[str, str]:
             raise _unwritable(store.folder, error) from None
     if any(missing(parcel.contents)):
         raise PlacementError("the login node has removed files that were sent before. Run the job again.")
-    return {digest: store.path(digest) for store, sizes in _by_cache(parcel.contents) for digest in sizes}
+    contents = replace(parcel.contents, large=_large.setdefault(parcel.large_key, parcel.contents.large))
+    return {digest: store.path(digest) for store, sizes in _by_cache(contents) for digest in sizes}
 
 
 def receive(parcel: Parcel, bulk: IO[bytes]) -> tuple[head.JobPackage, JobInputs]:
-    paths = _store(parcel, bulk)
+    paths = store_contents(parcel, bulk)
     package, inputs = head.read_package(bulk)
     plan, inputs.paths = package.plan, paths
     plan = replace(plan, code=unpack(plan.manifest) if plan.manifest else None)

@@ -1,9 +1,12 @@
 """A job that a gateway runs for a caller who follows it. Its record there lets it go on alone."""
 
 import contextlib
+import functools
+import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from torchgang._client.gateway.backlog import Backlog
 from torchgang._client.gateway.files import FileRelay
@@ -13,17 +16,21 @@ from torchgang._protocol.events import Began, Done, OnLoginNode
 from torchgang._protocol.frames import frame
 from torchgang._records.outputs.index import Entry, Key
 from torchgang._records.recorder import Recorder
-from torchgang._runtime.placement import Pool
+from torchgang._runtime.placement import JobInputs, Pool
 from torchgang._tracking.trackers import Trackers
 
 
 class GatewayJob(OwnedJob):
-    def __init__(self, recorder: Recorder, pool: Pool, checkpoints: str) -> None:
+    def __init__(self, recorder: Recorder, pool: Pool, inputs: JobInputs, checkpoints: str) -> None:
         super().__init__(recorder, pool, Trackers())
         recorder.publish = super().publish  # the caller's own recorder says the same
         self.backlog = Backlog(self.record.folder)
         self.files = FileRelay(self.plan, self._versions, self.record.folder / "sending")
-        self._checkpoints = checkpoints
+        self._checkpoints, self._inputs = checkpoints, inputs
+        self._wheels: dict[int, dict[str, Any]] = {}  # the caller's answers
+        self._requests = itertools.count()
+        if fetch_here := inputs.fetch_wheels:
+            inputs.fetch_wheels = functools.partial(self._fetch_wheels, fetch_here)
         self.publish(OnLoginNode(self.id, checkpoints))
 
     def publish(self, event: m.Message, body: bytes = b"") -> None:
@@ -38,6 +45,20 @@ class GatewayJob(OwnedJob):
             listing = super().shared_files(nodes)
         self.files.note_change()
         return listing
+
+    def take_wheels(self, number: int, answer: dict[str, Any], paths: dict[str, str]) -> None:
+        self._inputs.paths.update(paths)
+        self._wheels[number] = answer
+        self._changed.notify()
+
+    def _fetch_wheels(self, here: Callable[[Any], dict[str, Any]], request: dict[str, Any]) -> dict[str, Any]:
+        """The login node may have neither uv nor a route out."""
+        if "problem" not in (answer := here(request)):
+            return answer
+        number = next(self._requests)
+        self.backlog.add(frame(m.WheelsWanted(self.id, 0, number, request)))
+        self.wait_for(lambda: number in self._wheels)
+        return self._wheels.pop(number, answer)
 
     def _pass_on(self, event: m.Message, body: bytes) -> None:
         if isinstance(event, m.FileMessage):

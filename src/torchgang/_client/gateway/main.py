@@ -115,7 +115,7 @@ class Gateway:
                 self._pools[name] = _OpenPool(engine.open())
                 self._pools[name].pool.hold(int(not self._cut_at))
             pool, location = self._pools[name].pool, plan.options.checkpoint_dir or str(record.checkpoints)
-            job = self._jobs[plan.id] = GatewayJob(Recorder(plan, record, {}, None), pool, location)
+            job = self._jobs[plan.id] = GatewayJob(Recorder(plan, record, {}, None), pool, inputs, location)
             job.backlog.set_connected(not self._cut_at)
         try:
             head.start(plan, inputs, pool, job, location, idle_time)
@@ -138,6 +138,9 @@ class Gateway:
     def fetch(self, job: str, offsets: Sequence[int]) -> Iterator[bytes]:
         return joined(_encoded(self._jobs[job].files.contents(offsets)))
 
+    def wheels(self, job: str, number: int, answer: Any, parcel: Parcel | None, bulk: IO[bytes]) -> None:
+        self._jobs[job].take_wheels(number, answer, arrivals.store_contents(parcel, bulk) if parcel else {})
+
     def forget(self, job: str) -> None:
         """The caller has all of it."""
         found = self._jobs.pop(job)
@@ -155,7 +158,7 @@ class Gateway:
     def _answer(self, name: str, args: tuple[Any, ...], bulk: IO[bytes]) -> object:
         calls = {"missing": arrivals.missing, "checkpoint": checkpoints.newest_as_frames, **detached.CALLS}
         call: Any = calls.get(name) or getattr(self, name)
-        return call(*args, bulk) if name in ("run", "detach") else call(*args)
+        return call(*args, bulk) if name in ("run", "detach", "wheels") else call(*args)
 
     def _resume(self, transport: Connection) -> None:
         self._stream.attach(transport, then=lambda: self._set_connected(True))

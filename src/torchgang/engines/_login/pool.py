@@ -14,7 +14,7 @@ from torchgang._control.controller import internal_failure
 from torchgang._control.plans import JobPlan
 from torchgang._os.sync import Notifier, SafeEvent
 from torchgang._protocol.events import Began, Done, Notice, OnLoginNode, Outcome, failed
-from torchgang._protocol.messages import Failure, Message, Offer
+from torchgang._protocol.messages import Failure, Message, Offer, WheelsWanted
 from torchgang._runtime.placement import JobInputs, JobOwner
 from torchgang._spec.errors import Error, logged
 from torchgang._spec.status import State
@@ -169,13 +169,16 @@ class _RelayedJob:
                 event = replace(event, login=session.for_record)
             if not self.is_taken:
                 self.is_taken = True
-                session.stored.update(parcel.contents.code)
+                sending.note_arrival(session, parcel)
                 files.start()
                 self.news.put(None)
                 self._notify()
             if isinstance(event, Began):
                 self._attempt = event.attempt
-            self._publish(event, body)
+            if isinstance(event, WheelsWanted):
+                in_background(self._send_wheels, session, event)
+            else:
+                self._publish(event, body)
         raise Disconnected("the job's events have broken off")
 
     def _fetch_files(self, session: Session) -> None:
@@ -190,6 +193,17 @@ class _RelayedJob:
                     for message, body in frames(session.calls.stream("fetch", job, offsets)):
                         self._publish(message, body)
                     stored = owner.has_stored_files(offer.node)
+
+    def _send_wheels(self, session: Session, wanted: WheelsWanted) -> None:
+        job, inputs = self._plan.id, self._inputs
+        assert inputs.fetch_wheels is not None
+        try:
+            answer = inputs.fetch_wheels(wanted.request)
+            contents = sending.Contents({}, dict(answer["files"].values()))
+            parcel, bulk = sending.send_contents(session, contents, inputs, self._plan.cwd)
+            session.calls.ask("wheels", job, wanted.number, answer, parcel, bulk=bulk)
+        except Exception as error:  # a node is waiting
+            _try_to_ask(session, "wheels", job, wanted.number, {"files": {}, "problem": str(error)}, None)
 
     def _check_wanted(self) -> bool:
         if self._is_over:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import json
 import os
 import queue
@@ -69,7 +68,7 @@ class Session:
         self.login = login
         self.cut_at: float | None = None
         self.listeners: set[Callable[[str], object]] = set()  # of the news of the connection
-        self.stored: set[str] = set()  # the digests of contents that the gateway is known to have
+        self.stored: dict[str, float] = {}  # by digest, when the gateway was last known to have it
         self.used_at = time.monotonic()
         self._connection, self._identity = connection, new_identity()
         self._holds, self._holding = 0, threading.Lock()
