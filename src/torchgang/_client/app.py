@@ -33,7 +33,7 @@ class Role:
         target: A function, a script's path, or `tg.module(name)`.
         args: The target's arguments. A function may have `kwargs` too.
         daemon: The app does not wait for these workers, and stops them when the others have finished.
-        image: On Docker and Kubernetes, in the place of the engine's.
+        image: On Docker, Kubernetes and Slurm, in the place of the engine's.
         env: Variables, on top of the app's.
 
     The other options are those of `Gang`.

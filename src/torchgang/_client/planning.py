@@ -73,9 +73,10 @@ def find_nodes(engine: Engine, options: JobOptions, parts: Sequence[Part] = ()) 
     env = {**os.environ, **options.env}
 
     def with_image(node: NodePlan) -> NodePlan:
-        if node.resources.image is None:  # the engine has no containers
+        own = parts[node.role].image if parts and hasattr(engine, "image") else None
+        if node.resources.image is None and not own:  # it runs in no container
             return node
-        if not (image := (parts and parts[node.role].image) or node.resources.image):
+        if not (image := own or node.resources.image):
             name = type(engine).__name__
             raise UsageError(
                 f"{name} needs an image with Python and torch, such as pytorch/pytorch: {name}(image=...), "

@@ -37,6 +37,7 @@ class Scheduler:
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     img_root: str = ""
     assigns_gpus: bool = True
+    uses_images: bool = True  # on Slurm a role's image is no container's, unless the engine has one
     in_place: bool = False  # the nodes share the working folder
     spare_cpus: float = 0  # left to others, so that a request for a whole node can be met
 
@@ -73,7 +74,10 @@ def _local(engine: Any, cfg: _Cfg, roles: Sequence[Role]) -> Scheduler:
 def _slurm(engine: Any, cfg: _Cfg, roles: Sequence[Role]) -> Scheduler:
     more = {name: value for name, value in cfg.items() if value and name != "job_dir"}
     return Scheduler(
-        replace(engine, sbatch={**engine.sbatch, **more}), img_root=".", in_place=not cfg.get("job_dir")
+        replace(engine, sbatch={**engine.sbatch, **more}),
+        img_root=".",
+        uses_images=bool(engine.image),
+        in_place=not cfg.get("job_dir"),
     )
 
 

@@ -62,7 +62,8 @@ def translate(
     cwd = _folder(workspace) if workspace and remote else resolve.working_folder()
     code: Any = False if scheduler.in_place else () if workspace == "" else None
     common = JobOptions(max_restarts=min(role.max_retries for role in app.roles), code=code, detach=detach)
-    if not all(role.image or getattr(scheduler.engine, "image", True) for role in app.roles):
+    has_default = not scheduler.uses_images or getattr(scheduler.engine, "image", True)
+    if not all(role.image or has_default for role in app.roles):
         raise UsageError(
             "Containers need an image with Python and torch, such as pytorch/pytorch. Give the component "
             "--image, or write -cfg image=NAME. To run with no container, write -s local_cwd."
@@ -111,7 +112,7 @@ class _Translator:
         target = replace(self._target(kind, flags.script, options.env), args=tuple(flags.args))
         run_id = flags.rdzv_id if "rdzv_id" in flags.given else self.job_id
         engine: Any = self.scheduler.engine
-        if role.image and hasattr(engine, "image"):
+        if role.image and self.scheduler.uses_images and hasattr(engine, "image"):
             engine = replace(engine, image=role.image)
         return self._request(
             app, engine, options, target, LaunchOptions(torchrun=Torchrun(run_id, flags.role))
@@ -141,7 +142,8 @@ class _Translator:
         target = self._target(kind, replicas[0].args[taken - 1], checked.env)
         options = self.common.updated({**self._resources(role, 1), "workers": role.num_replicas})
         variants = tuple(replace(replica, args=replica.args[taken:]) for replica in replicas)
-        return resolve.Part(role.name, target, options, image=role.image or None, variants=variants)
+        image = role.image if self.scheduler.uses_images else None
+        return resolve.Part(role.name, target, options, image=image or None, variants=variants)
 
     def _replica(self, role: Role, number: int, as_written: bool = False) -> Variant:
         """Its whole command, and its variables."""
