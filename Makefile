@@ -4,9 +4,11 @@ BIN := $(VENV)/bin
 # Packages are compiled as they are first used. Tests start thousands of processes, which need that kept.
 unexport PYTHONDONTWRITEBYTECODE
 
+# Outside the checkout, which the test hosts do not see.
+APPTAINER := /opt/apptainer
 LANES := lane-schedulers lane-others
 VERSIONS := oldest newest-torch newest-python
-.PHONY: test-control coverage bench-simulation demo docs test test-slow test-loaders test-gpu test-simulated-gpus test-clusters test-versions lint bench bench-clusters bench-checkpoints bench-scale bench-goodput chaos $(LANES) $(VERSIONS)
+.PHONY: test-control coverage bench-simulation demo docs test test-slow test-loaders test-mac test-gpu test-simulated-gpus test-clusters test-versions lint bench bench-clusters bench-login bench-checkpoints bench-scale bench-goodput chaos $(LANES) $(VERSIONS)
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/digits.py
@@ -42,6 +44,11 @@ test-loaders: $(VENV)/loaders
 	$(BIN)/python -c 'import accelerate, datasets, torchdata.stateful_dataloader'
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -n 2 -m 'slow or not slow' tests/resume/test_place.py tests/resume/test_place_resized.py
 
+# Every process is a simulated Mac. MAC_TESTS may name any others, though some count on warm workers.
+MAC_TESTS ?= @tests/systems/on_a_mac.txt
+test-mac: $(VENV)/.dev
+	SIMULATED_MAC=1 PYTHONPATH=$(abspath tests/systems/simulation) $(BIN)/pytest -n 2 -m 'slow or not slow' $(MAC_TESTS)
+
 # For a machine with real cards. It installs nothing: $(PYTHON) must have torch, pytest, pytest-timeout,
 # psutil, hypothesis and cloudpickle.
 test-gpu: export PYTHONPATH := $(abspath src)$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -54,7 +61,7 @@ test-simulated-gpus: $(VENV)/cuda-torch
 	PYTHONPATH=$(abspath $<) SIMULATED_GPUS=8 tests/gpus/cuda.sh $(BIN)/pytest -n 2 --dist loadfile -m 'gpu and not card' tests/gpus
 
 # Needs root and cgroup v1 for the test hosts, and Debian or Ubuntu with micromamba to install what is missing.
-test-clusters: $(VENV)/.clusters $(VENV)/cuda-torch $(VENV)/minio $(VENV)/kubernetes $(VENV)/hub
+test-clusters: $(VENV)/.clusters $(VENV)/cuda-torch $(VENV)/minio $(VENV)/kubernetes $(VENV)/hub $(APPTAINER)
 	tests/clusters/install.sh
 	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync $(LANES)
 
@@ -87,6 +94,10 @@ bench: $(VENV)/.bench
 bench-clusters: $(VENV)/.bench $(VENV)/kubernetes
 	tests/clusters/install.sh
 	tests/clusters/offline.sh $(BIN)/python benchmarks/clusters.py $(ONLY)
+
+bench-login: $(VENV)/.clusters
+	tests/clusters/install.sh
+	tests/clusters/offline.sh $(BIN)/python benchmarks/login.py $(ONLY)
 
 bench-checkpoints: $(VENV)/.dev
 	$(BIN)/python benchmarks/checkpoints.py $(ONLY)
@@ -127,6 +138,9 @@ $(VENV)/minio: | $(VENV)/.dev
 $(VENV)/hub: | $(VENV)/.clusters
 	HF_HOME=$@ HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/hf download --quiet sentence-transformers/all-MiniLM-L6-v2 \
 		config.json model.safetensors tokenizer.json tokenizer_config.json || { rm -rf $@; false; }
+
+$(APPTAINER):
+	micromamba create --quiet --yes --prefix $@ --channel conda-forge apptainer=1.4.5
 
 $(VENV)/kubernetes: | $(VENV)/.dev
 	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge \

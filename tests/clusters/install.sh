@@ -19,6 +19,7 @@ command -v java >/dev/null || missing+=(default-jre-headless)
 [[ -x /usr/sbin/iptables ]] || missing+=(iptables)
 [[ -x /usr/bin/etcd ]] || missing+=(etcd-server)
 [[ -x /usr/bin/openssl ]] || missing+=(openssl)
+compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || missing+=(postgresql)
 command -v chromium >/dev/null || missing+=(chromium)
 if ((${#missing[@]})); then
   # The lab starts its own daemons. This file keeps apt from starting the machine's.

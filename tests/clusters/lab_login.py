@@ -47,6 +47,15 @@ class Site:
             yield
             self.cut_connections()
 
+    @contextlib.contextmanager
+    def profile(self, line):
+        before = (path := self.home / ".bash_profile").read_text()
+        path.write_text(f"{before}{line}\n")
+        try:
+            yield
+        finally:
+            path.write_text(before)
+
     def cut_connections(self):
         for connection in psutil.Process(self.jump.sshd.pid).children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -14,6 +14,7 @@ import lab_login
 import package_index
 import psutil
 import pytest
+from lab_containers import script
 from support import wait_until
 
 import torchgang as tg
@@ -98,7 +99,8 @@ def test_a_job_goes_on_while_the_laptop_sleeps_and_no_line_is_lost(site, project
         return tg.load_checkpoint()["step"], done.touch()
 
     job = gang(site, max_restarts=1, outputs=["out"]).submit(train)
-    wait_until(lambda: job.logs().count("ready") == 2, timeout=100)
+    wait_until(lambda: job.logs().count("ready") == 2 or job.status().state == "failed", timeout=100)
+    assert job.status().reason is None
     with site.asleep():
         go.touch()
         wait_until(lambda: done.exists() and not site.slurm("squeue", "--noheader"), timeout=150)
@@ -228,6 +230,49 @@ def test_a_second_factor_is_asked_for_once_and_ctrl_c_spares_the_connection(site
         os.close(end)
     engine = tg.engines.Slurm(login=lab_login.WITH_CODE, ssh_config=site.config)
     assert "#SBATCH" in tg.Gang(1, on=engine).dry_run()
+
+
+def test_a_cancel_that_overtakes_its_job_still_ends_it(site, project):
+    ran = site.home / "ran"
+    with tg.Gang(1, on=site.engine(), warm=False) as held:
+        held.run(abs, 1)
+        for number in range(200):
+            (project / f"new_{number}.py").write_text(str(number))
+        with site.jump.unplugged():
+            job = held.submit(lambda: (time.sleep(1), ran.touch()))
+            wait_until(lambda: job._handle._pool._session.calls.in_use)
+            job._handle.stop()
+            wait_until(lambda: job.status().state == "cancelled")
+        held.run(time.sleep, 2)
+    assert not ran.exists()
+
+
+def test_an_interrupt_while_a_detached_job_is_submitted_takes_it_back(site, project):
+    (project / "main.py").write_text("import time; time.sleep(200)")
+    (folder := site.home / "slow").mkdir()
+    script(folder / "sbatch", f'/usr/bin/sbatch "$@"; touch "{folder}/submitted"; sleep 1')
+    with site.profile(f'PATH="{folder}:$PATH"'):
+        caller = subprocess.Popen(command(site, "run", "--detach", "main.py"))
+        wait_until((folder / "submitted").exists)
+    caller.send_signal(signal.SIGINT)
+    assert caller.wait() and site.slurm("squeue", "--noheader", "--states=pending,running") == ""
+
+
+def test_a_download_that_is_interrupted_keeps_the_result_and_names_the_files(
+    site, project, monkeypatch, capfd
+):
+    def wanted_files(job, node):
+        wait_until(lambda: job.ended, timeout=100)
+
+    monkeypatch.setattr("torchgang._client.owned_job.OwnedJob.wanted_files", wanted_files)
+    job = tg.Gang(1, on=site.engine(), warm=False).submit(lambda: Path("model").write_text("weights"))
+    wait_until(
+        lambda: job._record.notices.exists() and "fetching" in job._record.notices.read_text(), timeout=100
+    )
+    job.cancel()
+    assert job.result() == 7
+    folder = capfd.readouterr().err.partition("They stay in cluster:")[2].splitlines()[0]
+    assert Path(folder, "outputs/model").read_text() == "weights"
 
 
 def test_a_gateway_that_is_killed_costs_its_job_but_not_the_block(site):

@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -432,3 +433,28 @@ def test_a_role_whose_step_cannot_start_ends_the_wait():
     app = tg.App("mixed", [tg.Role("a", print), tg.Role("b", print, cpus_per_worker=2)])
     with pytest.raises(tg.PlacementError, match="no room"):
         tg.submit(app, on=Slurm(setup=setup)).results()
+
+
+def test_a_simulated_mac_as_the_caller(project, python, write):
+    from systems.mac_caller import check
+
+    check(python, write, f"Slurm(python={str(lab.PYTHON)!r})")
+
+
+@pytest.mark.parametrize("returns", [True, False])
+def test_a_job_waits_for_a_suspended_caller_but_not_for_ever(monkeypatch, returns):
+    monkeypatch.setenv("TORCHGANG_LINK_TIMEOUT", "3")
+    monkeypatch.setenv("TORCHGANG_CALLER_TIMEOUT", "600" if returns else "1")
+    work = "lambda: [print(f'<{n}>') or time.sleep(0.1) for n in range(100)]"
+    made = f"tg.Gang(on=tg.engines.Slurm(python={str(lab.PYTHON)!r}), warm=False)"
+    program = f"import time, torchgang as tg; {made}.run({work})"
+    with subprocess.Popen([sys.executable, "-uc", program], stdout=subprocess.PIPE, text=True) as caller:
+        said = caller.stdout.readline()
+        psutil.Process(caller.pid).suspend()
+        try:
+            time.sleep(8) if returns else wait_until(lambda: not queue())  # an agent itself bears 6 s
+        finally:
+            psutil.Process(caller.pid).resume()
+        said += caller.stdout.read()
+    assert caller.returncode == (0 if returns else 1)
+    assert not returns or said.split() == [f"<{number}>" for number in range(100)]

@@ -353,3 +353,9 @@ def test_a_dual_stack_node_meets_one_that_has_only_ipv6(nodes):
 def test_a_program_gives_the_same_result_directly_and_on_other_hosts(name, write, python):
     done = python(write_program(name, write), env={"COMPARE_OVER_SSH": str(lab.ssh_config())})
     assert "equal:" in done.stdout and "torchgang:" not in done.stderr
+
+
+def test_a_simulated_mac_as_the_caller(project, python, write):
+    from systems.mac_caller import check
+
+    check(python, write, f"SSH(['n1', 'n2'], config={str(lab.ssh_config())!r})")

@@ -40,8 +40,18 @@ TRAINING = """
     for launch in (lambda: Gang(workers=2), lambda: engines.Slurm(), lambda: attach("last"), App):
         with pytest.raises(UsageError, match="On Windows, run this in WSL"):
             launch()
+    for name in ("engines", "compat.multiprocessing"):
+        with pytest.raises(UsageError, match="WSL"):
+            __import__(f"torchgang.{name}")
 """
 
 
 def test_training_code_runs_and_a_gang_names_wsl(write, python):
     python(write("train.py", TRAINING), env=WINDOWS)
+
+
+def test_the_command_names_wsl(python):
+    command = "import simulated_systems as s; s.become_windows(); import torchgang.__main__"
+    assert "usage: torchgang" in python("-c", command, "--help", env=WINDOWS).stdout
+    refusal = python("-c", command, "run", "train.py", env=WINDOWS, code=2).stderr
+    assert "run this in WSL" in refusal and "Traceback" not in refusal

@@ -7,6 +7,7 @@ import warnings
 from typing import Any
 
 from torchgang._checkpoint.store import Checkpoints, Policy
+from torchgang._os.descriptors import own_path
 from torchgang._serialize import tensors
 from torchgang._serialize.parts import Parts, Saved
 from torchgang._spec.errors import Error
@@ -32,13 +33,13 @@ def newest(location: str, series: str, device: str) -> Any:
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context(file) for file, _ in found.parts]
         # By descriptor, since a job that still runs may remove the checkpoint meanwhile.
-        parts = Parts(lambda index: f"/dev/fd/{files[index].fileno()}", range(len(files)), lambda _: device)
+        parts = Parts(lambda index: own_path(files[index].fileno()), range(len(files)), lambda _: device)
         stack.callback(parts.close)
         opened = [parts.open(index) for index in parts.order]
         if parts.has_pieces:
             return Saved(parts, 0, "state", opened.__getitem__).copy(merge=True)
         states = []
         for file in files:
-            file.seek(0)
-            states.append(tensors.torch_load(file, device))
+            with open(own_path(file.fileno()), "rb") as anew:
+                states.append(tensors.torch_load(anew, device))
         return states if found.per_rank else states[0]

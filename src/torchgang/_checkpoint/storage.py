@@ -13,7 +13,7 @@ from pathlib import PurePath
 from typing import IO, Any, Protocol
 
 from torchgang._checkpoint.lock_files import LockFiles
-from torchgang._os import locks, mounts
+from torchgang._os import descriptors, locks, mounts
 from torchgang._os.lease import Lease
 from torchgang._spec.errors import logged
 
@@ -218,9 +218,7 @@ class _NewLocalFile:
         if self._size - self._synced >= _SYNC_EVERY and not self._is_on_fuse:
             self._sync()
         elif self._size - self._flushed >= _FLUSH_EVERY:
-            with contextlib.suppress(AttributeError, OSError):  # it has the disk start on these bytes
-                size = self._size - self._flushed
-                os.posix_fadvise(self._file.fileno(), self._flushed, size, os.POSIX_FADV_DONTNEED)
+            descriptors.start_writing(self._file.fileno(), self._flushed, self._size)
             self._flushed = self._size
 
     def close(self) -> None:

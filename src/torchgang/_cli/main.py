@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from torchgang._command.exit_codes import with_exit_code
+from torchgang._os import system
 from torchgang._spec.errors import UsageError
 from torchgang._version import __version__
 
@@ -56,6 +57,8 @@ def _dispatch(words: list[str]) -> int | None:
             print(_HELP, end="")
         case ["--version", *_]:
             print(f"torchgang {__version__}")
+        case _ if system.WINDOWS:
+            system.refuse_windows("The torchgang command")
         case ["list" | "status" | "logs" | "log" | "stacks" | "cancel" as verb, *rest]:
             from torchgang._cli import jobs
 

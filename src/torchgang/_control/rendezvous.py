@@ -226,7 +226,7 @@ def _unfit(plan: JobPlan, node: NodePlan, machine: Machine) -> str | None:
             "and code that a notebook or the main script defines runs only on the same version. Name a "
             f"Python {plan.python_version} with the engine's `python` option, or move that code to a module"
         )
-    if not machine.has_torch and kind != "executable" and plan.launch.ranked:
+    if not machine.has_torch and not plan.packages and kind != "executable" and plan.launch.ranked:
         return (
             f"{machine.python} has no torch. Run `{machine.python} -m pip install torch` there, "
             "or name another interpreter with the engine's `python` option"

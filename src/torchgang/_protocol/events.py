@@ -83,6 +83,7 @@ class CheckpointFile(JobEvent):
 class OnLoginNode(JobEvent):
     """The first event of a job that a gateway runs. It comes again if checkpoints stay there."""
 
+    record: str  # the folder of its record there
     checkpoints: str  # their folder on the cluster, or their URL
     has_checkpoints: bool = False
     login: dict[str, Any] | None = None  # how to get there, which the caller adds

@@ -266,8 +266,10 @@ class Record:
 
     def move_to_memory(self, path: Path, size: int) -> None:
         """Move the first `size` bytes of a file that can grow no more into `in_memory`."""
+        from torchgang._os.memory import SHARED
+
         with contextlib.suppress(OSError):
-            memory = tempfile.TemporaryFile(dir="/dev/shm")  # noqa: SIM115 (lives as long as the record)
+            memory = tempfile.TemporaryFile(dir=SHARED)  # noqa: SIM115 (lives as long as the record)
             if size:
                 with path.open("rb") as file:
                     memory.writelines(pieces(file, 0, size))

@@ -81,7 +81,7 @@ def to_bytes(memory: torch.Tensor) -> bytes:
 
 
 def _has_group() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return bool(dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
 
 
 def _gloo_group() -> Any:

@@ -22,7 +22,7 @@ _MARKED = {
     "CACHEDIR.TAG": "it is a cache",
 }
 _SHARED = re.compile(
-    r"/tmp|/var/tmp"
+    r"(/private)?(/tmp|/var/tmp|/var/folders/[^/]+/[^/]+/T)"  # a Mac's lie in /private
     r"|.*/userFiles-[0-9a-f-]{36}"  # what `sc.addFile` has added. Spark puts it on Python's path
     r"|/databricks/driver|/local_disk0(/tmp)?|/dbfs(/FileStore|/mnt|/tmp)?"
     r"|/Workspace(/Shared|/(Users|Repos)(/[^/]+)?)?"

@@ -145,16 +145,30 @@ def _sees_working_folder(plan: JobPlan, handover: Handover) -> bool:
     return False
 
 
+def _fork_into_background() -> int:
+    """Before the package is opened, as its imports may load Apple's libraries, which survive no fork.
+
+    The parent leaves when the returned descriptor is written to, and fails if it is closed instead.
+    """
+    from_child, to_parent = os.pipe()
+    if os.fork():
+        os.close(to_parent)
+        os._exit(0 if os.read(from_child, 1) else 1)
+    os.close(from_child)
+    return to_parent
+
+
 def main(args: list[str]) -> None:
     """Run the job on stdin. With the descriptor of the record's lock, go into the background."""
+    to_parent = _fork_into_background() if args else None
     package, inputs = head.read_package(sys.stdin.buffer)
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     record = Record.open(Path(package.for_owner.folder))
-    if args:
+    if to_parent is not None:
         record.lock = int(args[0])
-        if os.fork():
-            os._exit(0)
+        with contextlib.suppress(OSError), open(to_parent, "wb") as pipe:
+            pipe.write(b".")
     if not record.ended:
         run(package, inputs, record)
     os._exit(int(record.status.state is not State.SUCCEEDED))  # for Slurm's dependencies and mails

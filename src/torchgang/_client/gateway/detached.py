@@ -4,25 +4,39 @@ import contextlib
 import functools
 import os
 import shutil
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import IO, Any
 
 from torchgang._client.attached_job import AttachedJob
 from torchgang._client.detached import handover, mirror
+from torchgang._client.detached.head import Handover
 from torchgang._client.gateway import arrivals
+from torchgang._control.plans import JobPlan
 from torchgang._records.record import Record
+from torchgang._runtime.placement import JobInputs
 from torchgang._spec.errors import Error
 from torchgang._spec.settings import home
 from torchgang._spec.status import State
 from torchgang.engines._login.sending import Parcel, joined
 from torchgang.engines._shared.detached import HeadRequest, SchedulerEngine
 
+_submitting = threading.Lock()
+_removed: set[str] = set()
+
 
 def detach(engine: SchedulerEngine, parcel: Parcel, bulk: IO[bytes]) -> dict[str, Any]:
     """Submit a job as a caller here would. Return the caller's place.json, less its login."""
     package, inputs = arrivals.receive(parcel, bulk)
     plan, given = package.plan, package.for_owner
+    with _submitting:
+        if plan.id in _removed:
+            raise Error("the job was cancelled")
+        return _submit(engine, plan, inputs, given)
+
+
+def _submit(engine: SchedulerEngine, plan: JobPlan, inputs: JobInputs, given: Handover) -> dict[str, Any]:
     record = Record.begin(arrivals.private(home() / "jobs") / plan.id, given.facts)
     runs = [run for run in given.runs if run.variables()]  # the others write to the caller's disk
     own = replace(given, folder=str(record.folder), working_inode=None, runs=runs)
@@ -50,6 +64,9 @@ def reason(job: str) -> str | None:
 
 
 def remove(job: str) -> None:
+    """It may overtake the call that submits the job."""
+    with _submitting:
+        _removed.add(job)
     if reason(job) is not None:
         (found := _attached(job)).stop("SIGKILL")
         found.wait_until_done()

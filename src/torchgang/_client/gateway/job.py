@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +27,12 @@ class GatewayJob(OwnedJob):
         recorder.publish = super().publish  # the caller's own recorder says the same
         self.backlog = Backlog(self.record.folder)
         self.files = FileRelay(self.plan, self._versions, self.record.folder / "sending")
-        self._checkpoints, self._inputs = checkpoints, inputs
+        self._where, self._inputs = OnLoginNode(self.id, str(self.record.folder), checkpoints), inputs
         self._wheels: dict[int, dict[str, Any]] = {}  # the caller's answers
         self._requests = itertools.count()
         if fetch_here := inputs.fetch_wheels:
             inputs.fetch_wheels = functools.partial(self._fetch_wheels, fetch_here)
-        self.publish(OnLoginNode(self.id, checkpoints))
+        self.publish(self._where)
 
     def publish(self, event: m.Message, body: bytes = b"") -> None:
         try:
@@ -68,11 +69,11 @@ class GatewayJob(OwnedJob):
         if isinstance(event, Began):
             self.files.attempt = event.attempt
         elif isinstance(event, m.MissingFiles):
-            event = m.MissingFiles(event.job, event.attempt, event.host, event.root, [])
+            event = replace(event, digests=[])
         elif isinstance(event, Done):
             self.files.note_change(is_last=True)
-            if os.path.exists(self._checkpoints):
-                self.backlog.add(frame(OnLoginNode(self.id, self._checkpoints, has_checkpoints=True)))
+            if os.path.exists(self._where.checkpoints):
+                self.backlog.add(frame(replace(self._where, has_checkpoints=True)))
         self.backlog.add(frame(event, body), is_last=isinstance(event, Done))
 
     @contextlib.contextmanager

@@ -28,7 +28,7 @@ from torchgang._records.record import Record
 from torchgang._records.recorder import Recorder
 from torchgang._runtime import head
 from torchgang._runtime.placement import Pool
-from torchgang._spec.errors import UsageError
+from torchgang._spec.errors import PlacementError, UsageError
 from torchgang._spec.settings import home
 from torchgang.engines import Engine
 from torchgang.engines._login.calls import Calls
@@ -56,6 +56,8 @@ class Gateway:
         os.environ["TORCHGANG_HOME"] = str(home() / "remote")
         self._pools: dict[str, _OpenPool] = {}
         self._jobs: dict[str, GatewayJob] = {}
+        self._starting: dict[str, str] = {}  # those that have yet to reach their pool, with its name
+        self._cancelled: set[str] = set()  # before they had arrived
         self._lock, self._changed = threading.Lock(), Notifier()
         self._cut_at: float | None = None
         self._lifeline = ""  # a file that the cleanup guard of a killed caller removes
@@ -109,25 +111,40 @@ class Gateway:
         """Start a job in the pool of that name, and return its events."""
         package, inputs = arrivals.receive(parcel, bulk)
         plan = package.plan
-        record = Record.create(plan.roles[0].program, plan.options, name_of(engine), plan.id)
         with self._lock:
+            if plan.id in self._cancelled:
+                inputs.close()
+                raise PlacementError("the job was cancelled")
             if name not in self._pools:
                 self._pools[name] = _OpenPool(engine.open())
                 self._pools[name].pool.hold(int(not self._cut_at))
+            record = Record.create(plan.roles[0].program, plan.options, name_of(engine), plan.id)
             pool, location = self._pools[name].pool, plan.options.checkpoint_dir or str(record.checkpoints)
-            job = self._jobs[plan.id] = GatewayJob(Recorder(plan, record, {}, None), pool, inputs, location)
+            job = GatewayJob(Recorder(plan, record, {}, None), pool, inputs, location)
+            self._jobs[plan.id], self._starting[plan.id] = job, name
             job.backlog.set_connected(not self._cut_at)
         try:
             head.start(plan, inputs, pool, job, location, idle_time)
         except UsageError as error:
-            job.publish(Done(plan.id, failed(Failure("placement", str(error).rstrip(".")))))
+            inputs.close()
+            fix = f". The login node opens it, with {sys.executable}. `python` names another"
+            text = str(error).rstrip(".") + (fix if "://" in location else "")
+            job.publish(Done(plan.id, failed(Failure("placement", text))))
+        finally:
+            del self._starting[plan.id]
+            self._changed.notify()
         requests.serve(job)
         retention.tidy_now_and_then(record.folder.parent, retention.Limits.from_env())
         return job.backlog.read()
 
     def cancel(self, job: str, signal: str) -> None:
-        if job in self._jobs:
-            self._jobs[job].stop(signal)
+        """It may overtake the call that starts the job."""
+        with self._lock:
+            if job not in self._jobs:
+                self._cancelled.add(job)
+                return
+        self._changed.wait_for(lambda: job not in self._starting)
+        self._jobs[job].stop(signal)
 
     def look(self, job: str) -> None:
         self._jobs[job].stacks()
@@ -148,6 +165,7 @@ class Gateway:
         arrivals.remove_record(found.record, found.files.left_behind())
 
     def retire(self, name: str) -> None:
+        self._changed.wait_for(lambda: name not in list(self._starting.values()))
         with self._lock:
             if not (found := self._pools.get(name)):
                 return

@@ -17,6 +17,7 @@ from torchgang._node.supervisor import nccl
 from torchgang._os import process_tree
 from torchgang._os.processes import command
 from torchgang._os.reactor import Reactor
+from torchgang._os.system import LINUX
 from torchgang._protocol.link import Connection, Link, socket_pair
 from torchgang._protocol.messages import (
     DATA,
@@ -141,9 +142,9 @@ class Agent:
         return environment.provide(supply, self._scratch(), supply.order.packages)
 
     def _scratch(self) -> str:
-        from torchgang._node.bootstrap import _private_folder
+        from torchgang._node.bootstrap import private_folder
 
-        return _private_folder("")
+        return private_folder("")
 
     def _folders_in_use(self) -> list[str]:
         return [run.order.environment for run in self._runs.values() if run.order.environment]
@@ -156,7 +157,7 @@ class Agent:
         self._reactor.later(3600, self._renew_folders)
 
     def _begin(self, order: Prepare) -> None:
-        self._open(nccl.with_interface(order), warm=order.warm and sys.platform == "linux", tries=1)
+        self._open(nccl.with_interface(order), warm=order.warm and LINUX, tries=1)
 
     def _acknowledge(self, run: _Supervised, update: WindowUpdate | None = None) -> None:
         """The controller sends more only as the supervisor takes it."""
@@ -240,6 +241,7 @@ class Agent:
             run.ready, run.pid = True, message.supervisor_pid
         elif isinstance(message, Started):
             run.ranks = dict(zip(message.pids, message.ranks, strict=True))
+            process_tree.note_descendants()
         self._controller.send(message, body)
         self._throttle()
 
@@ -286,7 +288,7 @@ class Agent:
             supply.note_exits(ended)
         if self._leaving and not children_left:
             self._reactor.stop()
-        elif any(ended.values()):
+        elif any(ended.values()) or not LINUX:  # elsewhere, a supervisor may have missed an orphan
             self._kill_strays()
 
     def _kill_strays(self) -> None:

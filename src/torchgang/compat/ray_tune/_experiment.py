@@ -103,6 +103,10 @@ def run(
     engine, scheduler = configs.load().engine(on), scheduler or FIFOScheduler()
     if not engine.capabilities.live_logs:
         raise UsageError(f"tune.run needs each report at once, which {engine!r} cannot give. Use Gang.tune.")
+    if not engine.runs_controller_here():
+        raise UsageError(
+            f"tune.run needs each checkpoint on this machine, which {engine!r} does not give. Use Gang.tune."
+        )
     if not isinstance(scheduler, FIFOScheduler):
         raise UsageError(
             f"{type(scheduler).__name__} is not from torchgang.compat.ray_tune. Import it there."

@@ -102,7 +102,7 @@ class Calls:
     def _request(self, number: int, call: _Call, name: str, pieces: Iterable[bytes]) -> None:
         try:
             self._send_all(number, call, pieces, name)
-        except (Error, OSError) as error:
+        except Exception as error:  # or the call would never end
             self._end(number, error if isinstance(error, Error) else PlacementError(str(error)))
 
     def _answer(self, number: int, call: _Call, name: str) -> None:
@@ -196,5 +196,6 @@ def _json(value: object) -> bytes:
     return json.dumps(value).encode()
 
 
-def in_background(work: Callable[..., object], *args: object) -> None:
-    threading.Thread(target=work, args=args, name="torchgang-login", daemon=True).start()
+def in_background(work: Callable[..., object], *args: object) -> threading.Thread:
+    (thread := threading.Thread(target=work, args=args, name="torchgang-login", daemon=True)).start()
+    return thread

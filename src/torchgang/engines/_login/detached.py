@@ -21,6 +21,9 @@ def submit_head(login: Login, engine: SchedulerEngine, request: HeadRequest) -> 
     try:
         parcel, bulk = sending.send(gateway, request.plan, request.inputs, request.for_owner, request.tell)
         place: dict[str, Any] = gateway.calls.ask("detach", engine, parcel, bulk=bulk)
+    except KeyboardInterrupt:  # the caller drops its record, so no one would know of the job
+        gateway.calls.ask("remove", request.plan.id)
+        raise
     finally:
         gateway.listeners.discard(request.tell)
         gateway.release()

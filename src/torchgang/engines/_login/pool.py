@@ -23,6 +23,7 @@ from torchgang.engines._login.calls import Disconnected, frames, in_background
 from torchgang.engines._login.session import Login, Session, held_session
 from torchgang.engines._remote import RemoteEngine
 
+_WAIT_TO_TELL = 2.0
 _LAST_WAIT = 5.0  # for a cancelled job that is out of reach, or that has been killed
 
 
@@ -100,11 +101,15 @@ class _RelayedJob:
         self._attempt, self._is_over = 0, False
         self._publishing = threading.Lock()
         self._session: Session | None = None
-        self._has_all = False
+        self._outcome: Outcome | None = None  # the gateway's, which comes before the last files
+        self._has_files, self._folder = False, ""
 
     def run(self, connect: Callable[[], Session], pool: tuple[object, ...]) -> None:
         in_background(self._follow, connect, pool)
         outcome = self._supervise()
+        has_all = bool(self._outcome and self._has_files)
+        if self._outcome and not has_all:
+            self._tell(f"the job's last files have not all come back. They stay in {self._folder}")
         with self._publishing:
             self._is_over = True
         with logged("close a job's inputs"):
@@ -113,10 +118,12 @@ class _RelayedJob:
             self._owner.publish(Done(self._plan.id, outcome))
         if session := self._session:
             session.listeners.discard(self._tell)
-            if self._has_all:
+            if has_all:
                 _try_to_ask(session, "forget", self._plan.id)
-            else:  # it may run, or be about to
-                in_background(_try_to_ask, session, "cancel", self._plan.id, "SIGTERM")
+            else:  # it may run, or be about to. The gateway should know that before its pool is retired
+                in_background(_try_to_ask, session, "cancel", self._plan.id, "SIGTERM").join(
+                    0 if session.cut_at else _LAST_WAIT
+                )
 
     def _supervise(self) -> Outcome:
         """Pass cancels on. If the gateway's word would keep the user waiting, the job ends without."""
@@ -126,6 +133,8 @@ class _RelayedJob:
                 news = self.news.get(timeout=0.5 if signal else None)
                 if isinstance(news, Outcome):
                     return news
+                if news and self._outcome:
+                    return self._outcome
                 if news:
                     signal, since = news, time.monotonic()
                 if signal and not self.is_taken:
@@ -134,6 +143,8 @@ class _RelayedJob:
                     in_background(_try_to_ask, self._session, "cancel", self._plan.id, signal)
             is_urgent = signal == "SIGKILL" or (signal and self._session and self._session.cut_at)
             if is_urgent and time.monotonic() > since + _LAST_WAIT:
+                if self._outcome:
+                    return self._outcome
                 self._tell("the cluster has not confirmed the cancel yet. It is passed on in the background")
                 return Outcome(State.CANCELLED, self._attempt)
 
@@ -162,11 +173,15 @@ class _RelayedJob:
         )
         for event, body in frames(session.calls.stream("run", *pool, parcel, bulk=bulk)):
             if isinstance(event, Done):
+                self._outcome = event.outcome
+                files.join(_WAIT_TO_TELL)
+                if files.is_alive():
+                    self._tell(f"fetching the job's last files from {self._folder}")
                 files.join()
-                self._has_all = True
                 return event.outcome
             if isinstance(event, OnLoginNode):
                 event = replace(event, login=session.for_record)
+                self._folder = f"{session.login.destination}:{event.record}"
             if not self.is_taken:
                 self.is_taken = True
                 sending.note_arrival(session, parcel)
@@ -183,7 +198,7 @@ class _RelayedJob:
 
     def _fetch_files(self, session: Session) -> None:
         """The gateway offers them as a node would."""
-        job, owner, stored = self._plan.id, self._owner, False
+        job, owner, stored = self._plan.id, self._owner, True
         with logged("fetch a job's files"):
             while offers := [message for message, _ in frames(session.calls.stream("offer", job, stored))]:
                 for offer in offers:
@@ -193,6 +208,7 @@ class _RelayedJob:
                     for message, body in frames(session.calls.stream("fetch", job, offsets)):
                         self._publish(message, body)
                     stored = owner.has_stored_files(offer.node)
+            self._has_files = stored
 
     def _send_wheels(self, session: Session, wanted: WheelsWanted) -> None:
         job, inputs = self._plan.id, self._inputs

@@ -36,7 +36,6 @@ _FITS = "import ssl, sys; sys.exit(sys.version_info < (3, 10))"
 _NO_PYTHON = "it has no Python 3.10 or newer on its PATH. Name one with `python`, or load one in `setup`"
 _START_TIME = 120.0  # a busy login node may take long over its profile
 _IDLE_TIME = 600.0
-_UNTIL_DONE = 'for try in $(seq 120); do "$@" && break; sleep 30; done'
 
 
 @dataclass(frozen=True)
@@ -94,8 +93,7 @@ class Session:
         with self._holding:
             if not self._holds:
                 self._address = self.calls.ask("stay", ports)
-                removal = self._connection.command("rm", "-f", self._address["lifeline"])
-                self._guard = CleanupGuard(["sh", "-c", _UNTIL_DONE, "retry", *removal])
+                self._guard = CleanupGuard(self._connection.until_done("rm", "-f", self._address["lifeline"]))
             self._holds += 1
 
     def release(self) -> None:

@@ -24,6 +24,12 @@ _MASTER = ("-N", "-f", "-oControlMaster=auto", "-oControlPersist=1h", "-oServerA
 # Each try may ring a phone, or count towards locking the account.
 _REFUSALS = ("Permission denied", "Too many authentication failures", "Host key verification failed")
 _AFTER_REFUSAL, _AFTER_FAILURE = 900.0, 2.0
+# For a week. After a refusal it only waits for a connection that the user opens.
+_UNTIL_DONE = f"""for try in $(seq 20160); do
+    said=$(ssh "$@" 2>&1) && break
+    case $said in {"|".join(f"*'{sign}'*" for sign in _REFUSALS)}) set -- -oProxyCommand=false "$@";; esac
+    sleep 30
+done"""
 _QUIET = 1.0  # what ssh says before then is a banner, or the reason for its failure
 
 
@@ -47,6 +53,10 @@ class SharedConnection:
         """Return what runs these words there. The login shell may be of any kind, so keep them plain."""
         options = [*_PLAIN, *self._control, "-oControlMaster=no", "-oBatchMode=yes"]
         return self._ssh(*options, remote=shlex.join(words))
+
+    def until_done(self, *words: str) -> list[str]:
+        """Return what runs them as soon as that can be done without a question."""
+        return ["sh", "-c", _UNTIL_DONE, "torchgang-retry", *self.command(*words)[1:]]
 
     def open(self, is_unasked: bool = False, is_unwanted: Callable[[], object] = lambda: False) -> None:
         """Log in, unless that is done. With `is_unasked`, a try that has failed is not repeated at once."""
