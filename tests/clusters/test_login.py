@@ -277,10 +277,10 @@ def test_a_download_that_is_interrupted_keeps_the_result_and_names_the_files(
 
 def test_a_gateway_that_is_killed_costs_its_job_but_not_the_block(site):
     with tg.Gang(1, on=site.engine(), warm=False) as held:
-        job = held.submit(time.sleep, 200)
+        job = held.submit(time.sleep, 60)
         wait_until(lambda: job.status().state == "running", timeout=100)
-        for process in psutil.Process(site.node.sshd.pid).children(recursive=True):
-            if process.cmdline()[-1:] == ["gateway"]:
+        for process in psutil.process_iter(["cmdline"]):  # the lab has no processes but its own
+            if (process.info["cmdline"] or [""])[-1] == "gateway":
                 process.send_signal(signal.SIGKILL)
         with pytest.raises(tg.JobFailed, match="process on the login node slurmctl has been ended"):
             job.result()

@@ -12,7 +12,6 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import zipfile
@@ -118,7 +117,7 @@ class Wheels:
 def _could_run(program: str, node: dict[str, Any]) -> bool:
     with open(program, "rb") as file:
         is_binary = file.read(4) == b"\x7fELF"  # and neither a Mac's, nor a version manager's script
-    return is_binary and (node["system"], node["machine"]) == (sys.platform, platform.machine())
+    return is_binary and (node["system"], node["machine"]) == (platform.system().lower(), platform.machine())
 
 
 def _target(node: dict[str, Any]) -> list[str]:

@@ -129,7 +129,7 @@ class Installer:
         glibc = ""
         with contextlib.suppress(ValueError, OSError):
             glibc = (os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc ")
-        node = {"system": sys.platform, "machine": platform.machine(), "glibc": glibc}
+        node = {"system": platform.system().lower(), "machine": platform.machine(), "glibc": glibc}
         python = "{}.{}.{}".format(*sys.version_info)
         answer = self._supply.ask({"want": want, "python": python, "installed": installed, **node})
         return answer["files"], answer.get("problem", "")
