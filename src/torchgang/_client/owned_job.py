@@ -20,6 +20,7 @@ from torchgang._spec.status import Status
 from torchgang._tracking.trackers import Trackers
 
 _LONGEST_LOOK = 30.0
+_NOT_SHOWN = (m.RESULT, m.EXCEPTION, m.TIMELINE, *m.CONVERSATIONS)
 
 
 class OwnedJob(JobHandle):
@@ -66,6 +67,10 @@ class OwnedJob(JobHandle):
         """Safe in a signal handler."""
         if self.outcome is None and os.getpid() == self._process:
             self._pool.cancel(self.id, signal)
+
+    def write(self, attempt: int, rank: int, stream: str, data: bytes) -> None:
+        """Add to a running worker's conversation. What it answers comes to the subscribers, as chunks."""
+        self._pool.write(m.Chunk(self.id, attempt, stream, rank), data)
 
     def interrupt(self, error: BaseException) -> None:
         """Stop the job and wait for that. A second interrupt cuts its grace period short."""
@@ -148,7 +153,7 @@ class OwnedJob(JobHandle):
     def _queue_for_display(self, event: m.Message, body: bytes) -> None:
         if isinstance(event, Notice):
             piece = Piece(self._status.attempt, 0, NOTICE, notice_line(event.text))
-        elif isinstance(event, m.Chunk) and event.stream not in (m.RESULT, m.EXCEPTION, m.TIMELINE):
+        elif isinstance(event, m.Chunk) and event.stream not in _NOT_SHOWN:
             piece = Piece(event.attempt, event.rank, event.stream, body)
         else:
             return

@@ -59,7 +59,7 @@ class Recorder:
 
     def __call__(self, event: m.Message, body: bytes) -> None:
         match event:
-            case m.Chunk():
+            case m.Chunk() if event.stream not in m.CONVERSATIONS:
                 self._write(event, body)
             case Notice():
                 self._notices.write("", notice_line(event.text))

@@ -27,7 +27,7 @@ from torchgang._os.reactor import Callback, Reactor, Timer
 from torchgang._os.sync import SafeEvent
 from torchgang._protocol.events import Done, failed
 from torchgang._protocol.link import Link
-from torchgang._protocol.messages import AttemptMessage, Stop
+from torchgang._protocol.messages import AttemptMessage, Chunk, Stop
 from torchgang._runtime.agents import AgentLink, Agents
 from torchgang._runtime.placement import JobInputs, JobOwner, Placer, Timeouts
 from torchgang._runtime.transfers import Transfers
@@ -89,6 +89,9 @@ class ControlLoop:
 
     def look(self, job: str) -> None:
         self._reactor.post(lambda: self._handle(StacksRequested(job)))
+
+    def write(self, to: Chunk, data: bytes) -> None:
+        self._reactor.post(lambda: to.job in self._jobs and self._jobs[to.job].write(to, data))
 
     def hold(self, change: int) -> None:
         def apply() -> None:

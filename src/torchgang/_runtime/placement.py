@@ -11,6 +11,7 @@ from torchgang._control.plans import JobPlan, Resources
 from torchgang._protocol.frames import pieces
 from torchgang._protocol.link import Connection
 from torchgang._protocol.messages import (
+    Chunk,
     Failure,
     FileState,
     Message,
@@ -111,6 +112,9 @@ class Pool(Protocol):
 
     def look(self, job: str) -> None:
         """Ask for the stacks of its workers. They come as an event."""
+
+    def write(self, to: Chunk, data: bytes) -> None:
+        """Add to one of a worker's `CONVERSATIONS`. Nothing is sent unless it runs."""
 
     def hold(self, change: int) -> None:
         """Agents stay for as long as the changes add up to more than zero."""

@@ -17,7 +17,7 @@ from torchgang._control.plans import JobPlan
 from torchgang._os.reactor import Callback, Reactor
 from torchgang._protocol import messages as m
 from torchgang._protocol.events import Began, Done, JobEvent, Notice, Retrying, failed
-from torchgang._protocol.frames import pieces
+from torchgang._protocol.frames import MAX_BODY, pieces
 from torchgang._protocol.link import Link
 from torchgang._protocol.window import Receipts, Sender
 from torchgang._runtime.files import FileTraffic
@@ -54,6 +54,7 @@ class Transfers:
         self._disk = reactor.executor("job", self._fail)
         self._reader = reactor.executor("inputs", abort)  # it may hang on storage, so nothing waits for it
         self._peers: dict[Link, _Flow] = {}
+        self._links: dict[tuple[int, int], Link] = {}  # by the attempt and rank of each worker that runs
         self._timeline = Timeline(self._publish_timeline)
         self._snapshots = HeldSnapshots(reactor, self._tell)
         self._checkpoints = CheckpointService(
@@ -87,6 +88,10 @@ class Transfers:
             self._post(functools.partial(self._abort, error))
         is_traffic = isinstance(message, m.Chunk | m.FileMessage | m.SupplyMessage | m.WindowUpdate)
         return not self.over and not is_traffic
+
+    def write(self, to: m.Chunk, data: bytes) -> None:
+        if link := self._links.get((to.attempt, to.rank)):
+            self._peer(link).sender.stream((to, data[at : at + MAX_BODY]) for at in range(0, len(data), MAX_BODY))
 
     def resume(self, link: Link) -> None:
         self._files.resume(link)
@@ -163,7 +168,7 @@ class Transfers:
     def _end_attempt(self) -> None:
         for peer in self._peers.values():
             peer.sender.close()
-        self._peers = {}
+        self._peers, self._links = {}, {}
         self._files.end_attempt()
         self._timeline.end()
         self._once_recorded(self._checkpoints.end_attempt)
@@ -212,7 +217,10 @@ class Transfers:
                 self._peer(link).sender.resume(message.size)
             case m.CheckpointMessage():
                 self._once_recorded(self._checkpoints.answer, message, self._peer(link).sender)
-            case m.Started() | m.Finished() | m.Failed():
+            case m.Started():
+                self._links.update(((message.attempt, rank), link) for rank in message.ranks)
+                self._publish(message)
+            case m.Finished() | m.Failed():
                 self._publish(message)
             case m.SupplyMessage():
                 self._supplies.hear(message, self._peer(link).sender)

@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from torchgang._os.processes import SPARE_SIGNAL
 from torchgang._protocol.frames import MAX_BODY, Decoder, frame
-from torchgang._protocol.messages import Assignment, Chunk, Message, Release
+from torchgang._protocol.messages import CONVERSATIONS, Assignment, Chunk, Message, Release
 
 # Ignored by default, and of no use to training code. Windows has none, and no workers.
 PULSE = getattr(signal, "SIGURG", 0)
@@ -112,6 +112,8 @@ class Channel(BlockingLink):
         super().__init__(fd, assignment.job, assignment.attempt, assignment.worker.rank)
         self.assignment = assignment
         self.released = threading.Event()
+        # What the job's owner has written, cut anywhere. An empty piece says that the supervisor has gone.
+        self.inboxes = {stream: queue.SimpleQueue[bytes]() for stream in CONVERSATIONS}
         self._handlers: list[Handler] = []
         for own in (fd, assignment.payload_fd, assignment.pulse_fd, assignment.dump_fd, assignment.buffer_fd):
             os.set_inheritable(own, False)
@@ -125,6 +127,12 @@ class Channel(BlockingLink):
         self._handlers += handlers
 
         def dispatch(message: Message | None, body: bytes) -> None:
+            if isinstance(message, Chunk) and message.stream in self.inboxes:
+                self.inboxes[message.stream].put(body)
+                return
+            if message is None:
+                for inbox in self.inboxes.values():
+                    inbox.put(b"")
             if isinstance(message, Release | None):
                 self.released.set()
             for handler in list(self._handlers):

@@ -1,6 +1,7 @@
 """The gateway's life, and the calls that it answers. One serves all jobs of one caller's process."""
 
 import contextlib
+import io
 import json
 import os
 import socket
@@ -19,7 +20,7 @@ from torchgang._os.sync import Notifier
 from torchgang._protocol.events import Done, failed
 from torchgang._protocol.frames import Frame, frame
 from torchgang._protocol.link import Connection, Pipes, socket_pair, take_stream
-from torchgang._protocol.messages import KEPT_DAYS, Failure
+from torchgang._protocol.messages import KEPT_DAYS, Chunk, Failure
 from torchgang._protocol.resumable import Resumable
 from torchgang._protocol.startup import LENGTH
 from torchgang._protocol.tls_listener import TlsListener
@@ -31,7 +32,7 @@ from torchgang._runtime.placement import Pool
 from torchgang._spec.errors import PlacementError, UsageError
 from torchgang._spec.settings import home
 from torchgang.engines import Engine
-from torchgang.engines._login.calls import Calls
+from torchgang.engines._login.calls import Calls, frames
 from torchgang.engines._login.sending import Parcel, joined
 from torchgang.engines._registry import name_of
 from torchgang.engines._shared import identity
@@ -149,6 +150,11 @@ class Gateway:
     def look(self, job: str) -> None:
         self._jobs[job].stacks()
 
+    def write(self, job: str, bulk: io.BufferedReader) -> None:
+        for to, data in frames(iter(bulk.read1, b"")):
+            assert isinstance(to, Chunk)
+            self._jobs[job].write(to.attempt, to.rank, to.stream, data)
+
     def offer(self, job: str, stored: bool) -> Iterator[bytes]:
         return _encoded(self._jobs[job].files.offer(stored))
 
@@ -176,7 +182,7 @@ class Gateway:
     def _answer(self, name: str, args: tuple[Any, ...], bulk: IO[bytes]) -> object:
         calls = {"missing": arrivals.missing, "checkpoint": checkpoints.newest_as_frames, **detached.CALLS}
         call: Any = calls.get(name) or getattr(self, name)
-        return call(*args, bulk) if name in ("run", "detach", "wheels") else call(*args)
+        return call(*args, bulk) if name in ("run", "detach", "wheels", "write") else call(*args)
 
     def _resume(self, transport: Connection) -> None:
         self._stream.attach(transport, then=lambda: self._set_connected(True))
@@ -210,8 +216,8 @@ class Gateway:
         )
 
 
-def _encoded(frames: Iterable[Frame]) -> Iterator[bytes]:
-    return (frame(*each) for each in frames)
+def _encoded(parts: Iterable[Frame]) -> Iterator[bytes]:
+    return (frame(*each) for each in parts)
 
 
 def main(args: list[str]) -> None:

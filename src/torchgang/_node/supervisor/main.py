@@ -75,6 +75,8 @@ class Supervisor:
                 self._prepare(message)
             case messages.Chunk(stream=messages.CHECKPOINT) | messages.CheckpointMessage():
                 self._workers.checkpoints.from_controller(message, body)
+            case messages.Chunk() if message.stream in messages.CONVERSATIONS:
+                self._workers.tell(message.rank, message, body)
             case messages.Chunk():
                 self._inputs.write(message.stream, body)
             case messages.Start():

@@ -72,9 +72,9 @@ class Workers:
         if not preloaded:
             channel.send(assignment)
 
-    def tell(self, rank: int, message: Message) -> None:
+    def tell(self, rank: int, message: Message, body: bytes = b"") -> None:
         if rank in self.by_rank:
-            self.by_rank[rank].channel.send(message)
+            self.by_rank[rank].channel.send(message, body)
 
     def tell_all(self, message: Message) -> None:
         for worker in self.alive.values():

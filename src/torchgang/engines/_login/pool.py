@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import queue
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from torchgang._control.controller import internal_failure
 from torchgang._control.plans import JobPlan
 from torchgang._os.sync import Notifier, SafeEvent
 from torchgang._protocol.events import Began, Done, Notice, OnLoginNode, Outcome, failed
-from torchgang._protocol.messages import Failure, Message, Offer, WheelsWanted
+from torchgang._protocol.frames import MAX_BODY, frame
+from torchgang._protocol.messages import Chunk, Failure, Message, Offer, WheelsWanted
 from torchgang._runtime.placement import JobInputs, JobOwner
 from torchgang._spec.errors import Error, logged
 from torchgang._spec.status import State
@@ -56,6 +59,10 @@ class LoginPool:
 
     def look(self, job: str) -> None:
         in_background(_try_to_ask, self._session, "look", job)
+
+    def write(self, to: Chunk, data: bytes) -> None:
+        if found := self._jobs.get(to.job):
+            found.write(to, data)
 
     def hold(self, change: int) -> None:
         pass
@@ -101,12 +108,18 @@ class _RelayedJob:
         self._attempt, self._is_over = 0, False
         self._publishing = threading.Lock()
         self._session: Session | None = None
+        self._written: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._outcome: Outcome | None = None  # the gateway's, which comes before the last files
         self._has_files, self._folder = False, ""
+
+    def write(self, to: Chunk, data: bytes) -> None:
+        """All of it goes as one call's bulk, which keeps the order."""
+        self._written.put(b"".join(frame(to, data[at : at + MAX_BODY]) for at in range(0, len(data), MAX_BODY)))
 
     def run(self, connect: Callable[[], Session], pool: tuple[object, ...]) -> None:
         in_background(self._follow, connect, pool)
         outcome = self._supervise()
+        self._written.put(None)
         has_all = bool(self._outcome and self._has_files)
         if self._outcome and not has_all:
             self._tell(f"the job's last files have not all come back. They stay in {self._folder}")
@@ -186,6 +199,7 @@ class _RelayedJob:
                 self.is_taken = True
                 sending.note_arrival(session, parcel)
                 files.start()
+                in_background(self._send_writes, session)
                 self.news.put(None)
                 self._notify()
             if isinstance(event, Began):
@@ -209,6 +223,12 @@ class _RelayedJob:
                         self._publish(message, body)
                     stored = owner.has_stored_files(offer.node)
             self._has_files = stored
+
+    def _send_writes(self, session: Session) -> None:
+        if (first := self._written.get()) is not None:
+            with logged("write to workers"):
+                rest: Any = iter(self._written.get, None)
+                session.calls.ask("write", self._plan.id, bulk=itertools.chain([first], rest))
 
     def _send_wheels(self, session: Session, wanted: WheelsWanted) -> None:
         job, inputs = self._plan.id, self._inputs

@@ -26,7 +26,7 @@ from torchgang._protocol.events import (
     failed,
 )
 from torchgang._protocol.frames import Decoder
-from torchgang._protocol.messages import Failure, Started
+from torchgang._protocol.messages import Chunk, Failure, Started
 from torchgang._runtime import head
 from torchgang._runtime.placement import JobInputs, JobOwner
 from torchgang._spec.errors import PlacementError, UsageError, logged
@@ -383,6 +383,9 @@ class _Stages:
 
     def look(self, job: str) -> None:
         raise UsageError("Spark Connect has no way to reach a running job, so it cannot show stacks.")
+
+    def write(self, to: Chunk, data: bytes) -> None:
+        pass  # there is no live link
 
     def hold(self, change: int) -> None:
         pass
