@@ -91,7 +91,9 @@ class Transfers:
 
     def write(self, to: m.Chunk, data: bytes) -> None:
         if link := self._links.get((to.attempt, to.rank)):
-            self._peer(link).sender.stream((to, data[at : at + MAX_BODY]) for at in range(0, len(data), MAX_BODY))
+            self._peer(link).sender.stream(
+                (to, data[at : at + MAX_BODY]) for at in range(0, len(data), MAX_BODY)
+            )
 
     def resume(self, link: Link) -> None:
         self._files.resume(link)

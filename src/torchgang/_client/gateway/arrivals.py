@@ -3,7 +3,8 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Collection
+import zlib
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import IO
@@ -12,15 +13,19 @@ from torchgang._checkpoint.store import Checkpoints
 from torchgang._node.agent import cache
 from torchgang._node.bootstrap import private_folder
 from torchgang._protocol.frames import MAX_BODY
-from torchgang._protocol.manifests import unpack
+from torchgang._protocol.manifests import File, FileTree, pack
+from torchgang._protocol.startup import LENGTH
 from torchgang._records.record import Record
 from torchgang._runtime import head
 from torchgang._runtime.placement import JobInputs
 from torchgang._spec.errors import PlacementError
 from torchgang._spec.settings import home
-from torchgang.engines._login.sending import CallersFolders, Contents, Parcel, Sizes
+from torchgang.engines._login.sending import CallersFolders, Contents, Parcel, Sizes, TreeChanges
 
 _WORTH_TIDYING = 1 << 20
+_TREES_KEPT = 64  # jobs that are sent at once all build on the same
+_FORGOTTEN = "the login node has removed files that were sent before. Run the job again."
+_trees: dict[str, dict[str, File]] = {}  # by `TreeChanges.key`
 _large: dict[str, Sizes] = {}  # by `Parcel.large_key`
 
 
@@ -37,33 +42,56 @@ def _by_cache(contents: Contents) -> list[tuple[cache.Cache, Sizes]]:
 
 
 def store_contents(parcel: Parcel, bulk: IO[bytes]) -> dict[str, str]:
-    """Return the path of each of the job's contents."""
-    for store, sizes in _by_cache(parcel.enclosed):
-        try:
-            if sum(sizes.values()) > _WORTH_TIDYING:
-                store.tidy(room=sum(sizes.values()))
-            for digest, size in sizes.items():
-                store.add(digest, (bulk.read(min(MAX_BODY, size - at)) for at in range(0, size, MAX_BODY)))
-        except cache.WrongContent as error:
-            raise PlacementError(f"{error}. Run the job again.") from None
-        except OSError as error:
-            raise _unwritable(store.folder, error) from None
-    if any(missing(parcel.contents)):
-        raise PlacementError("the login node has removed files that were sent before. Run the job again.")
-    contents = replace(parcel.contents, large=_large.setdefault(parcel.large_key, parcel.contents.large))
-    return {digest: store.path(digest) for store, sizes in _by_cache(contents) for digest in sizes}
+    """Return the paths of the large ones."""
+    (code, code_sizes), (large, large_sizes) = _by_cache(parcel.enclosed)
+    with _storing(code):
+        for digest in code_sizes:
+            code.add(digest, [zlib.decompress(bulk.read(*LENGTH.unpack(bulk.read(LENGTH.size))))])
+    with _storing(large):
+        if sum(large_sizes.values()) > _WORTH_TIDYING:
+            large.tidy(room=sum(large_sizes.values()))
+        for digest, size in large_sizes.items():
+            large.add(digest, (bulk.read(min(MAX_BODY, size - at)) for at in range(0, size, MAX_BODY)))
+    return {digest: large.path(digest) for digest in _large.setdefault(parcel.large_key, parcel.large)}
+
+
+@contextlib.contextmanager
+def _storing(store: cache.Cache) -> Iterator[None]:
+    try:
+        yield
+    except cache.WrongContent as error:
+        raise PlacementError(f"{error}. Run the job again.") from None
+    except OSError as error:
+        raise _unwritable(store.folder, error) from None
 
 
 def receive(parcel: Parcel, bulk: IO[bytes]) -> tuple[head.JobPackage, JobInputs]:
     paths = store_contents(parcel, bulk)
     package, inputs = head.read_package(bulk)
     plan, inputs.paths = package.plan, paths
-    plan = replace(plan, code=unpack(plan.manifest) if plan.manifest else None)
+    if parcel.tree:
+        code, store = _whole_tree(parcel.tree), cache.of_code(private_folder(""))
+        sizes = {file.digest: file.size for file in code.files.values() if file.digest not in paths}
+        if store.missing(sizes):
+            raise PlacementError(_FORGOTTEN)
+        paths.update((digest, store.path(digest)) for digest in sizes)
+        plan = replace(plan, code=code, manifest=pack(code))
     if plan.options.checkpoint_dir:
         location = counterpart(plan.options.checkpoint_dir, parcel.folders)
         plan = replace(plan, options=replace(plan.options, checkpoint_dir=location))
         inputs.checkpoints = Checkpoints(replace(inputs.checkpoints.policy, location=location))
     return replace(package, plan=plan), inputs
+
+
+def _whole_tree(changes: TreeChanges) -> FileTree:
+    if (base := _trees.get(changes.base) if changes.base else {}) is None:
+        raise PlacementError(_FORGOTTEN)
+    files = _trees[changes.key] = {**base, **changes.changed.files}
+    for path in changes.removed:
+        del files[path]
+    for key in list(_trees)[:-_TREES_KEPT]:
+        _trees.pop(key, None)
+    return replace(changes.changed, files=files)
 
 
 def counterpart(location: str, callers: CallersFolders) -> str:

@@ -114,7 +114,9 @@ class _RelayedJob:
 
     def write(self, to: Chunk, data: bytes) -> None:
         """All of it goes as one call's bulk, which keeps the order."""
-        self._written.put(b"".join(frame(to, data[at : at + MAX_BODY]) for at in range(0, len(data), MAX_BODY)))
+        self._written.put(
+            b"".join(frame(to, data[at : at + MAX_BODY]) for at in range(0, len(data), MAX_BODY))
+        )
 
     def run(self, connect: Callable[[], Session], pool: tuple[object, ...]) -> None:
         in_background(self._follow, connect, pool)
@@ -168,7 +170,7 @@ class _RelayedJob:
             outcome = self._relay(session, pool)
         except Error as error:
             if self._session:
-                self._session.stored.clear()
+                self._session.stored, self._session.tree = {}, None
             kind = "node_lost" if self.is_taken and isinstance(error, Disconnected) else "placement"
             outcome = failed(Failure(kind, str(error).rstrip(".")), self._attempt)
         except Exception as error:  # no caller must be left waiting
@@ -197,7 +199,7 @@ class _RelayedJob:
                 self._folder = f"{session.login.destination}:{event.record}"
             if not self.is_taken:
                 self.is_taken = True
-                sending.note_arrival(session, parcel)
+                sending.note_arrival(session, parcel, plan, inputs)
                 files.start()
                 in_background(self._send_writes, session)
                 self.news.put(None)

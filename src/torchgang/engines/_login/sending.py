@@ -4,13 +4,15 @@ import hashlib
 import itertools
 import os
 import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torchgang._control.plans import JobPlan
-from torchgang._protocol.manifests import File, pack
+from torchgang._protocol.manifests import File, FileTree
 from torchgang._protocol.messages import FILE, LINK, FileState
+from torchgang._protocol.startup import sized
 from torchgang._runtime import head
 from torchgang._runtime.placement import JobInputs
 from torchgang._spec.settings import home
@@ -40,13 +42,24 @@ class CallersFolders:
 
 
 @dataclass(frozen=True)
-class Parcel:
-    """What goes with a call's bulk, which begins with the `enclosed` contents."""
+class TreeChanges:
+    """The list of a job's files, less what an earlier job's has too."""
 
-    contents: Contents
+    key: str
+    base: str  # that one's key, if there is one
+    changed: FileTree
+    removed: list[str]
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """What goes with a call's bulk. That begins with the enclosed contents, of which code is compressed."""
+
     enclosed: Contents
-    large_key: str  # names `contents.large`, which is left empty if the gateway has just had the same
+    large: Sizes
+    large_key: str  # names `large`, which is left empty if the gateway has just had the same
     folders: CallersFolders
+    tree: TreeChanges | None = None
 
 
 def send(
@@ -56,35 +69,42 @@ def send(
     code = {digest: size for digest, (_, size) in inputs.places.items()}
     contents = Contents(code, {digest: os.path.getsize(path) for digest, path in inputs.paths.items()})
     parcel, bulk = send_contents(session, contents, inputs, plan.cwd)
-    files = (*inputs.payloads, *(table.file for table in inputs.tables))
+    files, enclosed = (*inputs.payloads, *(table.file for table in inputs.tables)), parcel.enclosed
     size = sum(os.fstat(file.fileno()).st_size for file in files if file)
-    if (
-        size := size + sum(parcel.enclosed.code.values()) + sum(parcel.enclosed.large.values())
-    ) > _WORTH_A_WORD:
+    if (size := size + sum(enclosed.code.values()) + sum(enclosed.large.values())) > _WORTH_A_WORD:
         tell(f"sending {show_size(size)} to {session.login.destination}")
-    package = head.JobPackage(replace(plan, code=None), head.Site(), for_owner)  # the manifest has that
+    package = head.JobPackage(replace(plan, code=None, manifest=""), head.Site(), for_owner)
     rest = head.write_package(package, replace(inputs, contents=None, places={}, paths={}))
-    return parcel, itertools.chain(bulk, rest)
+    return replace(parcel, tree=plan.code and _changes(session, plan.code)), itertools.chain(bulk, rest)
 
 
 def send_contents(
     session: Session, contents: Contents, inputs: JobInputs, cwd: str
 ) -> tuple[Parcel, Iterator[bytes]]:
     key = hashlib.sha256("".join(sorted(contents.large)).encode()).hexdigest()
-    if time.time() - session.stored.get(key, 0) < _TRUSTED:  # a data set's list alone may take megabytes
-        contents = replace(contents, large={})
+    is_known = time.time() - session.stored.get(key, 0) < _TRUSTED  # a data set's list may take megabytes
     unknown = {digest: size for digest, size in contents.code.items() if digest not in session.stored}
-    enclosed = Contents(unknown, {})
-    if contents.large or sum(unknown.values()) > _UNASKED:
-        enclosed = Contents(*session.calls.ask("missing", contents))
-    bulk = joined(piece for digest in (*enclosed.code, *enclosed.large) for piece in inputs.content(digest))
+    enclosed = Contents(unknown, large := {} if is_known else contents.large)
+    if large or sum(unknown.values()) > _UNASKED:
+        enclosed = Contents(*session.calls.ask("missing", enclosed))
+    code = (sized(zlib.compress(b"".join(inputs.content(digest)), 1)) for digest in enclosed.code)
+    rest = (piece for digest in enclosed.large for piece in inputs.content(digest))
     folders = CallersFolders(str(home()), os.path.expanduser("~"), cwd)
-    return Parcel(contents, enclosed, key, folders), bulk
+    return Parcel(enclosed, large, key, folders), joined(itertools.chain(code, rest))
 
 
-def note_arrival(session: Session, parcel: Parcel) -> None:
-    keys = [*parcel.contents.code, *([parcel.large_key] if parcel.contents.large else [])]
+def note_arrival(session: Session, parcel: Parcel, plan: JobPlan, inputs: JobInputs) -> None:
+    keys = [*inputs.places, *([parcel.large_key] if parcel.large else [])]
     session.stored.update(dict.fromkeys(keys, time.time()))
+    if parcel.tree and plan.code:
+        session.tree = parcel.tree.key, plan.code
+
+
+def _changes(session: Session, code: FileTree) -> TreeChanges:
+    base, earlier = session.tree or ("", FileTree({}, [], {}))
+    changed = {path: file for path, file in code.files.items() if earlier.files.get(path) != file}
+    removed = [path for path in earlier.files if path not in code.files]
+    return TreeChanges(os.urandom(8).hex(), base, replace(code, files=changed), removed)
 
 
 def with_earlier_outputs(
@@ -105,7 +125,7 @@ def with_earlier_outputs(
         elif file.kind == LINK:
             links[path] = os.path.normpath(os.path.join(os.path.dirname(path), file.digest))
     code = replace(plan.code, files=files, folders=sorted(folders), links=links)
-    return replace(plan, code=code, manifest=pack(code))
+    return replace(plan, code=code)
 
 
 def joined(pieces: Iterator[bytes]) -> Iterator[bytes]:

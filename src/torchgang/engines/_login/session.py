@@ -19,6 +19,7 @@ from typing import Any
 
 from torchgang._protocol import tls
 from torchgang._protocol.link import socket_pair
+from torchgang._protocol.manifests import FileTree
 from torchgang._protocol.resumable import Resumable
 from torchgang._protocol.startup import LINK_TIMEOUT, sized
 from torchgang._spec.errors import Error, PlacementError
@@ -68,6 +69,7 @@ class Session:
         self.cut_at: float | None = None
         self.listeners: set[Callable[[str], object]] = set()  # of the news of the connection
         self.stored: dict[str, float] = {}  # by digest, when the gateway was last known to have it
+        self.tree: tuple[str, FileTree] | None = None  # the list of files that it has got last, with its key
         self.used_at = time.monotonic()
         self._connection, self._identity = connection, new_identity()
         self._holds, self._holding = 0, threading.Lock()
