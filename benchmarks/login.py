@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+import psutil
 from table import against, print_table, row
 
 import torchgang as tg
@@ -36,16 +37,16 @@ dist.destroy_process_group()
 """
 
 
-def delay_the_link(site):
-    """Sends the laptop's packets through two TUN devices, as this kernel may lack netem."""
+def delay_the_link(host, address):
+    """Gives the host this address, behind two TUN devices, as the kernel may lack netem."""
     ends = [os.open("/dev/net/tun", os.O_RDWR) for _ in range(2)]
-    for end, name in zip(ends, (b"near", b"far"), strict=True):
-        fcntl.ioctl(end, TUNSETIFF, struct.pack("16sH", name, IFF_TUN_NO_PI))
-    lab._ip(f"link set far netns {site.jump._holder.pid}")
-    for ip, name, own, peer in ((lab._ip, "near", 1, 2), (site.jump.ip, "far", 2, 1)):
-        ip(f"addr add 10.79.0.{own} peer 10.79.0.{peer} dev {name}")
+    own, names = address[:-1] + "1", (f"to{host.name}", "far")
+    for end, name in zip(ends, names, strict=True):
+        fcntl.ioctl(end, TUNSETIFF, struct.pack("16sH", name.encode(), IFF_TUN_NO_PI))
+    lab._ip(f"link set far netns {host._holder.pid}")
+    for ip, name, here, there in ((lab._ip, names[0], own, address), (host.ip, "far", address, own)):
+        ip(f"addr add {here} peer {there} dev {name}")
         ip(f"link set {name} up txqueuelen 10000")
-    site.config.write_text(site.config.read_text().replace(site.jump.address, "10.79.0.2"))
 
     def take(source, packets):
         with contextlib.suppress(OSError):
@@ -63,6 +64,20 @@ def delay_the_link(site):
         packets = queue.SimpleQueue()
         for work, end in ((take, source), (give, sink)):
             threading.Thread(target=work, args=(end, packets), daemon=True).start()
+
+
+def far_away(site):
+    """The login node is then reached through a distant jump host, and as `direct` without one."""
+    delay_the_link(site.jump, "10.79.0.2")
+    delay_the_link(site.node, "10.80.0.2")
+    config = site.config.read_text().replace(site.jump.address, "10.79.0.2")
+    site.config.write_text(f"Host direct\n  HostName 10.80.0.2\n{config}")
+
+
+def start_afresh(site):
+    for connection in psutil.Process(site.node.sshd.pid).children():
+        connection.kill()
+    shutil.rmtree(site.node.tmp / "torchgang-0", ignore_errors=True)
 
 
 def write_project():
@@ -106,16 +121,18 @@ def runs():
         edit_there, _ = after_an_edit(tg.engines.Slurm(python=lab.PYTHON))
         os.environ["TORCHGANG_HOME"] = os.path.abspath("../records")
         with lab_login.site(cluster) as site:
-            delay_the_link(site)
-            options = ("-o", f"login={lab_login.LOGIN}", "-o", f"ssh_config={site.config}")
-            times = []
-            for _ in range(ROUNDS):
-                site.cut_connections()
-                shutil.rmtree(site.node.tmp / "torchgang-0", ignore_errors=True)
-                times.append(first_run(*options))
-            against("The first run: no connection, nothing cached", median(times), "login node", first_there)
-            times = [first_run(*options) for _ in range(ROUNDS)]
-            against("The same with a connection, for a new project", median(times), "login node", first_there)
+            far_away(site)
+            for label, login, is_fresh in (
+                ("with no connection and nothing cached", "direct", True),
+                ("with a connection, for a new project", "direct", False),
+                ("with no connection and nothing cached, through a jump host", lab_login.LOGIN, True),
+            ):
+                times = []
+                for _ in range(ROUNDS):
+                    if is_fresh:
+                        start_afresh(site)
+                    times.append(first_run("-o", f"login={login}", "-o", f"ssh_config={site.config}"))
+                against(f"The first run, {label}", median(times), "login node", first_there)
             seconds, size = after_an_edit(site.engine(), site.received)
             against(f"A run after editing 1 of {FILES:,} files", seconds, "login node", edit_there)
             total = sum(path.stat().st_size for path in Path().rglob("*.py"))
@@ -131,7 +148,7 @@ def fan_out():
     Path("data").mkdir()
     Path("data/train.bin").write_bytes(os.urandom(size := 100_000_000))
     with lab_slurm.cluster(32) as cluster, lab_login.site(cluster) as site:
-        delay_the_link(site)
+        far_away(site)
         gang = tg.Gang(32, on=site.engine(), workers_per_node=1, data=["data"], warm=False, code=())
         Path("size.py").write_text(
             "import os\nprint(os.uname().nodename, os.path.getsize('data/train.bin'))\n"

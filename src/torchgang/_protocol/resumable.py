@@ -14,6 +14,8 @@ from torchgang._protocol.messages import WINDOW, Message
 from torchgang._protocol.startup import BEATS
 from torchgang._spec.frozen import frozen
 
+_SEGMENT_COST = 1024  # so that a sender keeps no more than a thousand small ones
+
 
 @frozen
 class Segment(Message):
@@ -42,7 +44,7 @@ class Resumable:
         self._link: Link | None = None
         self._unconfirmed: deque[tuple[Segment, bytes]] = deque()
         self._undelivered: deque[memoryview] = deque()
-        self._sent = self._received = self._unconfirmed_bytes = 0
+        self._sent = self._received = self._unconfirmed_bytes = self._unreported_bytes = 0
         self._has_read_all = False
         self._reactor = Reactor()
         self._watch()
@@ -71,7 +73,7 @@ class Resumable:
             self._link.close()
         then()
         self._link = link = Link(self._reactor, transport, self._hear, self._lose)
-        link.send(Delivered(self._received - len(self._undelivered)))
+        self._confirm()
         for segment, data in self._unconfirmed:
             link.send(segment, data)
         link.beat(self._timeout / BEATS, BEATS)
@@ -90,6 +92,7 @@ class Resumable:
         elif isinstance(message, Segment) and message.number == self._received:
             self._received += 1
             self._undelivered.append(memoryview(body))
+            self._unreported_bytes += len(body) + _SEGMENT_COST
             self._write()
         elif isinstance(message, Segment) and message.number > self._received and self._link:
             self._link.close()  # a failed write has dropped one, which the next connection brings
@@ -123,11 +126,18 @@ class Resumable:
                 self._undelivered[0] = rest
                 continue
             self._undelivered.popleft()
-            if self._link:
-                self._link.send(Delivered(self._received - len(self._undelivered)))
             if not data:
+                self._confirm()
                 self._finish()
+        if self._unreported_bytes > WINDOW // 8:
+            self._confirm()
         self._watch()
+
+    def _confirm(self) -> None:
+        """Seldom, since under Nagle's rule each small packet holds up the next for a round trip."""
+        if self._link:
+            self._link.send(Delivered(self._received - len(self._undelivered)))
+        self._unreported_bytes = sum(len(data) + _SEGMENT_COST for data in self._undelivered)
 
     def _finish(self) -> None:
         if self._link:

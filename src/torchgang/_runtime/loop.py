@@ -91,7 +91,11 @@ class ControlLoop:
         self._reactor.post(lambda: self._handle(StacksRequested(job)))
 
     def write(self, to: Chunk, data: bytes) -> None:
-        self._reactor.post(lambda: to.job in self._jobs and self._jobs[to.job].write(to, data))
+        def apply() -> None:
+            if to.job in self._jobs:
+                self._jobs[to.job].write(to, data)
+
+        self._reactor.post(apply)
 
     def hold(self, change: int) -> None:
         def apply() -> None:

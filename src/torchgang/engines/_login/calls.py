@@ -23,7 +23,7 @@ from torchgang._protocol.startup import LENGTH, sized
 from torchgang._spec.errors import Error, PlacementError, UsageError, log_error
 from torchgang._spec.frozen import frozen
 
-_AHEAD = 8  # pieces that may be on their way in each direction of a call
+_AHEAD, _TAKEN_AT_ONCE = 8, 4  # pieces that may be on their way in each direction of a call
 
 # Gets a call's name, its arguments and its bulk. Returns an iterator of bytes, or a value for JSON.
 Handler = Callable[[str, tuple[Any, ...], IO[bytes]], object]
@@ -87,10 +87,15 @@ class Calls:
         try:
             if self.lost:
                 raise Disconnected(self.lost)
-            in_background(self._request, number, call, name, itertools.chain([request], bulk))
+            if bulk or len(request) > MAX_BODY:
+                in_background(self._request, number, call, name, itertools.chain([request], bulk))
+            else:
+                self._send_whole(number, request, name)
             yield from self._receive(number, call)
-        finally:
+        except BaseException:
             self._send(CallAborted(number))
+            raise
+        finally:
             self._end(number, Error())
 
     def close(self, reason: str) -> None:
@@ -111,7 +116,12 @@ class Calls:
             bulk = io.BufferedReader(_Reader(self._receive(number, call)))
             args = pickle.loads(bulk.read(*LENGTH.unpack(bulk.read(LENGTH.size))))
             answer = self._handler(name, args, bulk)
-            self._send_all(number, call, answer if isinstance(answer, Iterator) else [_json(answer)])
+            if isinstance(answer, Iterator):
+                self._send_all(number, call, answer)
+            elif len(data := json.dumps(answer).encode()) > MAX_BODY:
+                self._send_all(number, call, [data])
+            else:
+                self._send_whole(number, data)
         except Exception as error:
             log_error(f"answer the call {name}")
             text = str(error) if isinstance(error, Error) else f"on {socket.gethostname()}: {error!r}"
@@ -127,11 +137,16 @@ class Calls:
             self._send(CallPiece(number, name), piece)
             name = ""
 
+    def _send_whole(self, number: int, data: bytes, name: str = "") -> None:
+        """In one packet, as a second would wait for a round trip."""
+        self._outgoing.put(frame(CallPiece(number, name), data) + frame(CallPiece(number)))
+
     def _receive(self, number: int, call: _Call) -> Iterator[bytes]:
-        while piece := call.arrived.get():
+        for count, piece in enumerate(iter(call.arrived.get, b""), 1):
             if isinstance(piece, Error):
                 raise piece
-            self._send(CallTaken(number))
+            if count % _TAKEN_AT_ONCE == 0:
+                self._send(CallTaken(number))
             yield piece
 
     def _end(self, number: int, error: Error) -> None:
@@ -167,7 +182,7 @@ class Calls:
                 if call := self._calls.get(number):
                     call.arrived.put(body)
             case CallTaken(number) if call := self._calls.get(number):
-                call.room.release()
+                call.room.release(_TAKEN_AT_ONCE)
             case CallAborted(number, text, is_usage):
                 self._end(number, (UsageError if is_usage else PlacementError)(text))
 
@@ -190,10 +205,6 @@ class _Reader(io.RawIOBase):
         size = min(len(buffer), len(self._rest))
         buffer[:size], self._rest = self._rest[:size], self._rest[size:]
         return size
-
-
-def _json(value: object) -> bytes:
-    return json.dumps(value).encode()
 
 
 def in_background(work: Callable[..., object], *args: object) -> threading.Thread:

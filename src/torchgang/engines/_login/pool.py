@@ -134,7 +134,7 @@ class _RelayedJob:
         if session := self._session:
             session.listeners.discard(self._tell)
             if has_all:
-                _try_to_ask(session, "forget", self._plan.id)
+                in_background(_try_to_ask, session, "forget", self._plan.id)
             else:  # it may run, or be about to. The gateway should know that before its pool is retired
                 in_background(_try_to_ask, session, "cancel", self._plan.id, "SIGTERM").join(
                     0 if session.cut_at else _LAST_WAIT

@@ -75,7 +75,8 @@ def send(
         tell(f"sending {show_size(size)} to {session.login.destination}")
     package = head.JobPackage(replace(plan, code=None, manifest=""), head.Site(), for_owner)
     rest = head.write_package(package, replace(inputs, contents=None, places={}, paths={}))
-    return replace(parcel, tree=plan.code and _changes(session, plan.code)), itertools.chain(bulk, rest)
+    tree = _changes(session, plan.code) if plan.code else None
+    return replace(parcel, tree=tree), itertools.chain(bulk, rest)
 
 
 def send_contents(
