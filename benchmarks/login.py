@@ -39,8 +39,9 @@ dist.destroy_process_group()
 
 def delay_the_link(host, address):
     """Gives the host this address, behind two TUN devices, as the kernel may lack netem."""
+    subprocess.run(["ip", "route", "flush", address], check=True)  # of an earlier section
     ends = [os.open("/dev/net/tun", os.O_RDWR) for _ in range(2)]
-    own, names = address[:-1] + "1", (f"to{host.name}", "far")
+    own, names = address[:-1] + "1", (f"to{host._holder.pid}", "far")
     for end, name in zip(ends, names, strict=True):
         fcntl.ioctl(end, TUNSETIFF, struct.pack("16sH", name.encode(), IFF_TUN_NO_PI))
     lab._ip(f"link set far netns {host._holder.pid}")

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
-from torchgang._client.gateway import arrivals, checkpoints, detached
+from torchgang._client.gateway import arrivals
 from torchgang._client.gateway.job import GatewayJob
 from torchgang._node.bootstrap import read_exactly
 from torchgang._os.network import own_addresses
@@ -33,7 +33,7 @@ from torchgang._spec.errors import PlacementError, UsageError
 from torchgang._spec.settings import home
 from torchgang.engines import Engine
 from torchgang.engines._login.calls import Calls, frames
-from torchgang.engines._login.sending import Parcel, joined
+from torchgang.engines._login.sending import Contents, Parcel, joined
 from torchgang.engines._registry import name_of
 from torchgang.engines._shared import identity
 
@@ -102,6 +102,9 @@ class Gateway:
 
     def ping(self) -> None:
         pass
+
+    def missing(self, contents: Contents) -> object:
+        return arrivals.missing(contents)
 
     def call_engine(self, engine: Engine, method: str, *args: object) -> object:
         return getattr(engine, method)(*args)
@@ -180,8 +183,7 @@ class Gateway:
         self._pools.pop(name, None)
 
     def _answer(self, name: str, args: tuple[Any, ...], bulk: IO[bytes]) -> object:
-        calls = {"missing": arrivals.missing, "checkpoint": checkpoints.newest_as_frames, **detached.CALLS}
-        call: Any = calls.get(name) or getattr(self, name)
+        call: Any = getattr(self, name, None) or _other_calls()[name]
         return call(*args, bulk) if name in ("run", "detach", "wheels", "write") else call(*args)
 
     def _resume(self, transport: Connection) -> None:
@@ -214,6 +216,15 @@ class Gateway:
         return away < (
             KEPT_DAYS * 86400 if any(job.record.folder.exists() for job in jobs) else _LONGEST_PAUSE
         )
+
+
+def _other_calls() -> dict[str, Any]:
+    from torchgang._client.gateway import (
+        checkpoints,
+        detached,
+    )  # slow to compile, and a first run needs neither
+
+    return {"checkpoint": checkpoints.newest_as_frames, **detached.CALLS}
 
 
 def _encoded(parts: Iterable[Frame]) -> Iterator[bytes]:

@@ -247,7 +247,9 @@ def session(login: Login, is_unasked: bool = False) -> Session:
         if login not in _sessions or _sessions[login].calls.lost:
             key = login.destination, login.config
             connection = _connections[key] = _connections.get(key) or SharedConnection(*key)
+            packing = in_background(lambda: (bundle(), new_identity()))  # both are slow the first time
             connection.open(is_unasked)
+            packing.join()
             _sessions[login] = Session(login, connection)
         _sessions[login].used_at = time.monotonic()
         return _sessions[login]
