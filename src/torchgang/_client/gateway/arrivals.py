@@ -69,13 +69,14 @@ def receive(parcel: Parcel, bulk: IO[bytes]) -> tuple[head.JobPackage, JobInputs
     paths = store_contents(parcel, bulk)
     package, inputs = head.read_package(bulk)
     plan, inputs.paths = package.plan, paths
+    store, sizes = cache.of_code(private_folder("")), dict(parcel.unlisted)
     if parcel.tree:
-        code, store = _whole_tree(parcel.tree), cache.of_code(private_folder(""))
-        sizes = {file.digest: file.size for file in code.files.values() if file.digest not in paths}
-        if store.missing(sizes):
-            raise PlacementError(_FORGOTTEN)
-        paths.update((digest, store.path(digest)) for digest in sizes)
+        code = _whole_tree(parcel.tree)
+        sizes.update((file.digest, file.size) for file in code.files.values() if file.digest not in paths)
         plan = replace(plan, code=code, manifest=pack(code))
+    if store.missing(sizes):
+        raise PlacementError(_FORGOTTEN)
+    paths.update((digest, store.path(digest)) for digest in sizes)
     if plan.options.checkpoint_dir:
         location = counterpart(plan.options.checkpoint_dir, parcel.folders)
         plan = replace(plan, options=replace(plan.options, checkpoint_dir=location))

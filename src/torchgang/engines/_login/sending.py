@@ -6,7 +6,7 @@ import os
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchgang._control.plans import JobPlan
@@ -60,6 +60,7 @@ class Parcel:
     large_key: str  # names `large`, which is left empty if the gateway has just had the same
     folders: CallersFolders
     tree: TreeChanges | None = None
+    unlisted: Sizes = field(default_factory=dict)  # small contents that are no file of the tree
 
 
 def send(
@@ -67,7 +68,7 @@ def send(
 ) -> tuple[Parcel, Iterator[bytes]]:
     """Return an argument and the bulk for the call that takes a job."""
     code = {digest: size for digest, (_, size) in inputs.places.items()}
-    contents = Contents(code, {digest: os.path.getsize(path) for digest, path in inputs.paths.items()})
+    contents = Contents(dict(code), {digest: os.path.getsize(path) for digest, path in inputs.paths.items()})
     parcel, bulk = send_contents(session, contents, inputs, plan.cwd)
     files, enclosed = (*inputs.payloads, *(table.file for table in inputs.tables)), parcel.enclosed
     size = sum(os.fstat(file.fileno()).st_size for file in files if file)
@@ -76,7 +77,9 @@ def send(
     package = head.JobPackage(replace(plan, code=None, manifest=""), head.Site(), for_owner)
     rest = head.write_package(package, replace(inputs, contents=None, places={}, paths={}))
     tree = _changes(session, plan.code) if plan.code else None
-    return replace(parcel, tree=tree), itertools.chain(bulk, rest)
+    for file in plan.code.files.values() if plan.code else ():
+        code.pop(file.digest, None)
+    return replace(parcel, tree=tree, unlisted=code), itertools.chain(bulk, rest)
 
 
 def send_contents(
