@@ -4,6 +4,7 @@ import errno
 import io
 import itertools
 import os
+import re
 import shutil
 import time
 import zipfile
@@ -395,3 +396,19 @@ def test_a_folder_that_is_being_written_waits_but_not_for_ever(make, monkeypatch
     node = job.nodes[0].write({"out/a": "1"})
     monkeypatch.setattr(time, "time", lambda: (node.cwd / "out/a").stat().st_mtime + 0.1)
     assert [len(node.changes.while_running().changes) for _ in range(4)] == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("ending", ["exception", "preempted", "node_lost"])
+@pytest.mark.parametrize("is_cut_off", [False, True])
+def test_a_node_that_was_replaced_in_good_order_has_left_nothing_behind(make, ending, is_cut_off):
+    job = make()
+    job.nodes[is_cut_off].write({"a": "1"}).send()
+    for host in ("wrote", "other"):
+        job.outputs.hear(m.MissingFiles("j", 0, host, f"/{host}", []), b"")
+    job.outputs.hear(m.Collected("j", 0, 0, "/wrote", last=False), b"")
+    job.record.add_to_history(0, ending, "")
+    for host in ("spare", "gone"):
+        job.outputs.hear(m.MissingFiles("j", 1, host, f"/{host}", []), b"")
+    job.outputs.hear(m.Collected("j", 1, 0, "/spare"), b"")
+    named = re.findall(r"could not be fetched\. .*? on (\w+)", " ".join(job.outputs.conclude(True)))
+    assert named == ["other"] * (ending == "node_lost" or is_cut_off) + ["gone"]

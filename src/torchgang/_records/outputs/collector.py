@@ -42,9 +42,11 @@ class Outputs:
         self._cut: set[str] = set()
         self._leaving: set[str] = set()  # removed on a node, but the last whole checkpoint
         self._hosts: dict[str, str] = {}  # by the job's folder there
+        self._unfetched: dict[str, int] = {}  # the folders that may hold more, and the last attempt in each
         self._collected: dict[int, m.Collected] = {}
         self._finished: set[tuple[int, int]] = set()  # attempts and ranks
         self._flushed: set[tuple[int, int]] = set()  # attempts and nodes
+        self._writing: set[tuple[int, int]] = set()  # those that have sent files, and not yet their last
         self._has_news = True  # since the checkpoints were judged
         self._told: set[str] = set()
         self._limit = f"TORCHGANG_MAX_SHARED ({show_size(plan.most_shared_bytes)})"
@@ -60,16 +62,20 @@ class Outputs:
     def hear(self, event: m.Message, body: bytes) -> None:
         match event:
             case m.MissingFiles():
-                self._hosts[event.root] = event.host
+                self._hosts[event.root], self._unfetched[event.root] = event.host, event.attempt
             case m.Finished():
                 self._finished.add((event.attempt, event.rank))
             case m.Collected():
                 self._flushed.add((event.attempt, event.node))
                 if event.node in self._stored:
                     self._missing.pop(event.node, None)
+                if event.last or event.node not in self._errors:
+                    self._unfetched.pop(event.root, None)
+                    self._writing.discard((event.attempt, event.node))
                 if event.last:
                     self._collected[event.node] = event
             case m.FileMessage():
+                self._writing.add((event.attempt, event.node))
                 try:
                     self._exchange(event, body)
                 except OSError as error:
@@ -247,7 +253,7 @@ class Outputs:
         attempt, verdict = max(map(int, self._record.facts["sizes"]), default=0), series.UnfinishedFolders()
         if self._has_news and not self._has_all_of(attempt):
             kinds = self._record.facts["endings"][attempt:][:1]
-            lost = kinds == ["node_lost"] if kinds else len(self._collected) < len(self._hosts)
+            lost = kinds == ["node_lost"] if kinds else bool(self._out_of_reach())
             verdict = series.judge(self._index.main(), self._not_arrived(), lost)
         self._has_news = False
         self._sweep(verdict.needed)
@@ -267,6 +273,13 @@ class Outputs:
         ranks = {(attempt, rank) for rank in range(self._record.workers(attempt))}
         nodes = {(attempt, entry.node) for entry in self._index.entries.values() if entry.is_the_jobs}
         return ranks <= self._finished and nodes <= self._flushed and not self._not_arrived()
+
+    def _out_of_reach(self) -> set[str]:
+        """The folders whose last files have not come. At a restart, only nodes that have any are asked."""
+        endings = enumerate(self._record.facts["endings"])
+        orderly = {attempt for attempt, kind in endings if kind != "node_lost"}
+        orderly -= {attempt for attempt, _ in self._writing}
+        return {root for root, attempt in self._unfetched.items() if attempt not in orderly}
 
     def _is_delivered(self, key: Key) -> bool:
         return key[0] == MAIN and self._folder.delivers and self._folder.is_named(key[1])
@@ -297,17 +310,19 @@ class Outputs:
         ]
 
     def _left_behind(self) -> list[str]:
-        cwd, notices = self._plan.cwd, []
+        cwd, notices, unreached = self._plan.cwd, [], self._out_of_reach()
         heard = {message.root: message for message in self._collected.values()}
         for root, host in self._hosts.items():
             left, stay = heard.get(root), f"stay for {m.KEPT_DAYS} days on {host} in {root}{cwd}"
-            if left is None:
+            if root in unreached:
                 notices.append(f"the last new files could not be fetched. If there are any, they {stay}")
-            elif error := self._errors.get(left.node):
+            if left is None:
+                continue
+            if error := self._errors.get(left.node):
                 notices.append(f"new files cannot be stored here ({error.strerror}). They {stay}")
             elif left.staying:
                 notices.append(f"{some(left.examples, left.staying)} did not come back, and will {stay}")
-            if left and left.strayed:
+            if left.strayed:
                 notices.append(f"the job wrote below {cwd} on {host}. Only relative paths come back")
         return _at_most_four(notices, "nodes")
 
