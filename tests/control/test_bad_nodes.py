@@ -10,7 +10,7 @@ from world import World, machine, plan
 from torchgang._control.attempt.state import WITNESS_WAIT
 from torchgang._control.controller import Controller
 from torchgang._control.interface import Place, Replacements, Submitted
-from torchgang._control.plans import Resources
+from torchgang._control.plans import LaunchOptions, Resources, Torchrun
 from torchgang._protocol.events import Began, Notice, Retrying, Waiting
 from torchgang._protocol.messages import Failure, View
 from torchgang._spec.status import State
@@ -307,6 +307,17 @@ def test_when_all_spares_fail_the_host_itself_is_waited_for():
     assert [key[2] for key in cluster.running().values()] == ["n0", "n1"]
 
 
+def test_no_spare_replaces_the_host_whose_address_was_given():
+    cluster, job = Cluster(3, "list"), plan(remote=True, workers=2, workers_per_node=1, max_restarts=1)
+    cluster.submit(replace(job, launch=LaunchOptions(torchrun=Torchrun("run", master_addr="10.0.0.0"))))
+    cluster.running()
+    cluster.unreachable = {"n0"}
+    cluster.lose("n0")
+    cluster.pass_time(10)
+    cluster.unreachable = set()
+    assert [key[2] for key in cluster.running().values()] == ["n0", "n1"]
+
+
 def test_a_container_is_known_by_its_machine_and_not_by_its_name():
     cluster, job = Cluster(2), plan(remote=True, workers=1, max_restarts=5)
     cluster.greeting = lambda node: (
@@ -327,7 +338,7 @@ def test_machines_of_one_name_are_not_blamed():
     assert not cluster.said("bad node")
 
 
-@pytest.mark.parametrize("why", ["uneven", "fed"])
+@pytest.mark.parametrize("why", ["uneven", "fed", "files stay"])
 def test_ranks_that_cannot_move_prove_nothing(why):
     cluster = Cluster(3)
     if why == "fed":
@@ -335,7 +346,8 @@ def test_ranks_that_cannot_move_prove_nothing(why):
             cluster.plans.update(j=job),
             cluster.handle(Submitted(job, is_fed=True)),
         )
-    cluster.play(on("n1", LOST), attempts=6, workers=3 if why == "uneven" else 4, workers_per_node=2)
+    options = {"uneven": {"workers": 3}, "files stay": {"outputs": []}}.get(why, {})
+    cluster.play(on("n1", LOST), attempts=6, **{"workers": 4, "workers_per_node": 2, **options})
     assert len(cluster.history) == 7 and not cluster.said("n1")
 
 

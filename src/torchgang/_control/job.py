@@ -62,8 +62,10 @@ class JobState:
         self.unwanted: list[str] = []  # nodes on bad machines, for which the pool should ask anew
         self._asked_anew: set[str] = set()
         self._takes_any_host = False
-        # A node's own data would fail with it whatever its ranks, and an address given by hand is rank 0's.
-        ranks_are_tied = is_fed or bool(plan.launch.torchrun and plan.launch.torchrun.master_addr)
+        # An address that is given by hand is that of the first node.
+        self._pinned = plan.launch.torchrun and plan.launch.torchrun.master_addr and plan.nodes[0].name
+        # A node's own data would fail with it whatever its ranks, and files that stay on it are its ranks'.
+        ranks_are_tied = is_fed or self._pinned or (plan.code and not plan.shares_files)
         self._evidence, self._spares = Evidence(memory, not ranks_are_tied), spares
         self._findings: list[str] = []  # to be told with the restart
         self._told: set[Verdict] = set()
@@ -262,7 +264,7 @@ class JobState:
 
     def _take_spare(self, name: str, is_due: bool) -> str | None:
         bad = [node for verdict in self._evidence.verdicts.values() for node in verdict.nodes]
-        if spare := self._spares.replace(name, bad, is_due):
+        if spare := self._spares.replace(name, bad, is_due and name != self._pinned):
             self.plan = replace(self.plan, nodes=self._spares.nodes)
             self.places = {node.name: node for node in self.plan.nodes}
         return spare
