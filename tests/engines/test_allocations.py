@@ -5,13 +5,17 @@ import os
 import queue
 import socket
 import threading
+import types
+from unittest import mock
 
 import pytest
 
+from torchgang._node.agent.listener import _PatientAgent
 from torchgang._os.reactor import Reactor
 from torchgang._protocol.link import Link, PatientSocket
-from torchgang._protocol.messages import Stop
+from torchgang._protocol.messages import StillStoring, Stop
 from torchgang._protocol.redial import GREETING, WELCOME, receive
+from torchgang._protocol.startup import AgentSettings
 from torchgang._protocol.tls_listener import TlsListener
 from torchgang._runtime.placement import NodeRequest
 from torchgang.engines import Slurm
@@ -150,3 +154,44 @@ def test_an_outage_excuses_a_nodes_silence_until_a_stop_depends_on_it():
         link.beat(1, most_silent=2)
         assert link.timed_out
     reactor.close()
+
+
+def test_a_node_keeps_its_saves_while_the_controller_is_away():
+    ours, theirs = socket.socketpair()
+    with theirs, PatientSocket(ours, patience=600) as connection:
+        agent = _PatientAgent(connection, AgentSettings(30), {})
+        agent._runs["job", 0] = run = mock.Mock()
+        agent._greet()
+        assert not run.link.send.called
+        for _ in range(3):
+            agent._controller.beat(5, most_silent=2)
+        agent._keep_saves()
+        run.link.send.assert_called_once_with(StillStoring("job", 0))
+    agent._reactor.close()
+
+
+def test_a_job_that_is_cancelled_in_the_queue_is_not_submitted_again(slurm, tmp_path):
+    slurm("sbatch", "7")
+    slurm("squeue", "CANCELLED|None|N/A|5:00")
+    reasons = queue.SimpleQueue()
+    pool = Allocations(lambda gang: allocations.NewJob(Slurm(), gang, new_identity(), tmp_path / "spool"))
+    for _ in range(2):
+        (release,) = pool.place([dataclasses.replace(request("node-0", reasons), alone=True)])
+        assert reasons.get(timeout=30) == "Slurm job 7 was cancelled"
+        release(False)
+    pool.close()
+    assert (tmp_path / "calls").read_text().count("sbatch") == 1
+
+
+def test_the_time_limits_notice_comes_though_the_controller_is_busy(monkeypatch):
+    answers = [commands.NoAnswer(), commands.QueueEntry("RUNNING", seconds_left=900), commands.NoAnswer()]
+    monkeypatch.setattr(commands, "look_up", mock.Mock(side_effect=answers))
+    monkeypatch.setattr(allocations, "time", clock := types.SimpleNamespace())
+    job = types.SimpleNamespace(engine=Slurm(), identity=new_identity(), job=SEVEN, expired=False)
+    steps = allocations._JobSteps(job, [request("node-0", queue.SimpleQueue())])
+    steps._notice_due, lead = 0, steps.members[0].resources.grace + 10
+    for second in range(1000):
+        clock.monotonic = lambda second=second: second
+        steps.problem([])
+        assert job.expired == (second >= 60 + 900 - lead)
+    steps.free()

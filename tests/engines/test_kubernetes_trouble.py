@@ -2,8 +2,10 @@
 
 import http.server
 import json
+import queue
 import threading
 import types
+from unittest import mock
 from urllib.parse import urlsplit
 
 import pytest
@@ -12,6 +14,8 @@ from torchgang.engines import Kubernetes, Resources
 from torchgang.engines._kubernetes import credentials, pod_gang, trouble
 from torchgang.engines._kubernetes.api import Api, Refused
 from torchgang.engines._kubernetes.objects import Objects
+from torchgang.engines._kubernetes.pods import Pods
+from torchgang.engines._shared.identity import new_identity
 
 pytest.importorskip("kubernetes")
 JOB = {"kind": "Job", "metadata": {"name": "j", "uid": "1"}, "spec": {}, "status": {}}
@@ -225,3 +229,29 @@ def test_a_head_gets_only_its_stores_keys_and_from_one_source(location, given, h
         "HF_TOKEN",
     )
     assert credentials.for_head(location, given, dict.fromkeys(names, "mine"), has_own) == expected
+
+
+def test_a_dial_that_hangs_does_not_hold_up_the_pods_replacement():
+    dialed, ended = queue.SimpleQueue(), threading.Event()
+
+    def connect(name, *args):
+        dialed.put(name)
+        ended.wait()
+        raise OSError
+
+    pods = Pods(Kubernetes(), mock.Mock(connect=connect), [], new_identity(), {})
+    try:
+        for name in ("dead", "new"):
+            pods._dial(mock.Mock(), 0, mock.Mock(), {"metadata": {"name": name}})
+            assert dialed.get(timeout=30) == name
+    finally:
+        ended.set()
+
+
+def test_an_outage_is_over_when_the_server_says_that_a_pod_is_gone():
+    pods, gang = Pods(Kubernetes(), None, [], new_identity(), {}), mock.Mock()
+    gang.look_at.side_effect = [Refused("away"), None]
+    for is_out in (True, False):
+        with pytest.raises(OSError):
+            pods._redial(gang, "p", None)
+        assert bool(pods._outage) == is_out

@@ -115,9 +115,7 @@ class Link:
         self._paused = False
         self._stalled = False
         self._silent_beats = 0
-        self._is_urgent = (
-            False  # a stop is on its way, and whoever has asked for it must not wait out an outage
-        )
+        self._is_urgent = False  # a stop is on its way, which must not wait out an outage
         self._rewatch()
 
     @property
@@ -127,6 +125,11 @@ class Link:
     @property
     def flushed(self) -> bool:
         return not self._stalled
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether the peer has missed more beats than jitter explains."""
+        return self._silent_beats > 2
 
     def send(self, message: Message, body: bytes = b"") -> None:
         self._is_urgent |= isinstance(message, Stop)

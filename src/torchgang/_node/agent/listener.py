@@ -18,9 +18,10 @@ from torchgang._node.agent.remote import RemoteAgent, read_settings, usable_addr
 from torchgang._os import process_tree
 from torchgang._os.network import own_addresses
 from torchgang._protocol.link import Connection, PatientSocket, socket_pair
+from torchgang._protocol.messages import StillStoring
 from torchgang._protocol.redial import GREETING, WELCOME, receive
 from torchgang._protocol.resumable import Resumable
-from torchgang._protocol.startup import ANNOUNCEMENT, NUMBER_VARIABLE, AgentSettings
+from torchgang._protocol.startup import ANNOUNCEMENT, BEATS, NUMBER_VARIABLE, AgentSettings
 from torchgang._protocol.tls_listener import TlsListener
 from torchgang._worker.stops import NOTICES
 
@@ -30,6 +31,19 @@ _REDIAL_TIME = 3.0  # after which a controller whose connection has closed is ta
 _LOOK = 0.5  # at the clock, and for a signal that another thread has got
 _LAST_WORDS = 5.0  # for those of an agent to reach the controller
 _DISMISSED, _NOTIFIED, _FORSAKEN = 70, 71, 72  # an agent's exit codes
+
+
+class _PatientAgent(RemoteAgent):
+    def _greet(self) -> None:
+        super()._greet()
+        self._keep_saves()
+
+    def _keep_saves(self) -> None:
+        """A supervisor would take a controller that is away for storage that hangs, and give its saves up."""
+        for key, run in self._runs.items():
+            if run.ready and self._controller.is_silent:
+                run.link.send(StillStoring(*key))
+        self._reactor.later(self._settings.link_timeout / BEATS, self._keep_saves)
 
 
 class _Listener:
@@ -50,18 +64,13 @@ class _Listener:
         for number in _SIGNALS:
             signal.signal(number, self._pass_on)
         signal.signal(signal.SIGCHLD, lambda *_: self._arrivals.put(None))
-        settings, is_dismissed = self._settings, False
-        while True:
-            code = self._serve(settings.linger if is_dismissed else self._patience)
-            if code == _DISMISSED and (self._signal or not settings.linger):
-                return 0
+        while (code := self._serve()) != _DISMISSED:
             if code == _NOTIFIED or self._signal:
                 return 128 + (self._signal or signal.SIGTERM)
-            if code == _FORSAKEN or (self._is_forsaken and code != _DISMISSED):
-                if not is_dismissed:
-                    print("its controller has stayed away (TORCHGANG_CALLER_TIMEOUT)", file=sys.stderr)
-                return settings.unwanted_code
-            is_dismissed = code == _DISMISSED
+            if code == _FORSAKEN or self._is_forsaken:
+                print("its controller has stayed away (TORCHGANG_CALLER_TIMEOUT)", file=sys.stderr)
+                return self._settings.unwanted_code
+        return 0
 
     def announce(self, **facts: object) -> None:
         text = json.dumps({"number": self._number, "host": socket.gethostname(), **facts})
@@ -73,15 +82,15 @@ class _Listener:
         self._arrivals.put(None)
         process_tree.send([self._agent] if self._agent else [], number)
 
-    def _serve(self, wait: float) -> int:
-        """Run one agent if a controller comes within `wait`, and return its exit code."""
+    def _serve(self) -> int:
+        """Run one agent if a controller comes in time, and return its exit code."""
         settings, local = self._settings, self._fork_agent()  # before there is any thread
         ports = [settings.port + settings.port_step * self._number] * 2 if settings.port else settings.ports
         listener = TlsListener(settings.identity, ports, [self._arrivals.put], self._number, stays=True)
         self.announce(port=listener.port, addresses=list(own_addresses()))
         self._stream, self._cut_at, self._is_forsaken = None, time.monotonic(), False
         while (code := process_tree.reap()[0].get(self._agent or 0)) is None:
-            self._attend(local, wait)
+            self._attend(local)
         self._agent = None
         process_tree.send(process_tree.descendants(), signal.SIGKILL)
         if self._stream:
@@ -96,12 +105,12 @@ class _Listener:
                 late.close()
         return code
 
-    def _attend(self, local: socket.socket, wait: float) -> None:
+    def _attend(self, local: socket.socket) -> None:
         """Wait for one thing to happen."""
         if self._stream:
             wait = self._patience if self._settings.relayed and not self._signal else _REDIAL_TIME
-        elif self._signal:
-            wait = 0
+        else:
+            wait = 0 if self._signal else self._patience
         if (cut_at := self._cut_at) is not None and time.monotonic() >= cut_at + wait:
             self._is_forsaken = True
             (self._stream or local).close()
@@ -156,7 +165,7 @@ class _Listener:
             if not plain.recv(1):  # a controller has come
                 return _FORSAKEN
             connection = PatientSocket(plain, self._settings.patience)
-            agent = RemoteAgent(connection, self._settings, self._addresses)
+            agent = _PatientAgent(connection, self._settings, self._addresses)
             agent.run()
         except BaseException:
             traceback.print_exc()

@@ -85,10 +85,7 @@ class _InPod(Site):
             released.set()
             return f"the link to the pod {host.partition('.')[0]} has closed"
 
-        if number in links and links[number][0].host in request.avoid:
-            request.give_up("a detached job cannot move its pods")
-        else:
-            threading.Thread(target=dial, daemon=True).start()
+        threading.Thread(target=dial, daemon=True).start()
         return release
 
 

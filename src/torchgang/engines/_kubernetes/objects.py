@@ -65,9 +65,7 @@ class Objects:
         if not self.detached:
             return replace(own, relayed=True, unwanted_code=0)
         patience = self.engine.start_timeout + max(each.grace for each in self.resources)
-        return replace(
-            own, relayed=bool(self.engine.head_volume), patience=patience, linger=3, unwanted_code=0
-        )
+        return replace(own, relayed=bool(self.engine.head_volume), patience=patience, unwanted_code=0)
 
     def port(self, number: int) -> int:
         ports = self.engine.agent_settings().ports

@@ -45,14 +45,12 @@ class Pods(Allocation):
         self._engine, self._api, self._machines = engine, api, machines
         self._settings = engine.agent_settings()
         self._gang: PodGang | None = None
-        self._dialing: dict[int, threading.Thread] = {}
+        self._dialing: dict[str, threading.Thread] = {}  # by pod, as a dial to a dead one may hang
         self._linked: dict[int, str] = {}  # the pod at the end of each link
         self._answered: set[str] = set()
         self._unanswered: dict[str, float] = {}  # since when a pod that has had a link is dialed again
         self._denial: Refused | None = None
-        self._outage: tuple[float, int | None] | None = (
-            None  # its start, and the status that the user knows of
-        )
+        self._outage: tuple[float, int | None] | None = None  # its start, and the status that was told
 
     def supervise(self) -> str:
         engine, resources = self._engine, [request.resources for request in self.members]
@@ -176,9 +174,9 @@ class Pods(Allocation):
             except (Error, OSError):
                 pass  # `supervise` will find why
 
-        if number not in self._dialing or not self._dialing[number].is_alive():
-            self._dialing[number] = threading.Thread(target=dial, name="torchgang-dial", daemon=True)
-            self._dialing[number].start()
+        if name not in self._dialing or not self._dialing[name].is_alive():
+            self._dialing[name] = threading.Thread(target=dial, name="torchgang-dial", daemon=True)
+            self._dialing[name].start()
 
     def _redial(self, gang: PodGang, name: str, connect: Callable[[], socket.socket]) -> socket.socket:
         """Ask the server first, as only its trouble excuses a pod's silence."""
@@ -187,6 +185,7 @@ class Pods(Allocation):
         except Refused as error:
             raise self._during_outage(error) from None
         if pod is None or trouble.has_stopped(pod):
+            self._outage = None
             raise ConnectionRefusedError
         try:
             plain = connect()

@@ -138,6 +138,10 @@ class Allocation(abc.ABC):
             redial = redial or dialer(*plain.getpeername()[:2])
             stream = ListenerLink(plain, self._tls, number, self._link_timeout, redial)
         with self.changed:
+            if request.node in self._links:  # this dial has hung, and a later one has got through
+                stream.close()
+                stream.connection.close()
+                return
             if earlier := self._streams.get(request.node):
                 earlier.close()
             self._streams[request.node] = stream

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import itertools
 import json
+import math
 import os
 import re
 import shutil
@@ -248,6 +249,8 @@ class NewJob(_Listeners):
             return ""  # a busy controller must not cost the place in the queue
         if queued.ended:
             self.read()
+            if queued.state == "CANCELLED":  # one that has not started has no output to say so
+                self.cancellation = f"Slurm job {self._job} was cancelled"
             return not_started(self._job, queued.state, self._folder, self.lines)
         if queued.hopeless:
             return queued.describe(self._job)
@@ -347,7 +350,8 @@ class _JobSteps(_Listeners):
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by free)
         self._steps: list[subprocess.Popen[bytes]] = []
         self._places: list[_Place] = []  # of the members
-        self._notice_due: float | None = None
+        self._notice_due: float | None = None  # the next look at the clock
+        self._ends_at = math.inf
 
     def forget_output(self) -> None:
         self._output.close()
@@ -415,12 +419,15 @@ class _JobSteps(_Listeners):
 
     def _watch_clock(self) -> None:
         """Give notice of the time limit, which may have moved. Someone else's allocation sends none."""
-        lead, left = self.members[0].resources.grace + script.NOTICE_MARGIN, None
-        with contextlib.suppress(PlacementError):
+        lead, retry = self.members[0].resources.grace + script.NOTICE_MARGIN, math.inf
+        try:
             left = commands.look_up(self._allocation.job).seconds_left
-        self._notice_due = None if left is None or left <= lead else time.monotonic() + left - lead
-        if left is not None and left <= lead:
-            self._allocation.expired = True
+            self._ends_at = math.inf if left is None else time.monotonic() + left
+        except PlacementError:  # the limit that was last heard of stands
+            retry = time.monotonic() + _RAREST_INQUIRY
+        self._notice_due = min(retry, self._ends_at - lead)
+        if self._notice_due <= time.monotonic():
+            self._notice_due, self._allocation.expired = None, True
             for step in self._steps:
                 step.send_signal(signal.SIGUSR1)
 
