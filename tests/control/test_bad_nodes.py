@@ -12,7 +12,7 @@ from torchgang._control.controller import Controller
 from torchgang._control.interface import Place, Replacements, Submitted
 from torchgang._control.plans import LaunchOptions, Resources, Torchrun
 from torchgang._protocol.events import Began, Notice, Retrying, Waiting
-from torchgang._protocol.messages import Failure, View
+from torchgang._protocol.messages import Ended, Failure, View
 from torchgang._spec.status import State
 
 ECC = Failure("exception", "raised RuntimeError: CUDA error: uncorrectable ECC error encountered")
@@ -349,6 +349,14 @@ def test_ranks_that_cannot_move_prove_nothing(why):
     options = {"uneven": {"workers": 3}, "files stay": {"outputs": []}}.get(why, {})
     cluster.play(on("n1", LOST), attempts=6, **{"workers": 4, "workers_per_node": 2, **options})
     assert len(cluster.history) == 7 and not cluster.said("n1")
+
+
+def test_ranks_stay_with_files_that_are_too_large_to_follow_them():
+    cluster = Cluster(3)
+    say = cluster.say
+    cluster.say = lambda key, said: say(key, replace(said, keeps=True) if isinstance(said, Ended) else said)
+    cluster.play(of_rank(0, LAUNCH), attempts=4, workers=2)
+    assert cluster.history == [["n0", "n1"]] * 5
 
 
 def test_all_nodes_of_a_machine_move_together():

@@ -114,6 +114,8 @@ class Evidence:
     def weigh(self, attempt: Attempt, now: float) -> list[str]:
         """Learn from an attempt that is over."""
         self.culprit, self.is_new = None, False
+        if attempt.has_local_files:  # they may be its checkpoints, which a rank would find nowhere else
+            self._may_move_ranks, self._suspect = False, None
         if not (reports := attempt.reports()):
             for machine in self._machines.values():
                 self._memory.forget(machine)

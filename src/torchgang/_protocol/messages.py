@@ -395,6 +395,7 @@ class Ended(AttemptMessage):
 
     bulk = True
     wrote: bool = False  # the job has changed its folder there
+    keeps: bool = False  # and a part of that is too large to follow its ranks
 
 
 @frozen

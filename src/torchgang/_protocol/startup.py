@@ -32,7 +32,6 @@ class AgentSettings:
     patience: float = field(default_factory=caller_timeout)  # with a controller that is silent
     relayed: bool = False  # a connection may close though the controller lives, or will come back
     port_step: int = 0  # from one number's port to the next, where they share a network
-    linger: float = 0.0  # after a dismissal, for a controller that can get no other node
     unwanted_code: int = UNWANTED
 
 

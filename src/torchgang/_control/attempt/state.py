@@ -42,7 +42,7 @@ class Attempt:
         self.plan, self.number, self.witness = plan, number, witness
         self.failures: list[tuple[str, Failure]] = []  # with the node of each
         self.started_at: float | None = None
-        self.saved = self.stopping = False
+        self.saved = self.stopping = self.has_local_files = False
         self.nodes = {node.name: node for node in plan.nodes}
         self.writers: set[str] = set()  # the nodes on which the job may have written files
         self._numbers = {node.name: index for index, node in enumerate(plan.nodes)}
@@ -131,6 +131,7 @@ class Attempt:
             case m.Finished():
                 return self._finish(message.rank)
             case m.Ended():
+                self.has_local_files |= message.keeps
                 if message.wrote:
                     self.writers.add(node)
                 return self._node_ended(node, now)

@@ -162,7 +162,8 @@ class RemoteAgent(Agent):
 
     def _say_ended(self, order: Prepare) -> None:
         if files := self._files.get(order.job):
-            files.end(lambda wrote: self._controller.send(Ended(order.job, order.attempt, wrote)))
+            key, workspace = (order.job, order.attempt), files.workspace
+            files.end(lambda wrote: self._controller.send(Ended(*key, wrote, bool(workspace.local))))
         else:
             super()._say_ended(order)
 

@@ -83,6 +83,9 @@ class Exchange:
     def start(self, order: m.Start) -> None:
         self.workspace.fill()
         self.workspace.note_start(order.attempt, self._sharing.node)
+        if self._writer[1] != self._sharing.node:  # what its earlier ranks wrote is not of its new limit
+            known = self.workspace.known
+            known.update({path: each._replace(is_received=True) for path, each in known.items()})
         self._writer = order.attempt, self._sharing.node
         self._unfinished, self._running = {worker.rank for worker in order.workers}, self._sharing.live
         self._changes.forget_writers()
