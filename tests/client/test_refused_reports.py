@@ -32,13 +32,13 @@ def test_all_else_arrives_once_and_a_loss_is_told(bad):
     ]
 
 
-@pytest.mark.parametrize("is_down", [False, True])
-def test_mlflows_unexplained_error_is_final_only_while_it_takes_other_requests(is_down, monkeypatch):
+@pytest.mark.parametrize(("code", "is_down"), [("413", False), ("413", True), ("429", False)])
+def test_mlflows_unexplained_error_is_final_only_while_it_takes_other_requests(code, is_down, monkeypatch):
     client = mock.Mock()
-    client.log_batch.side_effect = OSError("413")
+    client.log_batch.side_effect = OSError(code)
     client.set_tag.side_effect = OSError("503") if is_down else None
     monkeypatch.setattr(MlflowRun, "_client", lambda run: client)
     run = MlflowRun("", Subject("job", "id", {}), id="run")
-    for expected in (OSError, OSError, OSError if is_down else Refused):
+    for expected in (OSError, OSError, OSError if is_down or code == "429" else Refused):
         with pytest.raises(expected):
             run._log_batch(client, metrics=[])

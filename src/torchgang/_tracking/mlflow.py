@@ -25,6 +25,7 @@ _EXPERIMENT = {"MLFLOW_EXPERIMENT_ID", "MLFLOW_EXPERIMENT_NAME"}
 _MOST_AT_ONCE = 1000
 _MOST_FAILURES = 3  # of one request, on a server that takes others
 _DATABASE = re.compile(r"(sqlite|postgresql|mysql|mssql)[+:]")
+_BUSY = re.compile(r"\b(429|503)\b|REQUEST_LIMIT_EXCEEDED|TEMPORARILY_UNAVAILABLE|database is locked")
 _STATUSES = {"succeeded": "FINISHED", "failed": "FAILED"}
 _borrowed: set[str] = set()
 
@@ -192,7 +193,7 @@ class MlflowRun:
             client.log_batch(self.id, **batch)
         except Exception as error:
             self.open()  # it raises if the trouble is with the server, the login or the run, and may pass
-            self._failures += 1
+            self._failures = 0 if _BUSY.search(str(error)) else self._failures + 1
             if _is_invalid(error) or self._failures >= _MOST_FAILURES:
                 raise Refused(error) from None
             raise
