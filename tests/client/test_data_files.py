@@ -36,7 +36,7 @@ def digest(body):
     return hashlib.sha256(body).hexdigest()
 
 
-def test_data_is_no_part_of_the_code_and_has_none_of_its_limits(write, monkeypatch):
+def test_data_is_no_part_of_the_code_and_has_none_of_its_limits(write, monkeypatch, capsys):
     monkeypatch.setenv("TORCHGANG_MAX_CODE", "1000")
     monkeypatch.setattr(snapshot.ownpath, "own_modules", list)  # the tests themselves
     for name in ("train.py", "data/ignored.bin", "data/.env", "data/.git/HEAD", "blobs/1", "own/sample"):
@@ -56,6 +56,7 @@ def test_data_is_no_part_of_the_code_and_has_none_of_its_limits(write, monkeypat
         "data/year=2024/large",
     }
     assert os.path.abspath("data/.env") in taken.withheld
+    assert "lead nowhere (2), such as data/broken" in capsys.readouterr().err
     assert taken.data.plan.mapped == {os.path.abspath("own"): "/mnt/own"}
 
 
@@ -110,6 +111,9 @@ def test_on_this_machine_a_mapped_path_is_linked_unless_the_working_folder_has_i
     data.use_here(JobOptions(data={"data": theirs, "sample": theirs}), cwd)
     assert (os.listdir("data"), os.listdir("sample")) == (["whole"], ["part"])
     assert "reads sample there" in capsys.readouterr().err
+    data.use_here(JobOptions(data={"data": theirs}), cwd)
+    with pytest.raises(tg.UsageError, match=f"data is a link to {theirs}. Remove"):
+        data.use_here(JobOptions(data={"data": f"{cwd}/sample"}), cwd)
     with pytest.raises(tg.UsageError, match="has neither"):
         tg.Gang(data={"other": f"{cwd}/nothing"}).run(int)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import lab
 import package_index
 import pytest
+from support import wait_until
 
 import torchgang as tg
 
@@ -38,6 +39,7 @@ def test_data_is_sent_once_outlives_a_job_that_damages_it_and_never_comes_back(n
             file.write(b"X")
         os.unlink("data/small/2")
         Path("data/cache").write_text("derived")
+        os.replace("data/small/4", "data/small/5")
         Path("result").write_text("mine")
 
     write(".gitignore", "data")
@@ -54,7 +56,9 @@ def test_data_is_sent_once_outlives_a_job_that_damages_it_and_never_comes_back(n
 
     (job := jobs.submit(damage)).result()
     assert [path.name for path in job.outputs()] == ["result"]
-    assert "data/cache did not come back" in capsys.readouterr().err
+    assert "data/cache, data/small/1, data/small/5 did not come back" in capsys.readouterr().err
+    (left,) = (nodes[0].tmp / "torchgang-0").glob(f"job-{job.id}.*{os.getcwd()}/data/small")
+    wait_until(lambda: sorted(os.listdir(left)) == ["1", "5"])
 
     write("data/small/3", "edited")
     assert jobs.submit(read).results() == [{**expected, "data/small/3": digest(b"edited")}] * 2
@@ -128,3 +132,19 @@ def test_nodes_with_no_route_to_the_index_get_the_wheels_from_the_caller(
             with pytest.raises(tg.PlacementError, match=r"(?s)So the caller has tried.*beta>=2") as caught:
                 gang(packages=["gamma"]).run(int)
             assert package_index.TOKEN not in str(caught.value)
+
+
+def test_the_trials_of_a_search_and_the_roles_of_an_app_have_packages_and_data(nodes, write):
+    def trial(x=1):
+        import beta
+
+        return {"y": x * float(beta.__version__) * int(Path("data/number").read_text())}
+
+    write("data/number", "7")
+    Path(wheel := "beta-1.0-py3-none-any.whl").write_bytes(package_index.WHEELS[wheel])
+    options = {"packages": [wheel, "--no-index"], "data": "data", "warm": False}
+    study = gang(("n1",), **options).tune(trial, {"x": [2, 3]}, minimize="y", sampler="grid")
+    assert [each.result()["y"] for each in study.trials] in ([14, 21], [21, 14])
+    on = tg.engines.SSH(("n1", "n2"), config=lab.ssh_config(), python=lab.PYTHON)
+    app = tg.App("two", [tg.Role("a", trial), tg.Role("b", trial)])
+    assert tg.submit(app, on=on, **options).results() == [{"y": 7}] * 2

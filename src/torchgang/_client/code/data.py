@@ -70,9 +70,15 @@ def use_here(options: JobOptions, cwd: str) -> None:
         if target is None:
             continue
         name, own = os.path.relpath(path, cwd), os.path.expanduser(target)
+        if os.path.exists(own) and os.path.exists(path) and os.path.samefile(path, own):
+            continue
+        if os.path.exists(own) and os.path.islink(path):  # an earlier job's, which may still be running
+            raise UsageError(
+                f"data maps {name!r} to {target}, but this job runs in the working folder, where {name} is a "
+                f"link to {os.readlink(path)}. Remove that link."
+            )
         if os.path.exists(path):
-            if not (os.path.exists(own) and os.path.samefile(path, own)):
-                say(f"this job runs in the working folder, so it reads {name} there, and not {target}")
+            say(f"this job runs in the working folder, so it reads {name} there, and not {target}")
         elif not os.path.exists(own):
             raise UsageError(
                 f"data maps {name!r} to {target}, and {socket.gethostname()} has neither. Check the path."
@@ -100,6 +106,9 @@ def read(named: dict[str, str | None]) -> DataFiles:
             files.update(_digests(top, walk.below(top)))
     except OSError as error:
         raise UsageError(f"The data {error.filename or top} cannot be read: {error.strerror}.") from None
+    if walk.broken:
+        first = os.path.relpath(walk.broken[0])
+        say(f"the data goes without links that lead nowhere ({len(walk.broken):,}), such as {first}")
     listing = pack(FileTree(files, walk.folders, {})).encode()
     plan = DataPlan(sent, mapped, hashlib.sha256(listing).hexdigest(), len(listing))
     return DataFiles(plan, listing, {file.digest: path for path, file in files.items()}, walk.withheld)
@@ -119,6 +128,7 @@ class _Walk:
     def __init__(self, skipped: set[str]) -> None:
         self.folders: list[str] = []
         self.withheld: list[str] = []
+        self.broken: list[str] = []
         self._skipped, self._count = skipped, 0
 
     def below(self, top: str) -> Found:
@@ -145,7 +155,9 @@ class _Walk:
                     continue
                 if credentials.has_secret_name(entry.name, entry.is_dir()):
                     self.withheld.append(entry.path)
-                elif not entry.is_symlink() or os.path.exists(entry.path):
+                elif entry.is_symlink() and not os.path.exists(entry.path):
+                    self.broken.append(entry.path)
+                else:
                     yield from self._files(entry.path, entry.stat(), (*above, identity))
 
 

@@ -41,7 +41,7 @@ class Workspace:
         """`data` has the paths below which nothing is exchanged with the caller."""
         self.root, self._lock, self.taken_over = _claim(scratch, job)
         self._data = {self.root + path for path in data}
-        self.inputs: set[str] = set()  # what has been put there
+        self.inputs: dict[str, Mark] = {}  # what has been put there
         self.has_data = not data
         self.known: dict[str, Known] = {}
         self.removed: set[str] = set()  # code that the job has deleted
@@ -218,7 +218,7 @@ class Workspace:
         while folders:
             with contextlib.suppress(OSError), os.scandir(folders.pop()) as entries:
                 for entry in entries:
-                    if entry.path in self.inputs or (entry.path in self._data and not with_local):
+                    if entry.path in self._data and not with_local:
                         continue
                     if not entry.is_dir(follow_symlinks=False):
                         yield entry
@@ -237,6 +237,8 @@ class Workspace:
         return {path for path, found in self.files(with_local=True) if self._stays(path, found, delivered)}
 
     def _stays(self, path: str, found: os.stat_result, delivered: Sequence[str]) -> bool:
+        if path in self.inputs:  # the job may have saved its result under the name of its input
+            return self.inputs[path] != mark(found) and not os.path.islink(path)
         known = self.known.get(path)
         if not known or known.mark != mark(found):
             return True
@@ -259,7 +261,7 @@ class Workspace:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             os.rename(draft, path)
             if self._data and self.is_shared(path):
-                self.inputs.add(path)
+                self.inputs[path] = mark(os.lstat(path))
             else:
                 self.known[path] = Known(mark(os.lstat(path)), file.digest, file.size, is_code=True)
 

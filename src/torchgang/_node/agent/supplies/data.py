@@ -13,6 +13,7 @@ from torchgang._node.agent.workspace import Workspace
 from torchgang._os.files import replacing
 from torchgang._protocol.manifests import FileTree, unpack
 from torchgang._protocol.messages import DataPlan
+from torchgang._protocol.offers import mark
 from torchgang._spec.sizes import show_size
 
 _WORTH_A_WORD = 64 << 20
@@ -40,7 +41,7 @@ def provide(supply: Supply, scratch: str, workspace: Workspace, plan: DataPlan) 
         os.makedirs(os.path.dirname(link := workspace.root + path), exist_ok=True)
         if not os.path.lexists(link):
             os.symlink(os.path.expanduser(target), link)
-        workspace.inputs.add(link)
+        workspace.inputs[link] = mark(os.lstat(link))
 
 
 def _fetch(supply: Supply, cache: Cache, workspace: Workspace, plan: DataPlan) -> FileTree:
@@ -77,7 +78,7 @@ def _lay_out(supply: Supply, cache: Cache, workspace: Workspace, tree: FileTree)
         os.makedirs(workspace.root + folder, exist_ok=True)
     for name, file in tree.files.items():
         supply.check()
-        workspace.inputs.add(path := workspace.root + name)
+        workspace.inputs[path := workspace.root + name] = mark(os.stat(cache.path(file.digest)))
         try:
             os.link(cache.path(file.digest), path)
         except FileExistsError:
