@@ -6,6 +6,7 @@ import hashlib
 import http.server
 import io
 import os
+import tarfile
 import threading
 import zipfile
 
@@ -32,8 +33,26 @@ def wheel(name, version, needs=(), tag="py3-none-any", files=None):
     return f"{stem}-{tag}.whl", buffer.getvalue()
 
 
+def needing_torch():
+    """A source package, whose build needs the node's torch and setuptools."""
+    files = {
+        "pyproject.toml": '[build-system]\nrequires = []\nbuild-backend = "own"\nbackend-path = ["."]',
+        "own.py": "from importlib.util import find_spec\nfind_spec('torch') or __import__('torch')\n"
+        "open('flash.py', 'w').write(f'torch = {find_spec(\"torch\").origin!r}')\n"
+        "from setuptools.build_meta import *",
+        "setup.py": "import setuptools; setuptools.setup(name='flash', version='1.0', py_modules=['flash'])",
+    }
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
+        for path, text in files.items():
+            member = tarfile.TarInfo(f"flash-1.0/{path}")
+            member.size, member.mtime = len(text), 1 << 30
+            archive.addfile(member, io.BytesIO(text.encode()))
+    return "flash-1.0.tar.gz", buffer.getvalue()
+
+
 WHEELS = dict(
     [
+        needing_torch(),
         wheel("alpha", "1.0", ["torch>=2", "beta", "numpy"]),
         wheel("alpha", "2.0", ["torch>=99"]),
         wheel(

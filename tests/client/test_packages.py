@@ -27,6 +27,8 @@ from torchgang._spec.requirements import without_tokens
 ARM = {"system": "linux", "machine": "aarch64", "glibc": "2.35", "python": "3.13.1"}
 ON_THE_NODE = {"torch": ["2.5.1+cu121"], "numpy": ["1.0"], "triton": ["0.5"]}
 
+_UV_BUILD = '\n[build-system]\nrequires = ["uv_build"]\nbuild-backend = "uv_build"'
+
 
 @pytest.fixture
 def index(monkeypatch, tmp_path_factory):
@@ -84,6 +86,43 @@ def test_a_requirements_file_is_read_as_people_save_it(index, write, monkeypatch
         uv.EXTRA_INDEXES: f"https://example.invalid/{TOKEN}/simple",
     }
     assert TOKEN in found.secrets and TOKEN not in repr(found)
+
+
+def test_what_pip_freeze_writes_is_understood(index, write):
+    Path(own := "tqdm-0.1-py3-none-any.whl").write_bytes(WHEELS[own])
+    write("libs/inner/pyproject.toml", '[project]\nname = "inner"\ndependencies = ["native"]')
+    write("repository/pyproject.toml", '[project]\nname = "cloned"\nversion = "3"')
+    write("repository/src/cloned/__init__.py", "")
+    write("repository/pyproject.toml", Path("repository/pyproject.toml").read_text() + _UV_BUILD)
+    commit = "git init -q && git add . && git -c user.name=a -c user.email=a@b commit -qm a"
+    subprocess.run(commit, shell=True, check=True, cwd="repository")
+    frozen = f"""
+        beta @ file:///home/conda/feedstock_root/build_artifacts/beta_1707225380409/work
+        numpy @ file:///croot/numpy_and_numpy_base_1708638617955/work/dist/numpy-1.0-cp311.whl#sha256=00
+        tqdm @ {Path(own).absolute().as_uri()}#sha256=00
+        -e git+{Path("repository").absolute().as_uri()}#egg=cloned
+        libs/inner
+        nvidia-cublas-cu12==12.4.5.8
+        nvidia_nccl_cu12==2.21.5
+        torch==2.5.1
+    """
+    write("requirements.txt", frozen)
+    assert versions(fetch("requirements.txt")) == {
+        "beta": "1.0",
+        "tqdm": "0.1",
+        "cloned": "3",
+        "native": "1.0",
+    }
+    assert "nvidia-nccl-cu12" in fetch("nvidia-nccl-cu12==2.21.5")
+
+
+def test_pytorchs_index_hides_no_version_of_another(index):
+    def strategy(*entries):
+        return read(*entries).packages.variables.get("UV_INDEX_STRATEGY")
+
+    pytorch, private = (f"--extra-index-url https://example.invalid/{it}" for it in ("whl/cu121", "simple"))
+    assert strategy(pytorch) == strategy(private, "--index-strategy unsafe-best-match") == "unsafe-best-match"
+    assert strategy() is strategy(private) is strategy(pytorch, private) is None
 
 
 @pytest.mark.parametrize(
@@ -219,7 +258,7 @@ _PROGRAM = """
         was_warm = "torch" in sys.modules
         import alpha, torch, tqdm
         child = said(sys.executable, "-c", "import beta, tqdm, numpy; print(tqdm.__version__)")
-        commands = said("alpha-version"), said("beta-tool"), said("coverage", "run", "script.py")
+        commands = said("alpha-version"), said("beta-tool"), said("coverage", "run", "-p", "script.py")
         return [was_warm, alpha.__version__, tqdm.__version__, child, *commands, torch.__file__, sys.prefix]
 
     gang = tg.Gang(2, packages=["alpha", "tqdm<1"], backend="gloo")
@@ -254,6 +293,14 @@ def test_warm_workers_scripts_and_their_children_see_the_packages(index, scratch
     assert cli(*flags, "script.py").stdout.strip() == "1.0" and not index.asked
     subprocess.run([uv.find(os.environ), "pip", "uninstall", "--python", first[-1], "alpha"], check=True)
     assert cli(*flags, "script.py").stdout.strip() == "1.0"
+
+
+@pytest.mark.slow
+def test_a_package_that_needs_torch_to_be_built_gets_the_nodes(index, scratch, write, cli):
+    import torch
+
+    write("script.py", "import flash; print(flash.torch)")
+    assert cli("--packages", "flash", "script.py").stdout.strip() == torch.__file__
 
 
 @pytest.mark.slow
@@ -302,6 +349,7 @@ def test_a_failed_install_gives_the_reason_and_no_token(index, scratch, write, c
     absent = cli(
         *flags, "--packages", f"x @ {index.url}/{TOKEN}/x-1-py3-none-any.whl", "script.py", code=1
     ).stderr
+    assert "leave out the +cu1" in cli("--packages", "torch==2.0+cu1", "script.py", code=1).stderr
     shown = cli(*flags, "--dry-run", "script.py")
     files = [path for top in (tmp_path / "home", scratch) for path in top.rglob("*") if path.is_file()]
     assert "404" in absent and TOKEN not in conflict + absent + shown.stdout + shown.stderr

@@ -34,6 +34,13 @@ _ABOUT_PACKAGES = re.compile(
 )
 _MISLEADING = ("UV_SYSTEM_PYTHON", "UV_PYTHON", "UV_INDEX_URL", "UV_PROJECT", "VIRTUAL_ENV", "CONDA_PREFIX")
 _PART_OF_TORCH = re.compile(r"nvidia-.*|cuda-.*|(pytorch-)?triton.*")
+_CUDA_PIN = re.compile(
+    r"(?mi)^nvidia[-_](cu(blas|dnn|fft|file|rand|solver|sparse(lt)?|da[-_](cupti|nvrtc|runtime))"
+    r"|nccl|nvjitlink|nvshmem|nvtx)([-_]cu\d+)?==.*"
+)
+_BUILD_LACKS_TORCH = re.compile(
+    r"(?s)Failed to (?:download and )?build `([\w.-]+)[ =].*No module named 'torch'"
+)
 BUILT_FOR_TORCH = ("torchvision", "torchaudio")
 _VERSION = re.compile(r"(\d+!)?\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-zA-Z0-9.]+)?")
 _STUB = "torchgang"
@@ -110,7 +117,9 @@ class Build:
         try:
             for name, (version, *lines) in installed.items():
                 self._add_stub(name, version, lines)
-            if "torch" in installed and self._has(files.get("torch.txt")):
+            if keeps_torch := "torch" in installed and self._has(files.get("torch.txt")):
+                if "torch.txt" in files:  # as from `pip freeze`, whose CUDA libraries are another build's
+                    files["requirements.txt"] = _CUDA_PIN.sub("", files["requirements.txt"])
                 files["constraints.txt"] = (
                     f"{files.get('constraints.txt', '')}\ntorch=={installed['torch'][0]}"
                 )
@@ -123,7 +132,15 @@ class Build:
                 (self.work / name).write_text(text, encoding="utf-8")
                 if name != "torch.txt":
                     flags += ["-c" if name == "constraints.txt" else "-r", name]
-            self.pip_install(*flags)
+            while True:
+                try:
+                    return self.pip_install(*flags)
+                except InstallError as error:
+                    # As flash-attn does. It is built where it sees the node's torch, which only the node can.
+                    needy = keeps_torch and not self.target and _BUILD_LACKS_TORCH.search(str(error))
+                    if not needy or (flag := f"--no-build-isolation-package={needy[1]}") in flags:
+                        raise
+                    flags.append(flag)
         finally:
             self._remove_stubs(lambda name: True)
 
@@ -149,14 +166,19 @@ class Build:
             raise InstallError("\n".join(lines) or f"uv exited with code {code}")
 
     def _add_stub(self, name: str, version: str, lines: Sequence[str]) -> None:
+        import importlib.metadata
+
         stub = Path(site_packages(self.folder), f"{name.replace('-', '_')}-{version}.dist-info")
         stub.mkdir(exist_ok=True)
         metadata = "\n".join(["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}", *lines, ""])
-        (stub / "METADATA").write_text(metadata, encoding="utf-8")
-        (stub / "INSTALLER").write_text(_STUB)
-        (stub / "RECORD").write_text(
-            "".join(f"{stub.name}/{it},,\n" for it in ("METADATA", "INSTALLER", "RECORD"))
-        )
+        files = {"METADATA": metadata, "INSTALLER": _STUB}
+        with contextlib.suppress(Exception):  # a build would miss those of setuptools, which the stub hides
+            files["entry_points.txt"] = (
+                importlib.metadata.distribution(name).read_text("entry_points.txt") or ""
+            )
+        files["RECORD"] = "".join(f"{stub.name}/{it},,\n" for it in (*files, "RECORD"))
+        for file, text in files.items():
+            (stub / file).write_text(text, encoding="utf-8")
 
     def _remove_stubs(self, chosen: Callable[[str], bool]) -> None:
         for installer in list(Path(site_packages(self.folder)).glob("*.dist-info/INSTALLER")):

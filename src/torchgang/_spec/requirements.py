@@ -10,7 +10,7 @@ def is_path(entry: str) -> bool:
     """Whether it names a file or a folder, perhaps with extras, and not a package or an option."""
     if "://" in entry or " @" in entry or entry.startswith("-"):
         return False
-    return bool(re.fullmatch(r"(?s)[./~].*|.*\.(txt|in|toml|lock|whl)(\[.*\])?", entry))
+    return bool(re.fullmatch(r"(?s)[./~].*|[\w.-]+/.*|.*\.(txt|in|toml|lock|whl)(\[.*\])?", entry))
 
 
 def plain_name(name: str) -> str:

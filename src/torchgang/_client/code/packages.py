@@ -31,6 +31,14 @@ _SHORT = {
 }
 _VARIABLES = {"--extra-index-url": uv.EXTRA_INDEXES, "--trusted-host": "UV_INSECURE_HOST"}
 _ONLY_FOR_PIP = ("--prefer-binary", "--require-hashes", "--use-feature")
+_SETTINGS = {  # the variable, and its value if the option takes none
+    "--index-url": (uv.DEFAULT_INDEX, ""),
+    "--index-strategy": ("UV_INDEX_STRATEGY", ""),
+    "--pre": ("UV_PRERELEASE", "allow"),
+    "--no-build-isolation": ("UV_NO_BUILD_ISOLATION", "1"),
+}
+_BUILT_BY_CONDA = re.compile(r"([\w.-]+) @ file:\S*_\d{10,}/work(/\S*)?")
+_PYTORCH_INDEX = re.compile(r"\S*/whl/(nightly/|test/)?(cpu|xpu|cu\d+|rocm[\d.]+)/?")
 _UV_SETTINGS = ("constraint-dependencies", "override-dependencies", "no-build-isolation-package")
 _say_once = functools.cache(say)
 
@@ -75,6 +83,9 @@ class _Reader:
             self._add_file(path, self._lines)
 
     def finish(self, remote: bool) -> PackageFiles:
+        extra = self._variables.get(uv.EXTRA_INDEXES, "").split()
+        if extra and all(map(_PYTORCH_INDEX.fullmatch, extra)):  # it has a few old versions of much else
+            self._variables.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")
         asked = [*self._lines, *self._dependencies]
         torch = [re.sub(r"\s--hash\S*", "", it) for it in (*asked, *self._constraints) if _is_torch(it)]
         files = {
@@ -105,8 +116,13 @@ class _Reader:
             line = re.sub(r"\$\{(\w+)\}", self._expand, line)
             if option := re.fullmatch(r"(--[\w-]+|-\w)[\s=]*(.*)", line):
                 self._add_option(_SHORT.get(option[1], option[1]), option[2].strip("'\""), folder, into)
+            elif conda := _BUILT_BY_CONDA.fullmatch(line):
+                _say_once("`packages` has conda's `@ file://` lines, which name no version, so any will do")
+                into.append(conda[1])
             elif local := re.fullmatch(r"(?:[\w.-]+\s*@\s*)?file:(?://)?(.*)", line):
-                self._add_local(unquote(local[1]), folder, into)
+                self._add_local(unquote(re.sub(r"#[^\s;]*", "", local[1])), folder, into)
+            elif egg := re.fullmatch(r"\w+\+\w+://\S*[#&]egg=([\w.-]+).*", line):
+                into.append(f"{egg[1]} @ {line}")
             elif is_path(line.partition(";")[0].strip()):
                 self._add_local(line, folder, into)
             else:
@@ -124,14 +140,13 @@ class _Reader:
         if name in ("--requirement", "--constraint") and is_here:
             self._add_file(folder / os.path.expanduser(local), into if name[2] == "r" else self._constraints)
         elif name == "--editable":
-            self._add_text(local if not is_here or is_path(local) else f"./{local}", folder, into)
+            is_plain = is_here and local == value and not is_path(value)
+            self._add_text(f"./{value}" if is_plain else value, folder, into)
         elif name == "--find-links" and is_here and (wheels := folder / os.path.expanduser(local)).is_dir():
             self._wheels += sorted(map(str, wheels.glob("*.whl")))
             self._lines.append("--find-links ./wheels")
-        elif name == "--index-url":
-            self._variables[uv.DEFAULT_INDEX] = value
-        elif name == "--pre":
-            self._variables["UV_PRERELEASE"] = "allow"
+        elif name in _SETTINGS:
+            self._variables[_SETTINGS[name][0]] = value or _SETTINGS[name][1]
         elif name in _VARIABLES:
             self._extend(_VARIABLES[name], value)
         elif name not in _ONLY_FOR_PIP:

@@ -9,9 +9,9 @@ import signal
 import socket
 import sys
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from torchgang._node.agent.snapshots import Snapshots
-from torchgang._node.agent.supplies.supply import Supply
 from torchgang._node.forkserver.manager import ForkServer, ForkServers, spawn
 from torchgang._node.supervisor import nccl
 from torchgang._os import process_tree
@@ -41,6 +41,9 @@ from torchgang._protocol.startup import BEATS, LINK_TIMEOUT
 from torchgang._protocol.window import Receipts
 from torchgang._version import __version__
 from torchgang._worker.stops import NOTICES
+
+if TYPE_CHECKING:
+    from torchgang._node.agent.supplies.supply import Supply
 
 _DYING_TIME = 20.0  # after SIGKILL. Freeing much pinned memory takes seconds
 
@@ -128,6 +131,8 @@ class Agent:
             self._leave_if_unused()
 
         if order.data or order.packages:
+            from torchgang._node.agent.supplies.supply import Supply  # slow to import
+
             self._supplies[key] = Supply(order, self._reactor, self._controller)
             self._supplies[key].start(self._get_supplies, go_on)
         else:

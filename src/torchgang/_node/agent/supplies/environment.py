@@ -124,17 +124,18 @@ def _build(
 ) -> str:
     names = ", ".join(packages.names[:4]) + (" and more" if len(packages.names) > 4 else "")
     supply.show("packages", lambda: f"installing packages: {names}".removesuffix(": "))
-    scratch, prefix = str(marker.parent), f"{marker.name}.{socket.gethostname()[:20]}."
+    host = hashlib.sha256(os.fsencode(socket.gethostname())).hexdigest()[:8]  # a lock may not reach others
+    scratch, prefix = str(marker.parent), f"{marker.name}.{host}."
     cache.tidy(scratch)
     for killed in glob.glob(f"{glob.escape(f'{scratch}/{prefix}')}*/inputs") if is_alone else ():
         shutil.rmtree(os.path.dirname(killed), ignore_errors=True)
     folder = tempfile.mkdtemp(prefix=prefix, dir=scratch)
     try:
-        installer = Installer(supply, scratch, packages, folder)
+        installer = Installer(supply, scratch, packages, folder, uv.inventory(libraries))
         # After its own .pth files. Those of the node's folders are run too, as for editable installs.
         lines = (f"import site; site.addsitedir({entry!a})\n" for entry in own if _is_site(entry))
         Path(uv.site_packages(folder), "zz-node.pth").write_text("".join(lines))
-        installer.install(uv.inventory(libraries))
+        installer.install()
         _adopt_scripts(folder, libraries)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)

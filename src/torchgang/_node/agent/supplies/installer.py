@@ -32,13 +32,17 @@ _MOST_LINES = 40
 class Installer:
     """It makes the empty environment as it is made."""
 
-    def __init__(self, supply: Supply, scratch: str, packages: Packages, folder: str) -> None:
-        self._supply, self._scratch, self._packages = supply, scratch, packages
+    def __init__(
+        self, supply: Supply, scratch: str, packages: Packages, folder: str, installed: uv.Installed
+    ) -> None:
+        self._supply, self._scratch, self._packages, self._installed = supply, scratch, packages, installed
+        self._torch = installed.get("torch", [""])[0]
         own = supply.order.env
         self._env = {**own, **uv.index_settings(own), **packages.variables}
         if "UV_CACHE_DIR" not in own:
             # Beside the environments, which link to it. It is begun anew before a cleaner takes part of it.
-            cache = f"{scratch}/packages-cache-{int(time.time() / 86400 / KEPT_DAYS)}"
+            # Each torch has its own, as uv would reuse what it has compiled for another.
+            cache = f"{scratch}/packages-cache-{int(time.time() / 86400 / KEPT_DAYS)}-{self._torch}"
             os.makedirs(self._env.setdefault("UV_CACHE_DIR", cache), exist_ok=True)
             os.utime(cache)
         if packages.has_caller:
@@ -49,28 +53,28 @@ class Installer:
         try:
             self._build.create()
         except uv.InstallError as error:
-            raise self._failure(str(error), {}) from None
+            raise self._failure(str(error)) from None
 
-    def install(self, installed: uv.Installed) -> None:
+    def install(self) -> None:
         self._receive(self._packages.wheels, self._build.work / "wheels")
         try:
             try:
-                self._build.install(self._packages.files, installed)
+                self._build.install(self._packages.files, self._installed)
             except uv.InstallError as error:
                 if not self._packages.has_caller or not (
                     _NO_ROUTE.search(str(error)) or _NO_ACCESS.search(str(error))
                 ):
                     raise
-                self._install_from_caller(str(error), installed)
+                self._install_from_caller(str(error))
         except uv.InstallError as error:
-            raise self._failure(str(error), installed) from None
+            raise self._failure(str(error)) from None
         shutil.rmtree(self._build.work)
 
-    def _install_from_caller(self, own_problem: str, installed: uv.Installed) -> None:
+    def _install_from_caller(self, own_problem: str) -> None:
         self._supply.show(
             "wheels", lambda: "the nodes cannot get the packages themselves, so the caller does"
         )
-        files, problem = self._ask("packages", installed)
+        files, problem = self._ask("packages", self._installed)
         if problem and _NO_ROUTE.search(own_problem):
             first = "\n".join(own_problem.splitlines()[:4])
             raise uv.InstallError(f"{first}\n\nSo the caller has tried to get them for it:\n\n{problem}")
@@ -142,15 +146,18 @@ class Installer:
             (folder / name).symlink_to(cache.path(digest))
         return [str(folder / name) for name in files]
 
-    def _failure(self, said: str, installed: uv.Installed) -> Unavailable:
+    def _failure(self, said: str) -> Unavailable:
         lines = without_tokens(said, self._packages.secrets).splitlines()
         if len(lines) > _MOST_LINES:
             lines[_MOST_LINES // 4 : -_MOST_LINES * 3 // 4] = ["..."]
-        if "torch" in installed and f"torch=={installed['torch'][0]}" in said:
+        if pinned := re.search(r"no version of\s+torch\w*==[\w.]+(\+\w+)", said):
             lines += [
                 "",
-                f"The node's own torch is {installed['torch'][0]}. For another, add it to `packages`.",
+                f"Only PyTorch's own index has a version with {pinned[1]}. Add its `--extra-index-url` to "
+                f"`packages`, or leave out the {pinned[1]}. The node's torch is {self._torch or 'missing'}.",
             ]
+        elif self._torch and f"torch=={self._torch}" in said:
+            lines += ["", f"The node's own torch is {self._torch}. For another, add it to `packages`."]
         if "No space left" in said or "quota exceeded" in said:
             lines += ["", f"Free some space in {self._scratch}, or use the engine's `scratch` option."]
         return Unavailable("its packages could not be installed", "\n".join(lines))
