@@ -105,7 +105,7 @@ def _logs(flags: argparse.Namespace) -> int:
 
     display: Display = _JsonLines(record) if flags.json else Console(1, label)
     if flags.follow:
-        attached.display = display
+        attached.display, attached.prompts = display, False
         status = attached.wait()
         if status.state not in (State.FAILED, State.CANCELLED):
             return 0

@@ -28,6 +28,7 @@ commands:
   status ID    show a job's state; ID may be `last`
   logs ID      print its output; -f follows it
   stacks ID    show where its ranks are
+  debug ID     open pdb, or a port for VS Code, where a rank has stopped
   cancel ID    stop it
   report ID    write an HTML page about it, or about a search
   doctor       check this machine, or with --on a cluster
@@ -63,6 +64,10 @@ def _dispatch(words: list[str]) -> int | None:
             from torchgang._cli import jobs
 
             return jobs.main("logs" if verb == "log" else verb, rest)  # `log` is TorchX's word
+        case ["debug", *rest]:
+            from torchgang._cli import debug
+
+            debug.main(rest)
         case ["report", *rest]:
             from torchgang._cli import report
 

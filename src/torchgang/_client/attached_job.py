@@ -74,6 +74,9 @@ class AttachedJob(JobHandle):
             raise self._unanswered()
         return answer.get("stacks") if answer else None
 
+    def debug(self, request: dict[str, Any]) -> dict[str, Any] | None:
+        return self._ask(request)
+
     def wait_until_done(self) -> None:
         while not self.ended:
             self.wait_for_output(None)

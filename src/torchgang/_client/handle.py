@@ -5,7 +5,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchgang._client.display import status_line
 from torchgang._client.display.console import Console, Display
@@ -14,15 +14,22 @@ from torchgang._records.feed import Piece
 from torchgang._records.record import Record
 from torchgang._spec.checks import suggest
 from torchgang._spec.errors import Error, UsageError
-from torchgang._spec.status import Status
+from torchgang._spec.status import State, Status
+
+if TYPE_CHECKING:
+    from torchgang._client.debugging.prompt import Prompt
 
 
 class JobHandle(abc.ABC):
     """Front ends work with this. `tg.Job` wraps it for users."""
 
+    owns_job = False
+
     def __init__(self, record: Record, display: Display | None) -> None:
         self.record, self.id = record, record.id
         self.display = display or Console(record.workers(), self._role_label)
+        self.prompts = True  # `follow` opens a debugger where a rank has stopped
+        self._prompt: Prompt | None = None
         self._showing = threading.Lock()
 
     @property
@@ -38,6 +45,15 @@ class JobHandle(abc.ABC):
 
     @abc.abstractmethod
     def stacks(self) -> str | None: ...
+
+    @abc.abstractmethod
+    def debug(self, request: dict[str, Any]) -> dict[str, Any] | None:
+        """Pass a request to the job's `Switchboard`. None: there was no answer."""
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether a rank waits for a debugger, as of the last look at the job."""
+        return self.record.facts["state"] is State.RUNNING and bool(self.record.facts["reason"])
 
     @abc.abstractmethod
     def take_output(self) -> tuple[list[Piece], bool]:
@@ -79,6 +95,8 @@ class JobHandle(abc.ABC):
                     self.display.close()
                     return True
                 delays.append(live.draw() if live else None)
+            if self.prompts and self.is_paused:
+                delays.append(self._open_prompt())
             if deadline is not None:
                 delays.append(left := deadline - time.monotonic())
                 if left <= 0:
@@ -116,6 +134,24 @@ class JobHandle(abc.ABC):
         if self.record.ended and self.record.facts["sizes"] and retention.logs_are_removed(self.record):
             raise Error(f"The logs of job {self.id} have been removed. See TORCHGANG_KEEP_LOGS.")
         return latest if attempt is None else attempt, ranks if rank is None else [ranks[rank]]
+
+    def _open_prompt(self) -> float:
+        """Return when to look again. A process in the background may be brought to the front."""
+        from torchgang._client.debugging import prompt, terminal
+
+        with terminal.taken() as is_ours:
+            if is_ours:
+                self._prompt = self._prompt or prompt.Prompt(self, self._show_so_far)
+                self.prompts = self._prompt.run()
+        return 0 if is_ours else 1
+
+    def _show_so_far(self, whole: bool) -> None:
+        """With `whole`, nothing is held back, and the cursor is left on a fresh line."""
+        with self._showing:
+            self.display.status("")
+            self.display.show(self.take_output()[0])
+            if whole:
+                self.display.close()
 
     def _role_label(self, rank: int, stream: str) -> bytes | None:
         return f"[{name}] ".encode() if (name := self.record.name_of(rank)) else None

@@ -38,6 +38,7 @@ class JobWideOptions(TypedDict, total=False):
     outputs: Paths | None
     max_disruptions: int | None
     hang_timeout: float | None
+    post_mortem: bool
     checkpoint_dir: str | os.PathLike[str] | None
     keep_checkpoints: int
     force_resume: bool

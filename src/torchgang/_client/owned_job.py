@@ -6,12 +6,23 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from torchgang._client.display.console import Display
 from torchgang._client.handle import JobHandle
 from torchgang._os.sync import Notifier
 from torchgang._protocol import messages as m
-from torchgang._protocol.events import Done, Notice, Outcome, Retrying, Stacks, Subscriber, Waiting
+from torchgang._protocol.events import (
+    Done,
+    Notice,
+    Outcome,
+    PauseBegan,
+    PauseEnded,
+    Retrying,
+    Stacks,
+    Subscriber,
+    Waiting,
+)
 from torchgang._records.feed import NOTICE, Feed, Piece, notice_line
 from torchgang._records.recorder import Recorder
 from torchgang._runtime.placement import Pool
@@ -19,11 +30,16 @@ from torchgang._spec.errors import UsageError, logged
 from torchgang._spec.status import Status
 from torchgang._tracking.trackers import Trackers
 
+if TYPE_CHECKING:
+    from torchgang._client.debugging.switchboard import Switchboard
+
 _LONGEST_LOOK = 30.0
 _NOT_SHOWN = (m.RESULT, m.EXCEPTION, m.TIMELINE, *m.CONVERSATIONS)
 
 
 class OwnedJob(JobHandle):
+    owns_job = True
+
     def __init__(
         self,
         recorder: Recorder,
@@ -45,6 +61,8 @@ class OwnedJob(JobHandle):
         self._subscribers: list[Subscriber] = [trackers, self._queue_for_display, self._note, *subscribers]
         self._status = self.record.status
         self._stacks: tuple[int, str | None] = 0, None  # how many answers there were, and the latest
+        self._switchboard: Switchboard | None = None  # from the first pause on
+        self._has_new_pause = False
         self._feed = Feed(self.plan.most_log_bytes, keeps_reports="trial" in self.record.facts)
         self._publishing, self._feeding, self._changed = threading.RLock(), threading.RLock(), Notifier()
         recorder.publish = self.publish
@@ -57,7 +75,7 @@ class OwnedJob(JobHandle):
 
     @property
     def has_output(self) -> bool:
-        return bool(self._feed)
+        return bool(self._feed) or self._has_new_pause
 
     def status(self) -> Status:
         self._refuse_if_forked()
@@ -72,9 +90,17 @@ class OwnedJob(JobHandle):
         """Add to a running worker's conversation. What it answers comes to the subscribers, as chunks."""
         self._pool.write(m.Chunk(self.id, attempt, stream, rank), data)
 
+    @property
+    def is_paused(self) -> bool:
+        return bool(self._switchboard and self._switchboard.has_pauses)
+
+    def debug(self, request: dict[str, Any]) -> dict[str, Any] | None:
+        return self._switchboard.exchange(request) if self._switchboard else {}
+
     def interrupt(self, error: BaseException) -> None:
         """Stop the job and wait for that. A second interrupt cuts its grace period short."""
         self._refuse_if_forked()
+        self.prompts = False
         self.stop(m.INTERRUPT if isinstance(error, KeyboardInterrupt) else "SIGTERM")
         try:
             with logged("show a job's last output"):  # the first error may have come from the display
@@ -96,11 +122,12 @@ class OwnedJob(JobHandle):
         self.wait_for(lambda: False)
 
     def wait_for_output(self, timeout: float | None) -> None:
-        self.wait_for(lambda: self._feed, timeout)
+        self.wait_for(lambda: self.has_output, timeout)
 
     def take_output(self) -> tuple[list[Piece], bool]:
         self._refuse_if_forked()
         with self._feeding:
+            self._has_new_pause = False
             return self._feed.take(), self.outcome is not None and not self._feed
 
     def stacks(self) -> str | None:
@@ -161,8 +188,14 @@ class OwnedJob(JobHandle):
             self._feed.put(piece)
 
     def _note(self, event: m.Message, body: bytes) -> None:
-        if isinstance(event, Waiting | m.Started | Retrying | Done):
+        if isinstance(event, Waiting | m.Started | PauseBegan | PauseEnded | Retrying | Done):
             self._status = self.record.status
+        if isinstance(event, PauseBegan) and not self._switchboard:
+            from torchgang._client.debugging.switchboard import Switchboard
+
+            self._switchboard = Switchboard(self.write)
+        if self._switchboard:
+            self._switchboard.hear(event, body)
         match event:
             case m.Started():
                 self.pids.update(zip(event.ranks, event.pids, strict=True))
@@ -171,6 +204,8 @@ class OwnedJob(JobHandle):
                 self.endings[event.rank] = None
             case m.Failed():
                 self.endings[event.failure.rank] = event.failure
+            case PauseBegan():
+                self._has_new_pause = True
             case Stacks():
                 self._stacks = self._stacks[0] + 1, event.stacks
             case Retrying():

@@ -17,7 +17,7 @@ from torchgang._checkpoint.store import Checkpoints, Policy
 from torchgang._client.display import console
 from torchgang._client.request import JobRequest
 from torchgang._client.targets.resolve import Part
-from torchgang._control.plans import JobPlan, NodePlan, RolePlan
+from torchgang._control.plans import DEBUG_TIMEOUT, JobPlan, NodePlan, RolePlan
 from torchgang._protocol.frames import MAX_MESSAGE
 from torchgang._protocol.manifests import FileTree, pack
 from torchgang._protocol.messages import DataPlan, Packages, Program, Terminal
@@ -41,6 +41,7 @@ _TRAVELLING_VARIABLES = (
     "CUDA_LAUNCH_BLOCKING",
     "NCCL_DEBUG",
     "NCCL_DEBUG_SUBSYS",
+    "PYTHONBREAKPOINT",
     "TORCHGANG_MAX_VALUE",
     "TORCHGANG_PRELOAD",
     "TORCH_CPP_LOG_LEVEL",
@@ -64,6 +65,11 @@ class Prepared:
 def _check_capabilities(engine: Engine, options: JobOptions, parts: Sequence[Part]) -> None:
     if options.detach and not engine.capabilities.detaches:
         raise UsageError(f"A job on {engine!r} ends with its session, so it cannot be detached.")
+    if options.post_mortem and not engine.capabilities.live_logs:
+        raise UsageError(
+            f"{engine!r} has no live link to a running job, so post_mortem cannot open a debugger. "
+            "Leave it out, or use another engine."
+        )
     if parts and not engine.capabilities.runs_apps:
         raise UsageError(f"{engine!r} cannot run an app with roles. Use another engine, or a Gang.")
 
@@ -102,6 +108,7 @@ def prepare(request: JobRequest, undo: contextlib.ExitStack) -> Prepared:
     inputs = JobInputs(Checkpoints(policy), [part.target.payload for part in parts])
     undo.callback(inputs.close)
     hang_warning, announcement = setting("TORCHGANG_HANG_WARNING", JobPlan.hang_warning), None
+    debug_timeout = setting("TORCHGANG_DEBUG_TIMEOUT", DEBUG_TIMEOUT)
     if options.checkpoint_dir and engine.runs_controller_here(options.detach):
         undo.callback(inputs.checkpoints.release)
         announcement = claim(inputs.checkpoints, options.timeout, say)
@@ -137,6 +144,7 @@ def prepare(request: JobRequest, undo: contextlib.ExitStack) -> Prepared:
         packages=_load_packages(request, programs[0], inputs) if options.packages else None,
         python_version="{}.{}".format(*sys.version_info) if target.has_bytecode else None,
         hang_warning=hang_warning,
+        debug_timeout=debug_timeout if engine.capabilities.live_logs else None,
         most_log_bytes=size_setting("TORCHGANG_MAX_LOGS", "16GiB"),
         most_shared_bytes=size_setting("TORCHGANG_MAX_SHARED", "4GiB"),
         rejoin_timeout=engine.rejoin_timeout(),

@@ -42,6 +42,10 @@ class Controller:
     def has(self, job: str) -> bool:
         return job in self._jobs
 
+    def time_left(self, job: str, now: float) -> float:
+        """Of its `timeout`, which does not count the time in a debugger. It is 0 for a job that is ending."""
+        return self._jobs[job].time_left(now) if job in self._jobs else 0
+
     def handle(self, event: io.Input, now: float) -> list[Effect]:
         effects = self._apply(event, now) + self._each(self._jobs, lambda job: self._advance(job, now))
         self._gpus_are_short = False
@@ -74,6 +78,8 @@ class Controller:
                 return self._each([name], lambda job: job.cancel(signal))
             case io.StacksRequested(name):
                 return self._each([name], lambda job: job.look(now))
+            case io.Attended(name):
+                return self._each([name], lambda job: job.attend(now))
             case io.Aborted(name, failure):
                 return self._each([name], lambda job: job.abort(failure))
             case io.Tick():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -69,7 +70,8 @@ class Watch:
         self._views.update((view.rank, view) for view in (message.views if message else ()))
         return not self._awaited
 
-    def judge(self, finished: set[int], now: float) -> Round:
+    def judge(self, finished: set[int], now: float, since_debugging: float = math.inf) -> Round:
+        """A wait counts only from when the last debugger was left."""
         views = [
             self._views.get(rank) or View(rank, "finished" if rank in finished else "silent")
             for rank in range(self._plan.options.workers)
@@ -79,6 +81,7 @@ class Watch:
         stalled = _stalled(views) if self._plan.launch.ranked else []
         self._suspicious, self._stall = bool(stalled), (views, stalled) if stalled else None
         waited = max((view.waited for view in stalled), default=0.0)
+        waited = min(waited, since_debugging)
         if waited < self._waited:  # that stall has ended
             if self._reported is not None:
                 self._harmless[self._reported] = self._waited

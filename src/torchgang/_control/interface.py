@@ -72,6 +72,13 @@ class StacksRequested:
 
 
 @frozen
+class Attended:
+    """Someone is debugging the job."""
+
+    job: str
+
+
+@frozen
 class Heard:
     node: str
     incarnation: int
@@ -84,7 +91,7 @@ class Tick:
 
 
 NodeInput = NodeUp | NodePending | LinkClosed | NodeDown | Heard
-Input = Submitted | CancelRequested | StacksRequested | Aborted | NodeInput | Tick
+Input = Submitted | CancelRequested | StacksRequested | Attended | Aborted | NodeInput | Tick
 
 
 @frozen

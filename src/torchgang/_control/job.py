@@ -70,6 +70,7 @@ class JobState:
         self._findings: list[str] = []  # to be told with the restart
         self._told: set[Verdict] = set()
         self._deadline = None if plan.options.timeout is None else now + plan.options.timeout
+        self._paused_at: float | None = None  # while a debugger holds that deadline back
         self._not_before: float | None = None
         self._latest: Attempt | None = None
         self._has_run = False
@@ -83,8 +84,13 @@ class JobState:
         self._cut_short: Failure | None = None  # by its timeout, or a fault outside its nodes
 
     def deadline(self) -> float | None:
-        times = (self._deadline, self._not_before, self.stage.deadline, self._admission.deadline)
+        own = self._deadline if self._paused_at is None else None
+        times = (own, self._not_before, self.stage.deadline, self._admission.deadline)
         return min((time for time in times if time is not None), default=None)
+
+    def time_left(self, now: float) -> float:
+        since = now if self._paused_at is None else self._paused_at
+        return 0 if self._deadline is None else self._deadline - since
 
     def needs(self, node: str) -> bool:
         """Whether it waits for an agent there."""
@@ -167,6 +173,11 @@ class JobState:
     def look(self, now: float) -> list[Effect]:
         return self.stage.look(now) if isinstance(self.stage, Attempt) else [Stacks(self.plan.id, None)]
 
+    def attend(self, now: float) -> list[Effect]:
+        if isinstance(self.stage, Attempt):
+            self.stage.pauses.attend(now)
+        return []
+
     def cancel(self, signal: str) -> list[Effect]:
         if self.plan.launch.caller_stops and isinstance(self.stage, Attempt) and self.stage.reports():
             return self.stage.stop(signal)  # the job has failed, and stays so
@@ -189,7 +200,7 @@ class JobState:
         effects: list[Effect] = []
         self._admission.tick(now)
         self._pause_until(now, now)
-        if self._deadline is not None and now >= self._deadline:
+        if self._deadline is not None and self.time_left(now) <= 0:
             effects += self.abort(
                 Failure("timeout", f"ran longer than its timeout of {self.plan.options.timeout:g} s")
             )
@@ -201,6 +212,9 @@ class JobState:
         """Leave a stage that is over. It sets `outcome` when the job is."""
         effects: list[Effect] = []
         stage = self.stage
+        if self._deadline is not None and self._paused_at is not None:
+            self._deadline += now - self._paused_at
+        self._paused_at = now if isinstance(stage, Attempt) and stage.pauses else None
         if isinstance(stage, Attempt):
             effects = self._grow(stage, now) if self._is_elastic and stage.could_grow else []
             effects += self._after_attempt(stage, now) if stage.over else []

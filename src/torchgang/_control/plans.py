@@ -11,6 +11,8 @@ from torchgang._protocol.messages import DataPlan, Packages, Program, Terminal
 from torchgang._spec.frozen import frozen
 from torchgang._spec.options import STOP_SIGNALS, JobOptions
 
+DEBUG_TIMEOUT = 600.0
+
 
 @dataclass(frozen=True)
 class Resources:
@@ -113,6 +115,7 @@ class JobPlan:
     most_shared_bytes: int = 1 << 62  # of those as the job runs, and again of earlier outputs
     python_version: str | None = None  # what nodes must have, because the payload holds bytecode
     hang_warning: float = 60.0  # 0: never
+    debug_timeout: float | None = DEBUG_TIMEOUT  # how long a pause waits for a debugger. None: none can come
     most_log_bytes: int = 1 << 62  # of output in the record, and again of metrics
     rejoin_timeout: float = 600.0  # how long a restart waits for nodes
     first_attempt: int = 0

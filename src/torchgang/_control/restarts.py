@@ -48,7 +48,7 @@ class RestartPolicy:
         else:
             self._errors += 1
             used, allowed, what = self._errors, self._options.max_restarts, "restart"
-        if used > allowed or failure.kind == "placement":
+        if used > allowed or failure.kind in ("placement", "breakpoint"):
             return None
         way = None if saved or lasted > _AT_ONCE else (failure.kind, failure.summary)
         self._repeats = self._repeats + 1 if way and way == self._latest else 0

@@ -8,7 +8,7 @@ stream has these messages of the nodes: `Started`, `Chunk`, `Finished`, `Failed`
 from collections.abc import Callable
 from typing import Any
 
-from torchgang._protocol.messages import Encodable, Failure, Message
+from torchgang._protocol.messages import Encodable, Failure, Message, Pause
 from torchgang._spec.frozen import frozen
 from torchgang._spec.status import State
 
@@ -64,6 +64,17 @@ class Notice(JobEvent):
 @frozen
 class Stacks(JobEvent):
     stacks: str | None  # None: no worker runs
+
+
+@frozen
+class PauseBegan(JobEvent):
+    attempt: int
+    pause: Pause
+
+
+@frozen
+class PauseEnded(JobEvent):
+    id: str
 
 
 @frozen

@@ -10,6 +10,11 @@ While its workers run:
     down  Poll                 CountStops         StopAt
     up         Polled   Notice            Counted
 
+A thread that stands in a debugger:
+
+    down          Chunk(debugger)*  Unattended?
+    up    Paused  Chunk(debugger)*               Resumed
+
 A save and a load. A node that reaches the storage itself sends no chunks and no `Load`:
 
     down         Located                         Saved        Found      Chunk* Loaded         Loaded
@@ -126,6 +131,7 @@ class WorkerPlan(Encodable):
     args: list[str] = field(default_factory=list)
     returns: bool = False
     group_timeout: float | None = None  # the default of its process groups, in the place of torch's
+    post_mortem: bool = False
 
 
 @frozen
@@ -158,6 +164,17 @@ class View(Encodable):
     apart: bool = False  # it has no process group
     cpu: float = 0.0  # seconds, with those of its children
     memory: int = 0  # resident, without its children's
+
+
+@frozen
+class Pause(Encodable):
+    """A thread that waits for a debugger. It stays one pause while the user steps."""
+
+    id: str
+    rank: int
+    place: str  # the innermost line of the user's own code
+    inside: str = ""  # which thread or child process, unless it is the rank's main thread
+    after_failure: bool = False
 
 
 @frozen
@@ -244,7 +261,12 @@ class Assignment(Message):
     pulse_fd: int
     dump_fd: int
     buffer_fd: int  # for the parts of checkpoints
+    pause_fd: int  # for the links of pauses
     tables: str = ""  # the path of the node's file of them
+
+    @property
+    def fds(self) -> tuple[int, ...]:
+        return self.payload_fd, self.pulse_fd, self.dump_fd, self.buffer_fd, self.pause_fd
 
 
 @frozen
@@ -408,6 +430,22 @@ class Poll(AttemptMessage):
 class Polled(AttemptMessage):
     round: int
     views: list[View]
+
+
+@frozen
+class Paused(AttemptMessage):
+    pause: Pause
+
+
+@frozen
+class Unattended(AttemptMessage):
+    """The debuggers have gone. A pause whose thread runs, as in a long step, ends itself."""
+
+
+@frozen
+class Resumed(AttemptMessage):
+    bulk = True  # follows the debugger's last words
+    id: str
 
 
 @frozen

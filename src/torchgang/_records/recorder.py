@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+from torchgang._control.attempt.pauses import headline
 from torchgang._control.plans import JobPlan
 from torchgang._control.restarts import RESIZE
 from torchgang._os.files import retried, size_so_far, write_at
@@ -15,6 +16,8 @@ from torchgang._protocol.events import (
     Notice,
     OnLoginNode,
     Outcome,
+    PauseBegan,
+    PauseEnded,
     Report,
     Retrying,
     Subscriber,
@@ -50,6 +53,7 @@ class Recorder:
         self._notices = RankLog(record.notices, self._write_log)
         self._logs: dict[int, RankLog] = {}
         self._logs_are_whole = True
+        self._pauses: dict[str, str] = {}  # the headline of each
         self._ends = {
             path: size_so_far(path, plan.first_attempt > 0) for path in (record.metrics, record.timeline)
         }
@@ -70,18 +74,30 @@ class Recorder:
                 self._tell_of_earlier_outputs(event.attempt)
                 self.record.update(sizes={**self.record.facts["sizes"], str(event.attempt): event.workers})
             case m.Started():
-                if self.record.status != Status(State.RUNNING, event.attempt):
+                if self.record.status != Status(State.RUNNING, event.attempt) and not self._pauses:
                     self.record.update(state=State.RUNNING, attempt=event.attempt, reason=None)
                 for rank in event.ranks:
                     self._log(rank).write("", b"")
             case m.MissingFiles() | m.FileMessage() | m.Finished() | m.Collected():
                 self.outputs.hear(event, body)
+            case PauseBegan():
+                self._pauses[event.pause.id] = headline(event.pause)
+                self._note_pauses(event.attempt)
+            case PauseEnded():
+                del self._pauses[event.id]
+                self._note_pauses(self.record.facts["attempt"])
             case OnLoginNode():
                 self._note_login(event)
             case Retrying():
                 self._retry(event.failed, event.plan)
             case Done():
                 self._end(event.outcome)
+
+    def _note_pauses(self, attempt: int) -> None:
+        """A job that runs has a reason only while it waits for a debugger."""
+        status = Status(State.RUNNING, attempt, next(iter(self._pauses.values()), None))
+        if status != self.record.status:
+            self.record.update(state=status.state, attempt=attempt, reason=status.reason)
 
     def _note_login(self, event: OnLoginNode) -> None:
         record, chosen = self.record, self.plan.options.checkpoint_dir

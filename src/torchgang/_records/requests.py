@@ -16,6 +16,7 @@ from torchgang._os.files import write_whole
 from torchgang._records.record import HEARTBEAT, Record
 
 _EVERY = 0.25
+_WHILE_DEBUGGING, _DEBUGGING_LASTS = 0.02, 3.0  # a debugger's requests come in quick turns
 _PICKUP_TIME, _ANSWER_TIME = 10.0, 45.0
 
 
@@ -29,9 +30,12 @@ class RunningJob(Protocol):
 
     def stacks(self) -> str | None: ...
 
+    def debug(self, request: dict[str, Any]) -> dict[str, Any] | None: ...
+
 
 _lock = threading.Lock()
 _jobs: list[RunningJob] = []
+_debugging_until = 0.0
 
 
 def serve(job: RunningJob) -> None:
@@ -62,7 +66,7 @@ def ask(folder: Path, request: dict[str, Any], over: Callable[[], bool]) -> dict
 def _run() -> None:
     renewed = time.monotonic()
     while True:
-        time.sleep(_EVERY)
+        time.sleep(_WHILE_DEBUGGING if time.monotonic() < _debugging_until else _EVERY)
         with _lock:
             _jobs[:] = jobs = [job for job in _jobs if not job.ended]
         if not jobs:
@@ -86,6 +90,7 @@ def _take_requests(job: RunningJob) -> None:
 
 
 def _answer(job: RunningJob, text: bytes, path: Path) -> None:
+    global _debugging_until
     answer: dict[str, Any] = {}
     try:
         request = json.loads(text)
@@ -93,6 +98,9 @@ def _answer(job: RunningJob, text: bytes, path: Path) -> None:
             job.stop("SIGKILL" if request.get("kill") else "SIGTERM")
         elif request["do"] == "stacks":
             answer["stacks"] = job.stacks()
+        elif request["do"] == "debug":
+            _debugging_until = time.monotonic() + _DEBUGGING_LASTS
+            answer = job.debug(request) or {}
         else:
             answer["error"] = "The process that runs the job is too old for that."
     except Exception as error:

@@ -10,6 +10,7 @@ from typing import Any
 from torchgang._control.controller import Controller, internal_failure
 from torchgang._control.interface import (
     Aborted,
+    Attended,
     CancelRequested,
     Effect,
     Heard,
@@ -27,7 +28,7 @@ from torchgang._os.reactor import Callback, Reactor, Timer
 from torchgang._os.sync import SafeEvent
 from torchgang._protocol.events import Done, failed
 from torchgang._protocol.link import Link
-from torchgang._protocol.messages import AttemptMessage, Chunk, Stop
+from torchgang._protocol.messages import DEBUGGER, AttemptMessage, Chunk, Stop
 from torchgang._runtime.agents import AgentLink, Agents
 from torchgang._runtime.placement import JobInputs, JobOwner, Placer, Timeouts
 from torchgang._runtime.transfers import Transfers
@@ -68,7 +69,8 @@ class ControlLoop:
     def submit(self, plan: JobPlan, inputs: JobInputs, owner: JobOwner, idle_time: float) -> None:
         def accept() -> None:
             abort = functools.partial(self._abort, plan.id)
-            self._jobs[plan.id] = Transfers(plan, inputs, owner, self._reactor, abort)
+            time_left = functools.partial(self._time_left, plan.id)
+            self._jobs[plan.id] = Transfers(plan, inputs, owner, self._reactor, abort, time_left)
             self._idle_time = idle_time
             self._resources.update((node.name, node.resources) for node in plan.nodes)
             self._feeds.update(inputs.feeds)
@@ -94,6 +96,8 @@ class ControlLoop:
         def apply() -> None:
             if to.job in self._jobs:
                 self._jobs[to.job].write(to, data)
+            if to.stream == DEBUGGER:
+                self._handle(Attended(to.job))
 
         self._reactor.post(apply)
 
@@ -135,6 +139,9 @@ class ControlLoop:
 
     def _abort(self, job: str, error: Exception) -> None:
         self._handle(Aborted(job, internal_failure(error)))
+
+    def _time_left(self, job: str) -> float:
+        return self._controller.time_left(job, self._reactor.now())
 
     def _handle(self, event: Input) -> None:
         for effect in self._controller.handle(event, self._reactor.now()):

@@ -48,8 +48,9 @@ class Transfers:
         owner: JobOwner,
         reactor: Reactor,
         abort: Callable[[Exception], object],
+        time_left: Callable[[], float],
     ) -> None:
-        self.plan = plan
+        self.plan, self._time_left, self._later = plan, time_left, reactor.later
         self._inputs, self._owner, self._post, self._abort = inputs, owner, reactor.post, abort
         self._disk = reactor.executor("job", self._fail)
         self._reader = reactor.executor("inputs", abort)  # it may hang on storage, so nothing waits for it
@@ -67,7 +68,7 @@ class Transfers:
         )
         self.over = self._closed = False
         self._attempt, timeout = 0, plan.options.timeout
-        self._timer = None if timeout is None else reactor.later(timeout, lambda: self.hurry(at_once=False))
+        self._timer = None if timeout is None else reactor.later(timeout, self._time_out)
         self._error: Exception | None = None  # the first of the job's thread
 
     def send(self, message: m.AttemptMessage, link: Link) -> None:
@@ -150,6 +151,12 @@ class Transfers:
         self._end_attempt()
         has_failed = done.outcome.state is State.FAILED
         self._snapshots.finish(has_failed, bool(self.plan.options.checkpoint_dir), close_checkpoints)
+
+    def _time_out(self) -> None:
+        if (left := self._time_left()) > 0.1:  # a debugger has held the clock
+            self._timer = self._later(left, self._time_out)
+        else:
+            self.hurry(at_once=False)
 
     def _note_storing(self) -> None:
         self._snapshots.note_progress()

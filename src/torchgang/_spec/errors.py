@@ -32,8 +32,8 @@ class JobFailed(Error, RuntimeError):
 
     Attributes:
         kind: `exception`, `exit`, `signal`, `out_of_memory`, `hang`, `node_lost`, `preempted`,
-            `timeout`, or `internal` if torchgang itself, or the disk of the job's record, has failed. More
-            kinds may be added.
+            `timeout`, `breakpoint`, or `internal` if torchgang itself, or the disk of the job's record, has
+            failed. More kinds may be added.
         rank: The rank that failed first, or None when no single rank is to blame.
         role: That rank's role.
         host: The machine where it happened.

@@ -234,6 +234,12 @@ class JobOptions:
     hang_timeout: float | None = _option(
         None, positive, "Seconds that ranks may [wait in a collective](faults.md#hangs)", flag=float
     )
+    post_mortem: bool = _option(
+        False,
+        switch,
+        "Open [pdb](debugging.md#post-mortem) at the exception that is a failure's root cause",
+        flag=bool,
+    )
     checkpoint_dir: str | None = _option(
         None,
         location,

@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from torchgang._os.processes import SPARE_SIGNAL
 from torchgang._protocol.frames import MAX_BODY, Decoder, frame
-from torchgang._protocol.messages import CONVERSATIONS, Assignment, Chunk, Message, Release
+from torchgang._protocol.messages import SESSION, Assignment, Chunk, Message, Release
 
 # Ignored by default, and of no use to training code. Windows has none, and no workers.
 PULSE = getattr(signal, "SIGURG", 0)
@@ -113,9 +113,9 @@ class Channel(BlockingLink):
         self.assignment = assignment
         self.released = threading.Event()
         # What the job's owner has written, cut anywhere. An empty piece says that the supervisor has gone.
-        self.inboxes = {stream: queue.SimpleQueue[bytes]() for stream in CONVERSATIONS}
+        self.inboxes = {SESSION: queue.SimpleQueue[bytes]()}
         self._handlers: list[Handler] = []
-        for own in (fd, assignment.payload_fd, assignment.pulse_fd, assignment.dump_fd, assignment.buffer_fd):
+        for own in (fd, *assignment.fds):
             os.set_inheritable(own, False)
         signal.signal(PULSE, self._answer_pulse)
         signal.siginterrupt(PULSE, False)

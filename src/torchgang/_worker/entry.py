@@ -9,9 +9,11 @@ from typing import NoReturn
 
 from torchgang._os.system import LINUX
 from torchgang._protocol.messages import EXCEPTION, Assignment, Failed, Finished, UsesCuda
+from torchgang._spec.errors import logged
 from torchgang._worker import auto_resume, failures, gpu, group, imports, shutdown, stops, watch
 from torchgang._worker.channel import Channel, receive
 from torchgang._worker.checkpoints import transfer
+from torchgang._worker.debugging import hooks
 from torchgang._worker.patches import pytorch
 from torchgang._worker.targets import links, scripts, warm
 
@@ -89,6 +91,7 @@ def _run(channel: Channel) -> None:
     channel.listen([stops.handle, transfer.handle, watch.Watcher(channel).handle])
     pytorch.install(store_port=os.environ.get("MASTER_PORT") if "RANK" in assignment.worker.env else None)
     imports.when_imported("torch", lambda: _set_up_torch(channel))
+    hooks.install(assignment.pause_fd, *channel.key, channel.rank, assignment.program.root)
     if code := _run_and_report(channel):
         shutdown.leave(code)
     if channel.mine and assignment.program.backend == "rpc":
@@ -122,9 +125,20 @@ def _run_and_report(channel: Channel) -> int:
         elif not channel.mine:
             failures.print_as_python_would(error)
         else:
-            # First of all, because peers fail as soon as this process lets go of its sockets.
-            with contextlib.suppress(OSError):
-                channel.send(Failed(*channel.key, failures.describe(error, channel.rank)))
-                failures.send_exception(error, channel.writer(EXCEPTION))
-            failures.call_users_hook(error)
+            _report_failure(channel, error)
         return code
+
+
+def _report_failure(channel: Channel, error: BaseException) -> None:
+    failure = failures.describe(error, channel.rank)
+    with contextlib.ExitStack() as afterwards:
+        if channel.assignment.worker.post_mortem:
+            with logged("offer a post-mortem"):
+                from torchgang._worker.debugging.pdbs import post_mortem
+
+                afterwards.enter_context(post_mortem(error, failure))
+        # First of all, because peers fail as soon as this process lets go of its sockets.
+        with contextlib.suppress(OSError):
+            channel.send(Failed(*channel.key, failure))
+            failures.send_exception(error, channel.writer(EXCEPTION))
+        failures.call_users_hook(error)

@@ -7,6 +7,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable
+from types import FrameType
 
 from torchgang._os.processes import BOOT, own_peak
 from torchgang._protocol.messages import Failure
@@ -14,7 +15,7 @@ from torchgang._spec.errors import logged
 from torchgang._spec.sizes import show_size
 from torchgang._worker.patches import frameworks
 
-_OWN_CODE = (os.path.join(os.path.dirname(BOOT), "_"), "<frozen runpy>")
+OWN_CODE = (os.path.join(os.path.dirname(BOOT), "_"), "<frozen runpy>")
 _LONGEST_TRACEBACK = 1 << 20
 # How gloo, NCCL and the store say that another rank has gone away or never came.
 _PEER_GONE = re.compile(
@@ -38,13 +39,15 @@ def exit_code(error: BaseException) -> int:
     return error.code & 0xFF if isinstance(error.code, int) else int(error.code is not None)
 
 
+def is_launchers(frame: FrameType) -> bool:
+    """Whether it is of the code that calls the user's."""
+    return frame.f_code.co_filename.startswith(OWN_CODE) or frame.f_globals.get("__name__") == "runpy"
+
+
 def describe(error: BaseException, rank: int | None) -> Failure:
     code = exit_code(error)
     frames = error.__traceback__
-    while frames and (
-        frames.tb_frame.f_code.co_filename.startswith(_OWN_CODE)
-        or frames.tb_frame.f_globals.get("__name__") == "runpy"
-    ):
+    while frames and is_launchers(frames.tb_frame):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames))
     if len(text) > _LONGEST_TRACEBACK:
@@ -54,6 +57,8 @@ def describe(error: BaseException, rank: int | None) -> Failure:
         caught = error.__cause__ or error.__context__
         after = f" after it raised {_headline(caught)}" if isinstance(caught, Exception) else ""
         return Failure("exit", f"exited with code {code}{after}", rank, text, code, _is_secondary(error))
+    if type(error).__name__ == "BdbQuit":
+        return Failure("breakpoint", "was ended from the debugger", rank, "", code)
     summary = f"raised {_headline(error)}"
     # NCCL gives its reason on a later line.
     if (

@@ -80,10 +80,12 @@ def answer_mirror(job: str, request: dict[str, Any]) -> Iterator[bytes]:
     return joined(mirror.reply(found.record.folder, request, ask, skipped=("checkpoints", "sending")))
 
 
-def _ask(job: AttachedJob, request: dict[str, Any]) -> dict[str, Any]:
+def _ask(job: AttachedJob, request: dict[str, Any]) -> dict[str, Any] | None:
     try:
         if request["do"] == "stacks":
             return {"stacks": job.stacks()}
+        if request["do"] == "debug":
+            return job.debug(request)
         job.stop("SIGKILL" if request.get("kill") else "SIGTERM")
     except Error as error:
         return {"error": str(error)}

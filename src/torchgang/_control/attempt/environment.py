@@ -167,7 +167,8 @@ def worker_plans(
                 env["CUDA_VISIBLE_DEVICES"] = (
                     str(rank) if visible is None else visible.split(",")[rank].strip()
                 )
-        workers.append(WorkerPlan(rank, env, args, rank < plan.launch.returning, _group_timeout(plan)))
+        returns = rank < plan.launch.returning
+        workers.append(WorkerPlan(rank, env, args, returns, _group_timeout(plan), plan.options.post_mortem))
     return workers
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from torchgang._control import hangs, root_cause
 from torchgang._control.attempt.drain import Drain
 from torchgang._control.attempt.environment import preparation, worker_plans
+from torchgang._control.attempt.pauses import Pauses
 from torchgang._control.attempt.phases import Phase, Phases
 from torchgang._control.attempt.ranks import Ranks
 from torchgang._control.interface import Effect, Send
@@ -45,6 +46,8 @@ class Attempt:
         self.saved = self.stopping = self.has_local_files = False
         self.nodes = {node.name: node for node in plan.nodes}
         self.writers: set[str] = set()  # the nodes on which the job may have written files
+        self.pauses = Pauses(plan, number)
+        self._is_stop_held = False  # it has failed, and waits for the pauses to end
         self._numbers = {node.name: index for index, node in enumerate(plan.nodes)}
         self._gpus = gpus
         self._phases, self._ranks = Phases(self.nodes), Ranks(plan)
@@ -66,13 +69,14 @@ class Attempt:
 
     @property
     def deadline(self) -> float | None:
-        times = (self._culprit_deadline, self._drain.deadline, self._watch.deadline if self._watch else None)
+        poll = self._watch.deadline if self._watch else None
+        times = (self._culprit_deadline, self._drain.deadline, self.pauses.deadline, poll)
         return min((time for time in times if time is not None), default=None)
 
     @property
     def could_grow(self) -> bool:
         """A job that is nearly done has no use for more nodes."""
-        return not (self.stopping or self._drain.cause or self._ranks.finished)
+        return not (self.stopping or self._drain.cause or self._ranks.finished or self.pauses)
 
     def needs(self, node: str) -> bool:
         return self._phases[node] is Phase.ABSENT
@@ -116,7 +120,8 @@ class Attempt:
         if phase is Phase.RUNNING:
             self._ranks.busy.difference_update(self._ranks.on_node[node])
         lost = phase is Phase.RUNNING or self.plan.remote
-        return self._fail(Failure(kind if lost else "placement", reason), node, now)
+        effects = self._resume(self.pauses.of_ranks(self._ranks.on_node[node]), now)
+        return effects + self._fail(Failure(kind if lost else "placement", reason), node, now)
 
     def heard(self, node: str, message: m.AttemptMessage, now: float) -> list[Effect]:
         if self._phases[node] in (Phase.ABSENT, Phase.ENDED):
@@ -137,6 +142,10 @@ class Attempt:
                 return self._node_ended(node, now)
             case m.Polled():
                 return self._hear_poll(node, message, now)
+            case m.Paused() if not self.stopping:
+                return self._pause(message.pause, now)
+            case m.Resumed():
+                return self._resume([message.id], now)
             case m.Preemption():
                 return self.drain(Report(Failure("preempted", message.signal), self._hosts[node]), now)
             case m.SnapshotsHeld():
@@ -173,7 +182,10 @@ class Attempt:
             self._drain.deadline = None
             return self.stop("SIGKILL")
         if self._culprit_deadline is not None and now >= self._culprit_deadline:
-            return self.stop()
+            return self._stop_after_failure()
+        if self.pauses.deadline is not None and now >= self.pauses.deadline:
+            effects = self.pauses.tick(self._phases.nodes_in(Phase.RUNNING), now)
+            return effects or self._abandon_pauses(self.pauses.failure(), now)
         if self._watch is None or now < self._watch.deadline:
             return []
         return self._judge(self._watch, now) if self._watch.polling else self._poll(self._watch, now)
@@ -184,6 +196,7 @@ class Attempt:
             return []
         effects: list[Effect] = [Stacks(self.plan.id, None)] if self._watch and self._watch.asked_for else []
         self.stopping, self._culprit_deadline, self._watch = True, None, None
+        effects += self.pauses.end_all()
         for node in self._phases.nodes_in(Phase.ABSENT):
             self._phases.move(node, Phase.ENDED)
         return effects + self._tell_all(m.Stop(self.plan.id, self.number, signal))
@@ -239,7 +252,7 @@ class Attempt:
             elif failure.secondary and (orders := self._testify(failure.rank)):
                 return orders
         if root_cause.conclusive([failure]) or failure.late:
-            return self.stop()
+            return self._stop_after_failure()
         self._culprit_deadline = self._culprit_deadline or now + CULPRIT_WAIT
         return self._stop_if_settled()
 
@@ -249,13 +262,46 @@ class Attempt:
             return []
         self.witness.got_further = True
         has_cause = root_cause.conclusive(report.failure for report in self._reports)
-        return self.stop() if has_cause and not self._drain.stop_at else []
+        return self._stop_after_failure() if has_cause and not self._drain.stop_at else []
 
     def _fail_with_hang(self, hang: Failure, now: float) -> list[Effect]:
         return self._fail(hang, self._ranks.node_of(hang.rank), now)
 
     def _stop_if_settled(self) -> list[Effect]:
-        return self.stop() if self._reports and not self._ranks.busy else []
+        return self._stop_after_failure() if self._reports and not self._ranks.busy else []
+
+    def _stop_after_failure(self) -> list[Effect]:
+        """No one is thrown out of a debugger, and the root cause may be waiting for one."""
+        if self.stopping or self._drain.cause:
+            return self.stop()
+        root, self._culprit_deadline = self.reports()[0].failure, None
+        was_held, self._is_stop_held = self._is_stop_held, True
+        if effects := self.pauses.open_post_mortem(root):
+            return effects
+        if not self.pauses:
+            return self.stop()
+        if was_held or root.kind == "breakpoint":
+            return []
+        what = root.summary if root.rank is None else f"rank {root.rank} {root.summary}"
+        return [Notice(self.plan.id, f"the job has failed, and ends when you leave the debugger: {what}")]
+
+    def _pause(self, pause: m.Pause, now: float) -> list[Effect]:
+        if not self.plan.debug_timeout:
+            return [] if pause.after_failure else self._abandon_pauses(self.pauses.failure_at(pause), now)
+        return self.pauses.begin(pause, now)
+
+    def _resume(self, ids: list[str], now: float) -> list[Effect]:
+        if not (effects := self.pauses.end(ids, now)) or self.pauses:
+            return effects
+        if root_cause.conclusive(report.failure for report in self._reports) and self._is_stop_held:
+            return effects + self._stop_after_failure()
+        if self._is_stop_held or self._culprit_deadline:  # the culprit may be the rank that has just gone on
+            self._culprit_deadline = max(self._culprit_deadline or 0, now + CULPRIT_WAIT)
+        return effects
+
+    def _abandon_pauses(self, failure: Failure | None, now: float) -> list[Effect]:
+        effects = self.stop()
+        return effects + self._fail(failure, self._ranks.node_of(failure.rank), now) if failure else effects
 
     def _finish(self, rank: int) -> list[Effect]:
         self._ranks.finish(rank, after_a_failure=bool(self._reports))
@@ -294,7 +340,7 @@ class Attempt:
         return self._judge(self._watch, now) if self._watch and self._watch.heard(node, message) else []
 
     def _judge(self, watch: hangs.Watch, now: float) -> list[Effect]:
-        found = watch.judge(self._ranks.finished, now)
+        found = watch.judge(self._ranks.finished, now, self.pauses.time_since(now))
         effects: list[Effect] = []
         if found.asked_for:
             effects.append(Stacks(self.plan.id, hangs.show_stacks(found.views)))

@@ -33,7 +33,7 @@ def start_worker(
 ) -> int:
     """Returns its process id. `outputs` has its stdout and its stderr, or one for both."""
     supervisor, env = os.getpid(), {**env, **assignment.worker.env}
-    own = {channel, assignment.payload_fd, assignment.pulse_fd, assignment.dump_fd, assignment.buffer_fd}
+    own = {channel, *assignment.fds}
     if assignment.program.kind == "executable":
         own = set()
     # Until it has reset them, the child must not run the supervisor's signal handlers.

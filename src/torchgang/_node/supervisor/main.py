@@ -75,7 +75,9 @@ class Supervisor:
                 self._prepare(message)
             case messages.Chunk(stream=messages.CHECKPOINT) | messages.CheckpointMessage():
                 self._workers.checkpoints.from_controller(message, body)
-            case messages.Chunk() if message.stream in messages.CONVERSATIONS:
+            case messages.Chunk(stream=messages.DEBUGGER) | messages.Unattended():
+                self._workers.pauses.tell(message, body)
+            case messages.Chunk(stream=messages.SESSION):
                 self._workers.tell(message.rank, message, body)
             case messages.Chunk():
                 self._inputs.write(message.stream, body)
@@ -134,6 +136,7 @@ class Supervisor:
     def _stop(self, number: int) -> None:
         process_tree.note_descendants()
         self._stopper.stop(number)
+        self._workers.pauses.close()
         if self._store:
             self._store.expect_end()
         self._started = True

@@ -15,6 +15,7 @@ from torchgang._node.supervisor.launch import Preloaded, start_worker
 from torchgang._node.supervisor.memory import MemoryWatch
 from torchgang._node.supervisor.nccl import WatchdogLines
 from torchgang._node.supervisor.output import OutputReader, open_stream
+from torchgang._node.supervisor.pauses import PauseLinks
 from torchgang._node.supervisor.uplink import Uplink
 from torchgang._os.processes import describe_exit
 from torchgang._os.reactor import Reactor
@@ -28,7 +29,7 @@ class Worker:
     rank: int
     pid: int
     dump: IO[bytes]  # where it writes its stack on request
-    errors: OutputReader
+    outputs: list[OutputReader]  # the last has its errors
     channel: Link
     failed: bool = False
     finished: bool = False
@@ -48,6 +49,7 @@ class Workers:
         self._reactor, self._order, self._uplink, self._inputs = reactor, order, uplink, inputs
         self._key = order.job, order.attempt
         self.checkpoints = CheckpointHandler(reactor, uplink, self._key, self.tell)
+        self.pauses = PauseLinks(reactor, uplink, self._drain_output)
         self._watchdog = WatchdogLines()
         self._pulses, self._pulse_fd = os.pipe()
         reactor.watch(self._pulses, self._read_pulses)
@@ -59,16 +61,20 @@ class Workers:
         ours, theirs = socket_pair()
         dump = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (lives as long as the process)
         fds = inputs.payload.fileno(), self._pulse_fd, dump.fileno(), self.checkpoints.buffer_for(plan.rank)
-        assignment = messages.Assignment(*self._key, order.program, plan, *fds, inputs.tables.path)
+        assignment = messages.Assignment(
+            *self._key, order.program, plan, *fds, self.pauses.fd, inputs.tables.path
+        )
         with theirs:
             pid = start_worker(assignment, order.env, their_ends, theirs.fileno(), preloaded)
+        readers = []
         for name, our_end, their_end in zip(names, our_ends, their_ends, strict=True):
             os.close(their_end)
             deliver = functools.partial(self._relay_output, Chunk(*self._key, name, plan.rank))
-            self._uplink.outputs.append(reader := OutputReader(self._reactor, our_end, deliver, order.window))
+            readers.append(OutputReader(self._reactor, our_end, deliver, order.window))
+        self._uplink.outputs.extend(readers)
         channel = Link(self._reactor, ours, functools.partial(self._handle, plan.rank), lambda: None)
         self._uplink.channels.append(channel)
-        self.by_rank[plan.rank] = self.alive[pid] = Worker(plan.rank, pid, dump, reader, channel)
+        self.by_rank[plan.rank] = self.alive[pid] = Worker(plan.rank, pid, dump, readers, channel)
         if not preloaded:
             channel.send(assignment)
 
@@ -88,6 +94,7 @@ class Workers:
         worker.channel.drain()
         worker.channel.close()
         self.checkpoints.worker_ended(worker.rank)
+        self.pauses.end(worker.rank)
         if worker.failed or -code in worker.signals_sent:
             return
         if code:
@@ -96,7 +103,7 @@ class Workers:
             late = bool(worker.signals_sent) and code != -signal.SIGKILL
             failure = Failure(kind, describe_exit(code), worker.rank, exit_code=code, late=late)
             if code == -signal.SIGABRT:
-                worker.errors.drain()  # its last lines say why
+                worker.outputs[-1].drain()  # its last lines say why
             self._uplink.fail(self._watchdog.explain(self.memory.explain(failure, peak)))
         elif not worker.finished:
             worker.finished = True
@@ -107,6 +114,7 @@ class Workers:
         match message:
             case messages.Failed(failure=failure):
                 worker.failed = True
+                self.pauses.accept()  # the controller must know by now if it waits for a post-mortem
                 self._uplink.fail(self.memory.explain(replace(failure, late=bool(worker.signals_sent))))
             case messages.Polled():
                 self.on_polled(message)
@@ -119,6 +127,10 @@ class Workers:
             case _:
                 worker.finished |= isinstance(message, messages.Finished)
                 self._uplink.send(message, body)
+
+    def _drain_output(self, rank: int) -> None:
+        for output in self.by_rank[rank].outputs:
+            output.drain()
 
     def _relay_output(self, chunk: Chunk, data: bytes) -> None:
         self._uplink.send(chunk, data, OUTPUT)

@@ -1,0 +1,1 @@
+"""Debuggers in a worker, whose user is at the job's caller."""
