@@ -124,6 +124,9 @@ class Workers:
                 self.checkpoints.from_worker(message)
             case messages.Preemption() if worker.signals_sent:
                 pass  # the signal was ours
+            case Chunk() if message.stream in messages.CONVERSATIONS:
+                self._drain_output(rank)  # what it has printed comes before what it says
+                self._uplink.send(message, body)
             case _:
                 worker.finished |= isinstance(message, messages.Finished)
                 self._uplink.send(message, body)
