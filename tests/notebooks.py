@@ -24,8 +24,8 @@ class Kernel:
         return self.client.execute(textwrap.dedent(cell), stop_on_error=False)
 
     def output_of(self, request):
-        """All that lands in that cell."""
-        text = ""
+        """All that lands in that cell. Its rich outputs are left in `displays`."""
+        text, self.displays = "", []
         while True:
             message = self.client.get_iopub_msg(timeout=90)
             content = message["content"]
@@ -33,6 +33,8 @@ class Kernel:
                 if content.get("execution_state") == "idle":
                     return re.sub(r"\x1b\[[\d;]*m", "", text)
                 text += content.get("text", "") + "\n".join(content.get("traceback", []))
+                if message["msg_type"] == "display_data":
+                    self.displays.append(content["data"])
 
     def run(self, cell):
         return self.output_of(self.send(cell))

@@ -3,11 +3,12 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from ._spec.errors import Error, JobCancelled, JobFailed, PlacementError, UsageError
+from ._spec.errors import CallFailed, Error, JobCancelled, JobFailed, PlacementError, UsageError
 from ._version import __version__
 
 __all__ = [
     "App",
+    "CallFailed",
     "Context",
     "Error",
     "Gang",
@@ -16,6 +17,7 @@ __all__ = [
     "JobFailed",
     "PlacementError",
     "Role",
+    "Session",
     "Shard",
     "State",
     "Status",
@@ -41,11 +43,20 @@ __all__ = [
     "uniform",
 ]
 
+
+def load_ipython_extension(shell: object) -> None:
+    """What `%load_ext torchgang` calls. It adds `%gang` and `%%gang`."""
+    if (system := _import_module("._os.system", __name__)).WINDOWS:
+        system.refuse_windows("%gang")
+    _import_module("._command.magics", __name__).register(shell)
+
+
 if _TYPE_CHECKING:
     from . import engines
     from ._client.app import App, Role, dry_run, submit
     from ._client.gang import Gang
     from ._client.job import Job, attach
+    from ._client.session.api import Session
     from ._data.shard import Shard, shard
     from ._resume.steps import Steps, steps
     from ._spec.options import module
@@ -68,6 +79,7 @@ else:
         "Context": "._worker.context",
         "Gang": "._client.gang",
         "Job": "._client.job",
+        "Session": "._client.session.api",
         "State": "._spec.status",
         "Status": "._spec.status",
         "context": "._worker.context",
@@ -78,7 +90,19 @@ else:
         "should_stop": "._worker.stops",
     }
 
-    _LAUNCHING = ("App", "Gang", "Job", "Role", "Study", "Trial", "attach", "dry_run", "engines", "submit")
+    _LAUNCHING = (
+        "App",
+        "Gang",
+        "Job",
+        "Role",
+        "Session",
+        "Study",
+        "Trial",
+        "attach",
+        "dry_run",
+        "engines",
+        "submit",
+    )
 
     def __getattr__(name: str) -> object:
         if name in _LAUNCHING and (system := _import_module("._os.system", __name__)).WINDOWS:

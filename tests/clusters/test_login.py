@@ -16,6 +16,7 @@ import psutil
 import pytest
 from lab_containers import script
 from support import wait_until
+from work import use_a_session
 
 import torchgang as tg
 from torchgang.testing import EngineContract
@@ -285,3 +286,7 @@ def test_a_gateway_that_is_killed_costs_its_job_but_not_the_block(site):
         with pytest.raises(tg.JobFailed, match="process on the login node slurmctl has been ended"):
             job.result()
         assert held.run(abs, -1) == 1
+
+
+def test_a_session(site, project):
+    use_a_session(gang(site, backend="gloo"), project)

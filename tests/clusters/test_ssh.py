@@ -13,7 +13,7 @@ import psutil
 import pytest
 from programs import PROGRAMS, write_program
 from support import ALL_REDUCE, alive, wait_until
-from work import TrainsOnShards, where
+from work import TrainsOnShards, use_a_session, where
 
 import torchgang as tg
 from torchgang.compat import horovod
@@ -359,3 +359,7 @@ def test_a_simulated_mac_as_the_caller(project, python, write):
     from systems.mac_caller import check
 
     check(python, write, f"SSH(['n1', 'n2'], config={str(lab.ssh_config())!r})")
+
+
+def test_a_session(project):
+    use_a_session(gang(backend="gloo"), project)

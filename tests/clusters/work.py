@@ -5,6 +5,7 @@ from pathlib import Path
 
 import psutil
 import pyarrow
+import pytest
 from support import wait_until
 
 import torchgang as tg
@@ -152,3 +153,21 @@ class TrainsOnShards:
         rows = pyarrow.table({"id": range(300_001)})
         (first, seen), (second, rest) = gang.submit(work, tg.shard(rows)).results()
         assert first == second and first[:2] == (2, 4) and sorted(seen + rest) == list(range(300_001))
+
+
+def use_a_session(gang, project):
+    """Large values both ways, a repaired group, and a module that is edited after it has travelled."""
+    import torch
+
+    (project / "edited_later.py").write_text("def answer(): return 'old'\n")
+    with gang.session() as ranks:
+        ranks.exec("import torch.distributed as dist\nfrom edited_later import answer")
+        ranks["large"] = large = torch.arange(5_000_000)
+        with pytest.raises(tg.CallFailed, match=r"rank 0 of 2 .* ZeroDivisionError"):
+            ranks.exec("1 / dist.get_rank(); dist.barrier()")
+        ranks.exec("dist.all_reduce(large)")
+        assert torch.equal(ranks["large"], 2 * large)
+        (project / "edited_later.py").write_text("def answer(): return 'new'\n")
+        ranks.reload("edited_later")
+        assert ranks.eval("answer()") == ["new", "new"]
+    assert ranks.job.status().state == "succeeded"

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, overload
 
@@ -24,6 +25,7 @@ from torchgang.engines import Engine
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from torchgang._client.session.api import Session
     from torchgang._tuning.results import Study
 
 P = ParamSpec("P")
@@ -41,6 +43,7 @@ class _Blocks:
         self.depth = 0
         self.held: Held | None = None
         self.jobs: list[JobHandle] = []
+        self.sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
     @contextlib.contextmanager
     def held_pool(self, engine: Engine) -> Iterator[Held | None]:
@@ -104,6 +107,22 @@ class Gang:
             if self._blocks.depth and not self._options.detach:
                 self._blocks.jobs = [*filter(_is_unfinished, self._blocks.jobs), job]
         return Job(job, self._options.checkpoint_dir)
+
+    def session(self) -> Session:
+        """Start workers that stay, with their variables and their process group, from call to call.
+
+        It returns when they are ready. They end with the session's `with` block or `close`, with a `with`
+        block of this gang that is around it, or with the last reference to the session.
+        """
+        from torchgang._client.session import api
+
+        target = api.target_for(self._engine, self._options)
+        with self._blocks.held_pool(self._engine) as held:
+            session = api.Session(JobRequest(self._engine, self._options, target, held=held))
+        with self._blocks.lock:
+            if self._blocks.depth:
+                self._blocks.sessions.add(session)
+        return session._start()
 
     def tune(
         self,
@@ -170,17 +189,23 @@ class Gang:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """Wait for the jobs that were submitted in the block or, after an exception, cancel them."""
+        """Wait for the jobs that were submitted in the block or, after an exception, cancel them.
+
+        Sessions that were started in it are closed.
+        """
         blocks = self._blocks
         with blocks.lock:
             blocks.depth -= 1
             if blocks.depth or blocks.held is None:
                 return
             held, jobs, blocks.jobs, blocks.held = blocks.held.pool, blocks.jobs, [], None
+            sessions, blocks.sessions = list(blocks.sessions), weakref.WeakSet()
         # The pool itself stays until the jobs on it are done.
         held.hold(-1)
         freed = None if self._engine.shares_pool else held.retire()
         try:
+            for session in sessions:  # first, as jobs may be waiting for their GPUs
+                session.close()
             if error is None:
                 for job in jobs:
                     job.wait()

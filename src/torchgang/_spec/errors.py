@@ -63,6 +63,31 @@ class JobFailed(Error, RuntimeError):
         self.job_id = job_id
 
 
+class CallFailed(Error, RuntimeError):
+    """A call of a session has failed. The rank's own exception is the `__cause__`.
+
+    Attributes:
+        kind: `exception`, `out_of_memory` or `exit`; `hang` if ranks waited for one that could not come; or
+            `restart` if all ranks have started again, without their variables. More kinds may be added.
+        rank: The rank that failed first, or None when no single rank is to blame.
+        host: The machine where it happened.
+    """
+
+    __module__ = "torchgang"
+
+    def __init__(
+        self, message: str, *, kind: str = "exception", rank: int | None = None, host: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.rank = rank
+        self.host = host
+
+    def _render_traceback_(self) -> list[str]:
+        """For IPython. The frames that matter are the rank's, which the text has."""
+        return f"CallFailed: {self}".split("\n")
+
+
 class JobCancelled(Error):
     """The result of a cancelled job was asked for."""
 

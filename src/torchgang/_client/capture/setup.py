@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from torchgang._client.capture import definitions, libraries, settings, variables
+from torchgang._client.capture import definitions, libraries, plugins, settings, variables
 from torchgang._client.capture.syntax import Statement, globals_in
 from torchgang._client.capture.user_code import UserCode, home_of
 from torchgang._serialize import values
@@ -27,6 +27,10 @@ class Gatherer:
     def _mentions(self, words: set[str]) -> bool:
         sources = [*self.code.script, *map(self.code.source_of, self.reachable)]
         return any(words & source.words for source in sources)
+
+    def plugins(self) -> list[str]:
+        """The modules to import before all else."""
+        return plugins.find(self.code, self.reachable)
 
     def begin(self) -> list[object]:
         """Gather what does not depend on the call. Returns the values to pickle."""

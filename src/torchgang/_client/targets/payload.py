@@ -16,7 +16,6 @@ from typing import IO, TYPE_CHECKING, Any, TypedDict
 
 import cloudpickle
 
-from torchgang._client.capture import plugins
 from torchgang._client.capture.libraries import variables_set_by
 from torchgang._client.capture.setup import Gatherer
 from torchgang._client.capture.user_code import UserCode, home_of
@@ -74,7 +73,7 @@ class CallPickler(values.Pickler):
         imports, first = [], []
         if not self.main_is_imported:
             self.by_source.update(gatherer.recipes)
-            imports, first = plugins.find(gatherer.code, gatherer.reachable), gatherer.begin()
+            imports, first = gatherer.plugins(), gatherer.begin()
         self._modules.update(imports)
         parts = values.Call(restore.import_plugins, imports), call, peers, first, _Rest()
         self.write_value(parts, self._names)
@@ -167,6 +166,8 @@ def write(
     pickler: Callable[[values.Write], CallPickler] = CallPickler,
     peers: Sequence[object] = (),
     seeds: bool = False,
+    gatherer: Callable[[UserCode, bool, bool], Gatherer] = Gatherer,
+    in_session: bool = False,
 ) -> Written:
     """Pickle a call into a file with no name, so that no argument is left on disk.
 
@@ -177,13 +178,13 @@ def write(
 
     def attempt(all_classes: bool) -> Written:
         with temporary.written("The call") as file, _by_value_unless_importable(target):
-            (writer := pickler(file.write)).write_call(call, peers, names, Gatherer(code, seeds, all_classes))
+            (writer := pickler(file.write)).write_call(call, peers, names, gatherer(code, seeds, all_classes))
         return Written(
             payload=file,
             has_bytecode=writer.has_bytecode,
             tables=tuple(writer.tables),
             frames=tuple(writer.frames),
-            variables=variables_set_by(code, os.environ),
+            variables={} if in_session else variables_set_by(code, os.environ),
         )
 
     try:
@@ -196,7 +197,8 @@ def write(
     except values.Unpicklable as error:
         text = f"{next(iter(names))} cannot be sent to the workers: {error}."
         if not isinstance(error, values.TooLarge):
-            text += " Create it inside the function, or pass the plain data that it is made from."
+            where = "on the ranks" if in_session else "inside the function"
+            text += f" Create it {where}, or pass the plain data that it is made from."
         raise UsageError(text) from error.__cause__
 
 

@@ -163,13 +163,21 @@ def function_program(target: Callable[..., Any], backend: str | None = None) -> 
             "A worker imported the module of its function, and that import starts a job again. "
             'Move the call under `if __name__ == "__main__":` or into a function.'
         )
-    inner = getattr(target, "func", target)
-    name = str(getattr(inner, "__qualname__", type(inner).__qualname__)).rpartition("<locals>.")[2]
+    name = name_of(target)
     return Program("function", name, working_folder(), own_path(), list(map(str, sys.argv)), backend=backend)
 
 
+def name_of(target: Callable[..., Any]) -> str:
+    inner = getattr(target, "func", target)
+    return str(getattr(inner, "__qualname__", type(inner).__qualname__)).rpartition("<locals>.")[2]
+
+
 def name_arguments(
-    target: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+    target: Callable[..., Any],
+    name: str,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    advice: str = "job options go to Gang(...)",
 ) -> dict[str, object]:
     """The function and its arguments, by the names that the user knows them by."""
     try:
@@ -181,7 +189,7 @@ def name_arguments(
     except TypeError as error:
         raise UsageError(
             f"{name}({', '.join(signature.parameters)}) cannot be called this way: {error}. "
-            "Every argument after the target is passed to it; job options go to Gang(...)."
+            f"Every argument after the target is passed to it; {advice}."
         ) from None
 
 

@@ -18,6 +18,8 @@ from torchgang._worker.patches import frameworks
 _AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 _installed = False
 _store_port: str | None = None
+_destroyed: Counter[int] = Counter()  # groups, by size, as only those ranks count alike
+_keys = ""
 _ddp_models: list[weakref.ref[Any]] = []
 
 
@@ -33,6 +35,13 @@ def install(store_port: str | None = None) -> None:
 def ddp_models() -> list[Any]:
     """Those that live, in the order in which they were made."""
     return [model for reference in _ddp_models if (model := reference()) is not None]
+
+
+def use_new_keys(name: str) -> None:
+    """For ranks that may no longer agree on how many groups they have destroyed."""
+    global _keys
+    _keys = name
+    _destroyed.clear()
 
 
 def _patch() -> None:
@@ -112,7 +121,6 @@ def _adapt_stores(rendezvous: Any, c10d: Any) -> None:
     update = getattr(c10d, "_update_default_pg", None)
     if create is None:
         return
-    destroyed: Counter[int] = Counter()  # by size, as only those ranks count alike
     latest: list[int] = []
 
     @functools.wraps(create)
@@ -120,7 +128,8 @@ def _adapt_stores(rendezvous: Any, c10d: Any) -> None:
         if _store_port == str(port):
             store = create(hostname, port, rank, size, *args, **kwargs)
             latest[:] = [size]
-            return c10d.PrefixStore(f"group-{destroyed[size]}", store) if destroyed[size] else store
+            is_first = not (_keys or _destroyed[size])
+            return store if is_first else c10d.PrefixStore(f"{_keys}group-{_destroyed[size]}", store)
         if _store_port is None or os.environ.get(_AGENT_STORE) != "True":
             return create(hostname, port, rank, size, *args, **kwargs)
         # Every rank would be a client, even of a port that the user's code chose (`MASTER_PORT = "12355"`,
@@ -138,7 +147,7 @@ def _adapt_stores(rendezvous: Any, c10d: Any) -> None:
     @functools.wraps(update)
     def update_default_group(group: Any) -> None:
         if group is None and latest:
-            destroyed[latest.pop()] += 1
+            _destroyed[latest.pop()] += 1
         update(group)
 
     c10d._update_default_pg = update_default_group

@@ -130,11 +130,8 @@ def apply(setup: Setup, root: str, remote: bool = False) -> None:
     for name, value in setup.main.items():
         if main.get(name) is None:
             main[name] = value
-    for name, lines in setup.sources.items():
-        linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
+    _set_sources_and_variables(setup)
     point_at_shipped_file(main, root)
-    for module, path, value in setup.variables:
-        when_imported(module, functools.partial(_set_variable, module, path, value))
     for statement in setup.statements:
         when_imported(statement.library, functools.partial(_repeat, statement))
     for name, value in setup.torch.items():
@@ -142,6 +139,20 @@ def apply(setup: Setup, root: str, remote: bool = False) -> None:
             _set_torch(TORCH_SETTINGS[name], value)
     for logger in setup.loggers:
         _set_logger(logger, remote)
+
+
+def add(setup: Setup) -> None:
+    """Apply what a later call of a session brings."""
+    replaced = [each[:2] for each in setup.variables]
+    applied.variables = [*(each for each in applied.variables if each[:2] not in replaced), *setup.variables]
+    _set_sources_and_variables(setup)
+
+
+def _set_sources_and_variables(setup: Setup) -> None:
+    for name, lines in setup.sources.items():
+        linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
+    for module, path, value in setup.variables:
+        when_imported(module, functools.partial(_set_variable, module, path, value))
 
 
 def _set_variable(module: str, path: tuple[Any, ...], value: Any) -> None:
