@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 APPTAINER := /opt/apptainer
 LANES := lane-schedulers lane-others
 VERSIONS := oldest newest-torch newest-python
-.PHONY: test-control coverage bench-simulation demo docs test test-slow test-loaders test-mac test-gpu test-simulated-gpus test-clusters test-versions lint bench bench-clusters bench-login bench-checkpoints bench-scale bench-goodput chaos $(LANES) $(VERSIONS)
+.PHONY: test-control coverage bench-simulation demo docs test test-slow test-loaders test-mac test-gpu test-simulated-gpus test-clusters test-versions lint bench bench-clusters bench-login bench-packages bench-sessions bench-checkpoints bench-scale bench-goodput chaos $(LANES) $(VERSIONS)
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/digits.py
@@ -66,7 +66,7 @@ test-clusters: $(VENV)/.clusters $(VENV)/cuda-torch $(VENV)/minio $(VENV)/kubern
 	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync $(LANES)
 
 # Two lanes of about equal length, each on a network of its own.
-SCHEDULERS := $(foreach name,slurm login kubernetes docker tracking frameworks auto_resume doctor databricks torchx_peer hand_started,tests/clusters/test_$(name).py)
+SCHEDULERS := $(foreach name,slurm login cluster_debugging kubernetes docker tracking frameworks auto_resume doctor databricks torchx_peer hand_started,tests/clusters/test_$(name).py)
 
 lane-schedulers:
 	tests/clusters/offline.sh $(BIN)/pytest -m cluster --durations=10 $(SCHEDULERS)
@@ -98,6 +98,12 @@ bench-clusters: $(VENV)/.bench $(VENV)/kubernetes
 bench-login: $(VENV)/.clusters
 	tests/clusters/install.sh
 	tests/clusters/offline.sh $(BIN)/python benchmarks/login.py $(ONLY)
+
+bench-packages: $(VENV)/.dev
+	$(BIN)/python benchmarks/packages.py
+
+bench-sessions: $(VENV)/.bench
+	$(BIN)/python benchmarks/sessions.py
 
 bench-checkpoints: $(VENV)/.dev
 	$(BIN)/python benchmarks/checkpoints.py $(ONLY)

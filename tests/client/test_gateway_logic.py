@@ -17,7 +17,7 @@ from torchgang._client.gateway.backlog import Backlog
 from torchgang._client.gateway.files import FileRelay
 from torchgang._protocol import messages as m
 from torchgang._records import login_place
-from torchgang._records.outputs.index import MAIN, Entry
+from torchgang._records.outputs.index import MAIN, FileEntry
 from torchgang.engines._login.calls import Calls, Disconnected
 from torchgang.engines._login.sending import CallersFolders
 from torchgang.engines._login.session import Login
@@ -105,7 +105,7 @@ class Written:
         (self.folder / "draft").write_bytes(data)
         state = m.FileState(name, m.FILE, hashlib.sha256(data).hexdigest(), len(data))
         self.versions[MAIN, name] = (
-            Entry(state, (0, 0), 0, 0),
+            FileEntry(state, (0, 0), 0, 0),
             (self.folder / "draft").replace(self.folder / name),
         )
 

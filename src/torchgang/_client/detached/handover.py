@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import cast
 
-from torchgang._client.detached.head import Handover
+from torchgang._client.detached.head import RecordHandover
 from torchgang._client.planning import Prepared
 from torchgang._os import locks
 from torchgang._os.processes import command, describe_exit
@@ -37,7 +37,9 @@ def detach(engine: Engine, prepared: Prepared) -> None:
     plan, record = prepared.plan, prepared.record
     prepared.inputs.checkpoints.release()  # the head claims them itself
     inode = os.stat(plan.cwd).st_ino
-    handover = Handover(str(record.folder), record.facts, prepared.left_out, inode, prepared.trackers.runs)
+    handover = RecordHandover(
+        str(record.folder), record.facts, prepared.left_out, inode, prepared.trackers.runs
+    )
     request = HeadRequest(plan, record.spool, prepared.inputs, handover, say)
     if isinstance(engine, SchedulerEngine):
         kept = submit(engine, record, request)

@@ -35,7 +35,7 @@ _EVICTED = "the pod that ran its controller was evicted, or deleted"
 
 
 @dataclass(frozen=True)
-class Handover:
+class RecordHandover:
     """What the head needs to keep the job's record."""
 
     folder: str  # the record's, for the caller
@@ -132,7 +132,7 @@ def _start(plan: JobPlan, inputs: JobInputs, pool: Pool, job: OwnedJob) -> Failu
     return None
 
 
-def _sees_working_folder(plan: JobPlan, handover: Handover) -> bool:
+def _sees_working_folder(plan: JobPlan, handover: RecordHandover) -> bool:
     """Whether it is the caller's. A folder of the same name may be this machine's own."""
     if handover.working_inode is None:
         return False

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from torchgang._client.attached_job import AttachedJob
 from torchgang._client.detached import handover, mirror
-from torchgang._client.detached.head import Handover
+from torchgang._client.detached.head import RecordHandover
 from torchgang._client.gateway import arrivals
 from torchgang._control.plans import JobPlan
 from torchgang._records.record import Record
@@ -36,7 +36,9 @@ def detach(engine: SchedulerEngine, parcel: Parcel, bulk: IO[bytes]) -> dict[str
         return _submit(engine, plan, inputs, given)
 
 
-def _submit(engine: SchedulerEngine, plan: JobPlan, inputs: JobInputs, given: Handover) -> dict[str, Any]:
+def _submit(
+    engine: SchedulerEngine, plan: JobPlan, inputs: JobInputs, given: RecordHandover
+) -> dict[str, Any]:
     record = Record.begin(arrivals.private(home() / "jobs") / plan.id, given.facts)
     runs = [run for run in given.runs if run.variables()]  # the others write to the caller's disk
     own = replace(given, folder=str(record.folder), working_inode=None, runs=runs)

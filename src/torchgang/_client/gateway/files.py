@@ -13,14 +13,14 @@ from torchgang._protocol import messages as m
 from torchgang._protocol.frames import Frame
 from torchgang._protocol.offers import content_frames, digests, offer_frames
 from torchgang._records.outputs.folder import own_key
-from torchgang._records.outputs.index import MAIN, Entry, Key
+from torchgang._records.outputs.index import MAIN, FileEntry, Key
 from torchgang._records.outputs.intake import clone
 from torchgang._spec.patterns import is_asked_for
 
 _AFTER_REFUSAL = 5.0
 
 # Holds the job's files still, and gives each with its path.
-Versions = Callable[[], contextlib.AbstractContextManager[dict[Key, tuple[Entry, Path]]]]
+Versions = Callable[[], contextlib.AbstractContextManager[dict[Key, tuple[FileEntry, Path]]]]
 
 
 class FileRelay:
@@ -92,7 +92,7 @@ class FileRelay:
                         clone(versions[key][1], self._staging / str(index), link=True)
         return True
 
-    def _is_due(self, key: Key, entry: Entry) -> bool:
+    def _is_due(self, key: Key, entry: FileEntry) -> bool:
         if self._delivered.get(key) == entry.state:
             return False
         patterns = self._plan.options.outputs

@@ -15,7 +15,7 @@ from torchgang._client.owned_job import OwnedJob
 from torchgang._protocol import messages as m
 from torchgang._protocol.events import Began, Done, OnLoginNode
 from torchgang._protocol.frames import frame
-from torchgang._records.outputs.index import Entry, Key
+from torchgang._records.outputs.index import FileEntry, Key
 from torchgang._records.recorder import Recorder
 from torchgang._runtime.placement import JobInputs, Pool
 from torchgang._tracking.trackers import Trackers
@@ -77,7 +77,7 @@ class GatewayJob(OwnedJob):
         self.backlog.add(frame(event, body), is_last=isinstance(event, Done))
 
     @contextlib.contextmanager
-    def _versions(self) -> Iterator[dict[Key, tuple[Entry, Path]]]:
+    def _versions(self) -> Iterator[dict[Key, tuple[FileEntry, Path]]]:
         with self._publishing:
             yield self._recorder.outputs.versions()
 

@@ -11,7 +11,7 @@ from torchgang._protocol import messages as m
 from torchgang._protocol.offers import some
 from torchgang._records.outputs import series
 from torchgang._records.outputs.folder import UNFINISHED, FindEarlier, JobFolder, own_key
-from torchgang._records.outputs.index import EARLIER, MAIN, Entry, Key
+from torchgang._records.outputs.index import EARLIER, MAIN, FileEntry, Key
 from torchgang._records.outputs.intake import Intake
 from torchgang._records.record import Record
 from torchgang._spec.patterns import EVERYTHING, is_asked_for, is_local, is_log
@@ -55,7 +55,7 @@ class Outputs:
     def roots(self) -> list[str]:
         return list(self._hosts)
 
-    def versions(self) -> dict[Key, tuple[Entry, Path]]:
+    def versions(self) -> dict[Key, tuple[FileEntry, Path]]:
         """List all that is here now."""
         return {key: (entry, self._folder.path(key)) for key, entry in self._index.entries.items()}
 
@@ -185,7 +185,7 @@ class Outputs:
     def _keep_local(self, areas: list[str]) -> None:
         if new := [area for area in areas if (m.LOCAL, area) not in self._index.entries]:
             for area in new:
-                self._index.put((m.LOCAL, area), Entry(m.FileState(area, m.LOCAL), (0, 0), EARLIER))
+                self._index.put((m.LOCAL, area), FileEntry(m.FileState(area, m.LOCAL), (0, 0), EARLIER))
             self._tell(
                 f"each node now keeps {'its new files' if EVERYTHING in new else some(new)} to itself, and a "
                 f"restart finds that on no other, as the job's files exceed {self._limit} in size or number. "

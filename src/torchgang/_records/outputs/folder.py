@@ -19,7 +19,7 @@ from torchgang._os.files import replacing, retried, write_at
 from torchgang._protocol.frames import pieces
 from torchgang._protocol.messages import CUT, FILE, GONE, LINK, FileState
 from torchgang._protocol.offers import Mark, digests, is_plain, mark, weight
-from torchgang._records.outputs.index import EARLIER, EDITED, MAIN, Entry, Index, Key
+from torchgang._records.outputs.index import EARLIER, EDITED, MAIN, FileEntry, FileIndex, Key
 from torchgang._records.record import Record
 from torchgang._spec.patterns import checkpoint_folder, is_asked_for, is_log
 
@@ -29,7 +29,7 @@ FindEarlier = Callable[[str, Iterable[str]], Iterable[str]]
 
 class JobFolder:
     def __init__(self, plan: JobPlan, record: Record, delivers: bool) -> None:
-        self.index = Index(record.logs / "files.index", resumes=plan.first_attempt > 0)
+        self.index = FileIndex(record.logs / "files.index", resumes=plan.first_attempt > 0)
         self.delivers = delivers
         self.replaced: dict[Path, tuple[str, bool]] = {}  # kept files of the user's, and if the job saw them
         self.too_large: list[str] = []  # the patterns whose earlier files do not go to the nodes
@@ -116,7 +116,7 @@ class JobFolder:
         draft.unlink()
         return near
 
-    def store(self, key: Key, entry: Entry, draft: Path) -> None:
+    def store(self, key: Key, entry: FileEntry, draft: Path) -> None:
         place, name = key
         if place != MAIN and entry.state.kind == LINK:
             return
@@ -150,7 +150,7 @@ class JobFolder:
             _move(draft, target)
         self._note(key, entry)
 
-    def append(self, key: Key, entry: Entry, tail: Path) -> None:
+    def append(self, key: Key, entry: FileEntry, tail: Path) -> None:
         """In place, for those who follow the file."""
         path, end = self.path(key), self.index.entries[key].state.size
         try:
@@ -182,7 +182,7 @@ class JobFolder:
         code, original = self._plan.code, os.path.normpath(os.path.join(self._plan.cwd, key[1]))
         is_code = code is not None and (original in code.files or original in code.links)
         is_hidden = key[0] == MAIN and (is_code or os.path.lexists(path))
-        self.index.put(key, Entry(FileState(key[1], GONE), (0, 0), EARLIER) if is_hidden else None)
+        self.index.put(key, FileEntry(FileState(key[1], GONE), (0, 0), EARLIER) if is_hidden else None)
 
     def move(self, key: Key, place: str) -> None:
         entry, new = self.index.entries[key], (place, key[1])
@@ -214,10 +214,10 @@ class JobFolder:
         nearest = next(filter(os.path.lexists, folders_above(str(path))), "/")
         return not os.path.isdir(nearest) or (os.path.isdir(path) and not os.path.islink(path))
 
-    def _note(self, key: Key, entry: Entry) -> None:
+    def _note(self, key: Key, entry: FileEntry) -> None:
         self.index.put(key, replace(entry, mark=_mark(self.path(key), entry.state.kind) or (0, 0)))
 
-    def _is_still_own(self, entry: Entry) -> bool:
+    def _is_still_own(self, entry: FileEntry) -> bool:
         """Not if it is only a copy that is a step ahead or behind, or the job has gone on without it."""
         name = entry.state.name
         main = self.index.entries.get((MAIN, name))
@@ -246,11 +246,11 @@ class JobFolder:
         with contextlib.suppress(OSError):
             if path.is_symlink() and path.is_dir():
                 state = FileState(name, LINK, os.readlink(path))
-                entry = Entry(state, mark(path.lstat()), node) if self.accepts(state) else None
+                entry = FileEntry(state, mark(path.lstat()), node) if self.accepts(state) else None
             elif stat.S_ISREG((found := path.stat()).st_mode):
                 (digest,) = digests(path, found.st_size)
                 state = FileState(name, FILE, digest, found.st_size, found.st_mode & 0o777, found.st_mtime_ns)
-                entry = Entry(state, mark(found), node)
+                entry = FileEntry(state, mark(found), node)
         self.index.put((MAIN, name), entry)
 
     def _is_as_sent(self, name: str) -> bool:
@@ -293,7 +293,7 @@ def own_key(node: int, name: str) -> Key:
     return f"outputs-node-{node}", name
 
 
-def _alike(main: Entry, node: int) -> Entry:
+def _alike(main: FileEntry, node: int) -> FileEntry:
     """Note that the node has written the same. Of a log's beginning, or an empty file, that says nothing."""
     tells = main.state.size and not is_log(main.state.name)
     return replace(main, alike=main.alike | 1 << node) if tells else main

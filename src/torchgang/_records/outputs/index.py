@@ -18,7 +18,7 @@ Key = tuple[str, str]  # a place and a name
 
 
 @dataclass(frozen=True)
-class Entry:
+class FileEntry:
     state: FileState
     mark: Mark  # of the copy here
     node: int
@@ -32,16 +32,16 @@ class Entry:
         return self.node >= 0
 
 
-class Index:
+class FileIndex:
     def __init__(self, journal: Path, resumes: bool) -> None:
-        self.entries: dict[Key, Entry] = {}
+        self.entries: dict[Key, FileEntry] = {}
         self._by_digest: dict[str, set[Key]] = {}
         self._journal, self._unsaved = journal, set[Key]()
         self._lines = self._end = 0
         for key, entry in read_json_lines(journal, _decode) if resumes else ():
             self.put(key, entry)
 
-    def put(self, key: Key, entry: Entry | None) -> None:
+    def put(self, key: Key, entry: FileEntry | None) -> None:
         if old := self.entries.pop(key, None):
             self._by_digest[old.state.digest].discard(key)
             if not self._by_digest[old.state.digest]:
@@ -54,7 +54,7 @@ class Index:
     def holding(self, digest: str) -> Iterator[Key]:
         return iter(self._by_digest.get(digest, ()) if digest else ())
 
-    def main(self) -> dict[str, Entry]:
+    def main(self) -> dict[str, FileEntry]:
         return {name: entry for (place, name), entry in self.entries.items() if place == MAIN}
 
     def save(self) -> None:
@@ -79,8 +79,8 @@ class Index:
         return json.dumps([key, self.entries.get(key)], default=vars).encode() + b"\n"
 
 
-def _decode(line: Any) -> tuple[Key, Entry | None]:
+def _decode(line: Any) -> tuple[Key, FileEntry | None]:
     (place, name), entry = line
     if entry:
-        entry = Entry(**{**entry, "state": FileState(**entry["state"]), "mark": tuple(entry["mark"])})
+        entry = FileEntry(**{**entry, "state": FileState(**entry["state"]), "mark": tuple(entry["mark"])})
     return (place, name), entry

@@ -12,7 +12,7 @@ from torchgang._os.files import can_append, retried, write_at
 from torchgang._protocol.messages import CUT, FILE, GONE, LINK, FileState, Offer, Output
 from torchgang._protocol.offers import date_checkpoints
 from torchgang._records.outputs.folder import JobFolder, folders_above
-from torchgang._records.outputs.index import MAIN, Entry, Key
+from torchgang._records.outputs.index import MAIN, FileEntry, Key
 from torchgang._spec.patterns import is_log
 
 
@@ -68,7 +68,7 @@ class Intake:
         for index, key, draft in steps:
             if index not in self._tails:  # a link of this very offer may be in its way by now
                 key = folder.place_for(files[index], attempt, node)
-            entry = Entry(self._as_listed(key, files[index]), (0, 0), node, attempt, workers, is_late)
+            entry = FileEntry(self._as_listed(key, files[index]), (0, 0), node, attempt, workers, is_late)
             (folder.append if index in self._tails else folder.store)(key, entry, draft)
         date_checkpoints((file, str(folder.path((MAIN, file.name)))) for file in files.values())
         return gone

@@ -6,13 +6,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from torchgang._protocol.messages import FILE
-from torchgang._records.outputs.index import Entry
+from torchgang._records.outputs.index import FileEntry
 from torchgang._spec.patterns import checkpoint_folder, without_numbers
 
 # A folder with the first is finished by the second: Hugging Face's Trainer, and torch.distributed.checkpoint.
 _LAST_FILES = {"*checkpoint-*/training_args.bin": "trainer_state.json", "*.distcp": ".metadata"}
 
-Folder = dict[str, Entry]  # by the files' whole names
+Folder = dict[str, FileEntry]  # by the files' whole names
 
 
 @dataclass
@@ -22,7 +22,7 @@ class UnfinishedFolders:
 
 
 def judge(
-    entries: Mapping[str, Entry], missing: Collection[str] = (), node_lost: bool = False
+    entries: Mapping[str, FileEntry], missing: Collection[str] = (), node_lost: bool = False
 ) -> UnfinishedFolders:
     """`missing` names files that are known to have been begun, and have not arrived."""
     all_series: dict[str, dict[tuple[tuple[int, ...], str], Folder]] = defaultdict(lambda: defaultdict(dict))
@@ -51,7 +51,7 @@ def judge(
     return verdict
 
 
-def rotated_away(entries: Mapping[str, Entry], removed: Collection[str], attempt: int) -> set[str]:
+def rotated_away(entries: Mapping[str, FileEntry], removed: Collection[str], attempt: int) -> set[str]:
     """The other nodes' parts of the older checkpoints that the first node has removed, as far as it saw."""
     places = {name: found for name in entries if (found := checkpoint_folder(name))}
     newest: dict[str, list[int]] = {}

@@ -23,7 +23,7 @@ from torchgang._spec.errors import Error, logged
 from torchgang._spec.status import State
 from torchgang.engines._login import sending
 from torchgang.engines._login.calls import Disconnected, frames, in_background
-from torchgang.engines._login.session import Login, Session, held_session
+from torchgang.engines._login.session import GatewaySession, Login, held_session
 from torchgang.engines._remote import RemoteEngine
 
 _WAIT_TO_TELL = 2.0
@@ -74,7 +74,7 @@ class LoginPool:
     def abandon(self) -> None:
         pass  # the cleanup guard ends the gateway's jobs, whoever has its connection
 
-    def _live_session(self) -> Session:
+    def _live_session(self) -> GatewaySession:
         """A gateway that has been ended costs its jobs, but not the rest of a `with` block."""
         with self._renewing:
             if self._session.calls.lost:
@@ -107,7 +107,7 @@ class _RelayedJob:
         self._plan, self._inputs, self._owner, self._notify = plan, inputs, owner, notify
         self._attempt, self._is_over = 0, False
         self._publishing = threading.Lock()
-        self._session: Session | None = None
+        self._session: GatewaySession | None = None
         self._written: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._outcome: Outcome | None = None  # the gateway's, which comes before the last files
         self._has_files, self._folder = False, ""
@@ -118,7 +118,7 @@ class _RelayedJob:
             b"".join(frame(to, data[at : at + MAX_BODY]) for at in range(0, len(data), MAX_BODY))
         )
 
-    def run(self, connect: Callable[[], Session], pool: tuple[object, ...]) -> None:
+    def run(self, connect: Callable[[], GatewaySession], pool: tuple[object, ...]) -> None:
         in_background(self._follow, connect, pool)
         outcome = self._supervise()
         self._written.put(None)
@@ -163,7 +163,7 @@ class _RelayedJob:
                 self._tell("the cluster has not confirmed the cancel yet. It is passed on in the background")
                 return Outcome(State.CANCELLED, self._attempt)
 
-    def _follow(self, connect: Callable[[], Session], pool: tuple[object, ...]) -> None:
+    def _follow(self, connect: Callable[[], GatewaySession], pool: tuple[object, ...]) -> None:
         try:
             self._session = session = connect()
             session.listeners.add(self._tell)
@@ -177,7 +177,7 @@ class _RelayedJob:
             outcome = failed(internal_failure(error), self._attempt)
         self.news.put(outcome)
 
-    def _relay(self, session: Session, pool: tuple[object, ...]) -> Outcome:
+    def _relay(self, session: GatewaySession, pool: tuple[object, ...]) -> Outcome:
         plan, inputs = self._plan, self._inputs
         if plan.shares_files and plan.options.outputs:
             plan = sending.with_earlier_outputs(plan, inputs, self._owner.shared_files([0])[0])
@@ -212,7 +212,7 @@ class _RelayedJob:
                 self._publish(event, body)
         raise Disconnected("the job's events have broken off")
 
-    def _fetch_files(self, session: Session) -> None:
+    def _fetch_files(self, session: GatewaySession) -> None:
         """The gateway offers them as a node would."""
         job, owner, stored = self._plan.id, self._owner, True
         with logged("fetch a job's files"):
@@ -226,13 +226,13 @@ class _RelayedJob:
                     stored = owner.has_stored_files(offer.node)
             self._has_files = stored
 
-    def _send_writes(self, session: Session) -> None:
+    def _send_writes(self, session: GatewaySession) -> None:
         if (first := self._written.get()) is not None:
             with logged("write to workers"):
                 rest: Any = iter(self._written.get, None)
                 session.calls.ask("write", self._plan.id, bulk=itertools.chain([first], rest))
 
-    def _send_wheels(self, session: Session, wanted: WheelsWanted) -> None:
+    def _send_wheels(self, session: GatewaySession, wanted: WheelsWanted) -> None:
         job, inputs = self._plan.id, self._inputs
         assert inputs.fetch_wheels is not None
         try:
@@ -258,6 +258,6 @@ class _RelayedJob:
             self._publish(Notice(self._plan.id, text))
 
 
-def _try_to_ask(session: Session, name: str, *args: object) -> None:
+def _try_to_ask(session: GatewaySession, name: str, *args: object) -> None:
     with logged(f"make the call {name}"):
         session.calls.ask(name, *args)

@@ -17,7 +17,7 @@ from torchgang._runtime import head
 from torchgang._runtime.placement import JobInputs
 from torchgang._spec.settings import home
 from torchgang._spec.sizes import show_size
-from torchgang.engines._login.session import Session
+from torchgang.engines._login.session import GatewaySession
 
 _UNASKED = 256 << 10  # sending so much is quicker than asking whether it is needed
 _TRUSTED = 1800.0  # a cache keeps for an hour whatever was asked for
@@ -64,7 +64,7 @@ class Parcel:
 
 
 def send(
-    session: Session, plan: JobPlan, inputs: JobInputs, for_owner: Any, tell: Callable[[str], object]
+    session: GatewaySession, plan: JobPlan, inputs: JobInputs, for_owner: Any, tell: Callable[[str], object]
 ) -> tuple[Parcel, Iterator[bytes]]:
     """Return an argument and the bulk for the call that takes a job."""
     code = {digest: size for digest, (_, size) in inputs.places.items()}
@@ -83,7 +83,7 @@ def send(
 
 
 def send_contents(
-    session: Session, contents: Contents, inputs: JobInputs, cwd: str
+    session: GatewaySession, contents: Contents, inputs: JobInputs, cwd: str
 ) -> tuple[Parcel, Iterator[bytes]]:
     key = hashlib.sha256("".join(sorted(contents.large)).encode()).hexdigest()
     is_known = time.time() - session.stored.get(key, 0) < _TRUSTED  # a data set's list may take megabytes
@@ -97,14 +97,14 @@ def send_contents(
     return Parcel(enclosed, large, key, folders), joined(itertools.chain(code, rest))
 
 
-def note_arrival(session: Session, parcel: Parcel, plan: JobPlan, inputs: JobInputs) -> None:
+def note_arrival(session: GatewaySession, parcel: Parcel, plan: JobPlan, inputs: JobInputs) -> None:
     keys = [*inputs.places, *([parcel.large_key] if parcel.large else [])]
     session.stored.update(dict.fromkeys(keys, time.time()))
     if parcel.tree and plan.code:
         session.tree = parcel.tree.key, plan.code
 
 
-def _changes(session: Session, code: FileTree) -> TreeChanges:
+def _changes(session: GatewaySession, code: FileTree) -> TreeChanges:
     base, earlier = session.tree or ("", FileTree({}, [], {}))
     changed = {path: file for path, file in code.files.items() if earlier.files.get(path) != file}
     removed = [path for path in earlier.files if path not in code.files]

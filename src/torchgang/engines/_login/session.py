@@ -61,7 +61,7 @@ class _Refused(Exception):
         self.code = code
 
 
-class Session:
+class GatewaySession:
     """While it is held, the gateway outlives its connection, and calls wait until that is back."""
 
     def __init__(self, login: Login, connection: SharedConnection) -> None:
@@ -218,31 +218,31 @@ def _script(login: Login, arguments: Sequence[str]) -> bytes:
 
 _lock = threading.Lock()
 _connections: dict[tuple[str, str | None], SharedConnection] = {}
-_sessions: dict[Login, Session] = {}
+_sessions: dict[Login, GatewaySession] = {}
 
 
 def ask(login: Login, name: str, *args: object, is_unasked: bool = False) -> Any:
     return _with_session(login, lambda it: it.calls.ask(name, *args), is_unasked)[1]
 
 
-def held_session(login: Login, ports: Sequence[int] | None) -> Session:
+def held_session(login: Login, ports: Sequence[int] | None) -> GatewaySession:
     return _with_session(login, lambda it: it.hold(ports))[0]
 
 
-def live_session(login: Login) -> Session:
+def live_session(login: Login) -> GatewaySession:
     return _with_session(login, lambda it: it.calls.ask("ping"))[0]
 
 
 def _with_session(
-    login: Login, use: Callable[[Session], Any], is_unasked: bool = False
-) -> tuple[Session, Any]:
+    login: Login, use: Callable[[GatewaySession], Any], is_unasked: bool = False
+) -> tuple[GatewaySession, Any]:
     """It tries twice, as a connection can have died unnoticed."""
     with contextlib.suppress(Disconnected):
         return (found := session(login, is_unasked)), use(found)
     return (found := session(login, is_unasked)), use(found)
 
 
-def session(login: Login, is_unasked: bool = False) -> Session:
+def session(login: Login, is_unasked: bool = False) -> GatewaySession:
     with _lock:
         if login not in _sessions or _sessions[login].calls.lost:
             key = login.destination, login.config
@@ -250,7 +250,7 @@ def session(login: Login, is_unasked: bool = False) -> Session:
             packing = in_background(lambda: (bundle(), new_identity()))  # both are slow the first time
             connection.open(is_unasked)
             packing.join()
-            _sessions[login] = Session(login, connection)
+            _sessions[login] = GatewaySession(login, connection)
         _sessions[login].used_at = time.monotonic()
         return _sessions[login]
 
