@@ -73,6 +73,10 @@ def test_a_redefined_class_follows_and_the_ranks_variables_win(session):
     )
     assert output == "old new True\n"
     assert session.run("size = 3\n%gang push size\n%gang pull rank\nprint(rank, ranks['size'])") == "0 3\n"
+    session.run("notes = []")
+    session.run("%%gang\nnotes.append(rank)")
+    session.run("%gang pull notes")
+    assert session.run("%%gang --ranks 1\nnotes") == "[rank 1] [1]\n"
 
 
 @pytest.mark.parametrize(
@@ -90,6 +94,19 @@ def test_a_redefined_class_follows_and_the_ranks_variables_win(session):
 def test_a_wrong_magic_is_one_line(session, cell, words):
     output = session.run(cell)
     assert words in output and output.startswith("UsageError: ") and output.count("\n") == 1
+
+
+def test_a_post_mortem_opens_at_the_root_cause_and_the_session_lives_on(session):
+    session.run("%gang start --workers 2 --post-mortem")
+    session.run("%%gang\nimport torch.distributed as dist\ndef fail(batch): dist.get_rank() and batch['y']")
+    for leave in "cq":
+        request = session.send("%%gang\nfail({'x': 31 + 6}); dist.barrier()")
+        for line in ("p batch", leave):
+            assert session.client.get_stdin_msg(timeout=90)["content"]["prompt"] == "[rank 1] (Pdb) "
+            session.client.input(line)
+        assert re.search(r"(?s)KeyError.*{'x': 37}.*CallFailed: rank 1", session.output_of(request))
+    assert "'on'" in session.run("%%gang\ndist.barrier(); 'on'")
+    session.run("%gang stop")
 
 
 def test_an_interrupt_ends_the_cell_and_a_restart_of_the_kernel_the_ranks(session):

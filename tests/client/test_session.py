@@ -213,6 +213,33 @@ def test_replicas_that_are_a_step_apart_are_made_equal(ranks, capfd):
     assert len(set(map(tuple, ranks.eval("weights(model)")))) == 1
 
 
+def test_an_optimizer_inside_another_object_is_made_equal_too(ranks):
+    ranks.exec("model = build(); trainer = {'adam': torch.optim.Adam(model.parameters(), 0.1)}")
+    failure_of(ranks.exec, "loss_of(model).backward(); 1 / (rank - 1); trainer['adam'].step()")
+    ranks.exec("step(model, trainer['adam']); step(model, trainer['adam'])")
+    assert len(set(map(tuple, ranks.eval("weights(model)")))) == 1
+
+
+def test_the_shards_of_an_optimizer_stay_their_ranks(ranks):
+    ranks.exec("""
+        from torch.distributed.optim import ZeroRedundancyOptimizer as Zero
+        model = build(); optimizer = Zero(model.parameters(), torch.optim.Adam); step(model, optimizer)
+    """)
+    before = ranks.eval("str(optimizer.optim.state_dict())")
+    failure_of(ranks.exec, "total(); 1 / 0")
+    assert ranks.eval("str(optimizer.optim.state_dict())") == before
+
+
+def test_an_optimizer_that_comes_without_its_model_is_told_of(ranks, capfd):
+    ranks["net"] = net = torch.nn.Linear(7, 5)
+    ranks["sgd"] = sgd = torch.optim.SGD(net.parameters(), 0.1)
+    assert "`sgd` does not train `net`" in capfd.readouterr().err
+    ranks._set({"net": net, "sgd": sgd})  # as `%gang push net sgd` does
+    assert not capfd.readouterr().err
+    net, sgd = ranks._get(["net", "sgd"]).values()
+    assert sgd.param_groups[0]["params"][0] is net.weight
+
+
 def test_an_interrupt_in_a_collective_and_a_loader_ends_only_the_call(ranks, tmp_path):
     ranks["folder"] = tmp_path
     with interrupted_after([tmp_path / str(rank) for rank in range(4)]):
@@ -318,7 +345,8 @@ def test_a_session_ends_with_its_gangs_block_or_its_last_reference():
 
 
 def test_a_scripts_definitions_variables_and_modules_follow(write, python):
-    write("lib.py", "SCALE = 1\nclass Net:\n    def answer(self): return SCALE\ndef helper(): return 'old'\n")
+    cached = "import functools\n@functools.cache\ndef helper(): return 'old'\n"
+    write("lib.py", "SCALE = 1\nclass Net:\n    def answer(self): return SCALE\n" + cached)
     script = """
         import functools, pathlib, xml.dom.minidom
         import lib, torchgang as tg
@@ -340,6 +368,14 @@ def test_a_scripts_definitions_variables_and_modules_follow(write, python):
         assert ranks.eval("note()")[1] == "redefined"
         assert ranks.eval("xml.dom.minidom.Node.__name__")[0] == "Node"
 
+        class Config:
+            lr, kept = 1, 1
+        options, large, counts = {"lr": 1}, bytearray(10**6), [0]
+        ranks.exec("def look(): return Config.lr, Config.kept, options['lr'], len(large), counts")
+        ranks.exec("Config.kept = 7\\nif counts: counts += [1]")
+        Config.lr, options["lr"], large, counts = 2, 3, bytearray(4), None
+        assert ranks.eval("look()")[1] == (2, 7, 3, 4, [0, 1])
+
         lib.SCALE = 5
         ranks.exec("net = lib.Net(); class_ = lib.Net; call = lambda: helper()")
         assert ranks.eval("net.answer(), call()")[1] == (5, "old")
@@ -350,7 +386,8 @@ def test_a_scripts_definitions_variables_and_modules_follow(write, python):
         print(*ranks.eval("__import__('os').getpid()"))
     """
     done = python(write("main.py", script))  # which never closes its session
-    assert done.stderr == "torchgang: `seen` has changed here, and takes the place of the ranks' copy\n"
+    told = "torchgang: `{}` has changed here, and takes the place of the ranks' copy"
+    assert sorted(done.stderr.splitlines()) == list(map(told.format, ("large", "options", "seen")))
     assert not any(psutil.pid_exists(int(pid)) for pid in done.stdout.split())
 
 

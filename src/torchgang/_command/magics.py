@@ -17,6 +17,7 @@ from torchgang._command.flags import Command, Flag, matching, one_of, whole_numb
 from torchgang._command.run_flags import OPTION_FLAGS, named
 from torchgang._spec.checks import suggest
 from torchgang._spec.errors import UsageError, say
+from torchgang._worker.session.cells import BOUND
 
 _COMMANDS = ("start", "stop", "push", "pull", "reload")
 _RANKS = matching(r"\d+(-\d+)?(,\d+(-\d+)?)*", "ranks such as 0, 0,2 or 1-3")
@@ -103,13 +104,15 @@ class GangMagics:
             session.close()
 
     def _push(self, *names: str) -> None:
-        for name, value in [(name, self._variable(name)) for name in names]:
-            self._session()[name] = value
+        self._session()._set({name: self._variable(name) for name in names})
 
     def _pull(self, *names: str) -> None:
         if missing := [name for name in names if name not in self._session()]:
             raise UsageError(f"Rank 0 has no variable `{missing[0]}`.")
-        self._shell.user_ns.update({name: self._session()[name] for name in names})
+        pulled = self._session()._get(list(names))
+        # Or the next call would take the copy for a change, and put it in the place of the original.
+        self._session().exec(f"{BOUND}(*{names!r})")
+        self._shell.user_ns.update(pulled)
 
     def _reload(self, *modules: str) -> None:
         self._session().reload(*modules)

@@ -41,7 +41,7 @@ class PieceTaken(Message):
 @frozen
 class RankCall(Message):
     call: int
-    action: str  # exec, eval, cell, run, assign, reload, survey or repair
+    action: str  # exec, eval, cell, run, assign, reload, debug, survey or repair
     argument: Any = None
     piece: int = 0
     returning: list[int] | None = None  # the ranks that send their value. None: all

@@ -65,6 +65,7 @@ class Session:
 
     def __init__(self, request: JobRequest) -> None:
         self._lock = threading.Lock()
+        self._in_functions: set[str] = set()
         self._calls = SessionCalls(request)
         self._job: Job[None] = Job(self._calls.job, request.options.checkpoint_dir)
         weakref.finalize(self, self._calls.job.stop).atexit = False  # the launcher sees to that
@@ -114,15 +115,11 @@ class Session:
 
     def __getitem__(self, name: str) -> Any:
         """Rank 0's variable."""
-        with self._turn([0]) as ranks:
-            self._require(name, ranks)
-            return self._calls.call(ranks, RankCall(0, "eval", name))[0]
+        return self._get([name])[name]
 
     def __setitem__(self, name: str, value: object) -> None:
         """Give every rank a copy."""
-        with self._turn(None) as ranks:
-            call = RankCall(0, "assign", _checked_name(name), returning=[])
-            self._call(ranks, call, self._loan(ranks), value, {name: value})
+        self._set({_checked_name(name): value})
 
     def __delitem__(self, name: str) -> None:
         with self._turn(None) as ranks:
@@ -165,12 +162,25 @@ class Session:
             self._calls.prepare()
             yield _checked_ranks(chosen, len(self))
 
+    def _get(self, names: list[str]) -> dict[str, Any]:
+        """In one pickle, so that they share what they did: an optimizer its model's weights."""
+        with self._turn([0]) as ranks:
+            for name in names:
+                self._require(name, ranks)
+            (found,) = self._calls.call(ranks, RankCall(0, "eval", ", ".join(names)))
+        return dict(zip(names, found if len(names) > 1 else [found], strict=True))
+
+    def _set(self, variables: dict[str, object]) -> None:
+        with self._turn(None) as ranks:
+            self._call(ranks, RankCall(0, "assign", returning=[]), self._loan(ranks), variables, variables)
+
     def _run_code(self, source: str, action: str, chosen: Chosen) -> list[Any]:
         if not isinstance(source, str):
             raise UsageError(f"{action}() takes code as a text, not a {type(source).__name__}. See run().")
         cell = cells.prepare(source, action)
         with self._turn(chosen) as ranks:
             (loan := self._loan(ranks)).add_cell(cell)
+            loan.add_changed()
             call = RankCall(0, action, source, returning=None if action == "eval" else [])
             return self._call(ranks, call, loan, None, {"The code": None} if loan.wanted else {})
 
@@ -187,10 +197,11 @@ class Session:
         )
         with self._turn(chosen) as ranks:
             call = RankCall(0, "run", returning=[0] if only_first else None)
-            return self._call(ranks, call, self._loan(ranks), (function, args, kwargs), names)
+            (loan := self._loan(ranks)).add_changed()
+            return self._call(ranks, call, loan, (function, args, kwargs), names)
 
     def _loan(self, ranks: list[int]) -> Loan:
-        return Loan([self._calls.ranks[rank].marks for rank in ranks])
+        return Loan([self._calls.ranks[rank].marks for rank in ranks], self._in_functions)
 
     def _call(
         self, ranks: list[int], call: RankCall, loan: Loan, value: object, names: dict[str, object]

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import IO, Any
 
 from torchgang._client import launcher
+from torchgang._client.debugging import terminal
 from torchgang._client.display import status_line
 from torchgang._client.display.folding import FoldingConsole
 from torchgang._client.request import JobRequest
@@ -72,6 +73,7 @@ class SessionCalls:
         finally:
             self._display.close()
         if failure:
+            self._debug(failure)
             self._repair()
             raise failure
         self._unsettled = 0
@@ -201,6 +203,18 @@ class SessionCalls:
             raise CallFailed(text, rank=state.rank, host=self.job.hosts.get(state.rank)) from error
 
     # After a call that has failed
+
+    def _debug(self, failure: CallFailed) -> None:
+        """Only with someone at the prompt, as a pause that no one attends would end the session."""
+        if not (self._options.post_mortem and self.job.prompts and failure.kind == "exception"):
+            return
+        with terminal.taken() as has_user:
+            if not has_user:
+                return
+        self.job.tell(str(failure).partition("\n")[0])
+        self._send(said.RankCall(0, "debug", returning=[]), self._failed()[:1])
+        while self._running():
+            self._wait(lambda: not self._running(), _ASK_EVERY)
 
     def _give_up(self) -> None:
         self._write(self._called, said.InterruptCall(self._call))

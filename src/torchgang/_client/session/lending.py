@@ -29,29 +29,52 @@ from torchgang._worker.session.cells import Cell
 
 _SCALARS = (int, float, complex, bool, str, bytes, type(None))
 _DEFINITIONS = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+_SMALL = 100_000  # bytes of data that a call reads even if it does not name it
+_LARGE = " large"  # ends the mark of other data
 _serials = itertools.count()
 _bound: dict[str, tuple[Callable[[], object], int]] = {}  # what each name was last seen to be bound to
 
 
 class Loan:
-    """For one call. `held` has the marks of each rank that is called."""
+    """For one call. `held` has the marks of each rank that is called.
 
-    def __init__(self, held: Sequence[Mapping[str, str]]) -> None:
+    `in_functions` is the session's, and gets the globals of the functions that go to the ranks.
+    """
+
+    def __init__(self, held: Sequence[Mapping[str, str]], in_functions: set[str]) -> None:
+        self.in_functions = in_functions
         self.main = vars(sys.modules["__main__"])
         self.marks: dict[str, str] = {}
         self.replaced: list[str] = []  # data that the ranks may have worked on
         self.imports: list[str] = []
         self.wanted: dict[str, object] = {}  # beside what functions bring themselves
         self._held, self._decided = held, dict[str, bool]()
-        # Code on the ranks may use what was lent earlier.
-        lent = {name for marks in held for name, mark in marks.items() if mark != OWN}
+
+    def add_changed(self) -> None:
+        """Functions on the ranks may use what was lent earlier, though the call does not name it."""
+        lent = {name for marks in self._held for name, mark in marks.items() if mark != OWN}
         for name in lent & self.main.keys():
             value = self.main[name]
-            if _is_fixed(value) and self._theirs(name) - {None, _mark(name, value)}:
+            if (_is_fixed(value) or name in self.in_functions) and (
+                self._has_changed(name, value)
+                or any(self._has_changed(_key(*each[:2]), each[2]) for each in self.attributes_of(name))
+            ):
                 self._want(name)
+
+    def attributes_of(self, name: str) -> list[tuple[str, tuple[str, ...], object]]:
+        """The plain data of a class, as in `Config.lr`. A rank that has the class does not load it again."""
+        value = self.main.get(name)
+        is_lent = all(marks.get(name) != OWN for marks in self._held)
+        members = vars(value) if is_lent and isinstance(value, type) and payload.is_in_main(value) else {}
+        return [
+            ("__main__", (name, key), member)
+            for key, member in members.items()
+            if key[0] != "_" and type(member) in (*_SCALARS, list, tuple, dict, set)
+        ]
 
     def add_cell(self, cell: Cell) -> None:
         codes = tuple(code for code in (cell.statements, cell.expression) if code)
+        self.in_functions.update(_free_names(tuple(_nested(codes))))
         hidden = getattr(_shell(), "user_ns_hidden", {})
         for name in _free_names(codes) & self.main.keys():
             if not name.startswith("__") and hidden.get(name, self) is not self.main[name]:
@@ -81,6 +104,13 @@ class Loan:
             )
         return written["payload"]
 
+    def _has_changed(self, name: str, value: object) -> bool:
+        """Large data is not read, so it counts only if its name is bound anew."""
+        theirs = self._theirs(name)
+        if large := {mark.partition(" ")[0] for mark in theirs if mark and mark.endswith(_LARGE)}:
+            return large != {_identity(name, value)}
+        return bool(theirs - {None, _mark(name, value)}) or (None in theirs and not name.isidentifier())
+
     def _want(self, name: str) -> None:
         if self.lends(name, self.main[name]):
             self.wanted[name] = self.main[name]
@@ -94,7 +124,7 @@ class _LoanGatherer(Gatherer):
 
     def __init__(self, loan: Loan, code: UserCode, seeds: bool, all_classes: bool) -> None:
         super().__init__(code, seeds, all_classes)
-        self._loan = loan
+        self._loan, self._opened = loan, set[str]()
 
     def plugins(self) -> list[str]:
         return []
@@ -107,7 +137,13 @@ class _LoanGatherer(Gatherer):
     def more(self, met: Iterable[object], modules: Iterable[str]) -> list[object]:
         setup, lends = self.setup, self._loan.lends
         new = super().more(met, modules)
-        setup.variables = [each for each in setup.variables if lends(f"{each[0]}:{each[1]}", each[2])]
+        for name in setup.main.keys() - self._opened:
+            self._opened.add(name)
+            for module, path, value in self._loan.attributes_of(name):
+                if lends(_key(module, path), value) and values.can_pickle(value, self.recipes):
+                    setup.variables.append((module, path, value))
+                    new.append(value)
+        setup.variables = [each for each in setup.variables if lends(_key(*each[:2]), each[2])]
         setup.main = {name: value for name, value in setup.main.items() if lends(name, value)}
         going = {*map(id, setup.main.values()), *(id(value) for *_, value in setup.variables)}
         return [value for value in new if id(value) in going]
@@ -121,12 +157,14 @@ class _LoanPickler(payload.CallPickler):
     def reducer_override(self, value: Any) -> Any:
         main, lends = self._loan.main, self._loan.lends
         if (recipe := self.by_source.get(id(value))) and recipe.namespace is main:
+            self._loan.in_functions.update(recipe.uses)
             uses = [name for name in recipe.uses if name in main and lends(name, main[name])]
             self.by_source[id(value)] = replace(recipe, uses=uses)
         reduced = super().reducer_override(value)
         is_function = isinstance(value, types.FunctionType) and value.__globals__ is main
         if is_function and not recipe and reduced is not NotImplemented:
             state = reduced[2][1]
+            self._loan.in_functions.update(state["__globals__"])
             state["__globals__"] = {name: it for name, it in state["__globals__"].items() if lends(name, it)}
             self._names.update(state["__globals__"])
         return reduced
@@ -154,29 +192,36 @@ def _is_users_definition(value: object) -> bool:
     return _is_wrapper(value) or (home := home_of(value)) == "__main__" or home in ownpath.own_module_names()
 
 
+def _key(module: str, path: tuple[object, ...]) -> str:
+    return f"{module}:{path}"
+
+
 def _mark(name: str, value: object) -> str:
     if type(value) in (str, bytes):
         return f"{type(value).__name__} {hash(value)}"  # which is worked out only once
     if type(value) in _SCALARS:
         return hex(value) if type(value) is int else repr(value)
+    return _identity(name, value) if _is_fixed(value) else f"{_identity(name, value)} {_digest(value)}"
+
+
+def _identity(name: str, value: object) -> str:
     if name not in _bound or _bound[name][0]() is not value:
         with contextlib.suppress(TypeError):
             _bound[name] = weakref.ref(value), next(_serials)
     is_known = name in _bound and _bound[name][0]() is value
-    identity = f"#{_bound[name][1]}" if is_known else f"@{id(value)}"
-    return identity if _is_fixed(value) else f"{identity} {_digest(value)}"
+    return f"#{_bound[name][1]}" if is_known else f"@{id(value)}"
 
 
 def _digest(value: object) -> str:
-    total = 0
+    total = size = 0
 
     def add(data: memoryview) -> None:
-        nonlocal total
-        total = zlib.crc32(data, total)
+        nonlocal total, size
+        total, size = zlib.crc32(data, total), size + data.nbytes
 
     with logged("read a variable to see whether it has changed"):
         _DigestPickler(add).write_value(value, {})
-        return f"{total:x}"
+        return f"{total:x}{_LARGE if size > _SMALL else ''}"
     return "unknown"
 
 

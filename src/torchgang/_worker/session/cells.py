@@ -9,6 +9,7 @@ import types
 from collections import deque
 from typing import NamedTuple
 
+BOUND = "__gang_bound__"  # a built-in function on the ranks, which gets the names that a statement has bound
 _RECENT = 256
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _passing: deque[str] = deque()  # the files of code that defines nothing
@@ -18,6 +19,24 @@ class Cell(NamedTuple):
     statements: types.CodeType | None
     expression: types.CodeType | None  # whose value is wanted
     lines: list[str]
+
+
+class _Bindings(ast.NodeTransformer):
+    """A name's value does not show that it was bound: `model = model.to(device)` leaves the same object."""
+
+    def visit(self, node: ast.AST) -> ast.AST | list[ast.AST]:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.expr):
+            return node
+        if not isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) or node.value is None:
+            return self.generic_visit(node)
+        names: list[ast.expr] = [
+            ast.Constant(each.id)
+            for target in (node.targets if isinstance(node, ast.Assign) else [node.target])
+            for each in ast.walk(target)
+            if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)
+        ]
+        told = ast.copy_location(ast.Expr(ast.Call(ast.Name(BOUND, ast.Load()), names, [])), node)
+        return [node, ast.fix_missing_locations(told)] if names else node
 
 
 def prepare(source: str, action: str) -> Cell:
@@ -50,6 +69,7 @@ def _compile(source: str, action: str) -> Cell:
         if not after.lstrip().startswith(b";"):
             expression = compile(ast.Expression(last.value), name, "eval", dont_inherit=True)
             tree.body.pop()
+    _Bindings().generic_visit(tree)
     return Cell(compile(tree, name, "exec", dont_inherit=True), expression, lines)
 
 

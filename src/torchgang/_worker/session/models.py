@@ -3,6 +3,7 @@
 import gc
 import sys
 import zlib
+from collections import Counter
 from typing import Any
 
 from torchgang._serialize import tensors, values
@@ -94,6 +95,28 @@ def align(group: Any) -> None:
             )
 
 
+def tell_of_parted_optimizers(before: dict[str, Any]) -> None:
+    """One that has come in another call than its model has weights of its own, and trains nothing."""
+    if (torch := sys.modules.get("torch")) is None:
+        return
+    main = dict(main_namespace())
+    models = {name: it for name, it in main.items() if issubclass(type(it), torch.nn.Module)}
+    optimizers = {name: it for name, it in main.items() if issubclass(type(it), torch.optim.Optimizer)}
+    if not (new := {name for name in (*models, *optimizers) if main[name] is not before.get(name)}):
+        return
+    held = {id(weight) for model in models.values() for weight in model.parameters()}
+    for name, optimizer in optimizers.items():
+        trained = [weight for part in optimizer.param_groups for weight in part["params"]]
+        for other in models if held.isdisjoint(map(id, trained)) else ():
+            shapes = Counter(weight.shape for weight in models[other].parameters())
+            if new & {name, other} and Counter(weight.shape for weight in trained) <= shapes:
+                print(
+                    f"torchgang: `{name}` does not train `{other}`: they have come to the ranks apart, each "
+                    f"with its own weights. Make the optimizer on the ranks",
+                    file=sys.stderr,
+                )
+
+
 def _weights(model: Any) -> list[Any]:
     """Those that should be equal on all ranks."""
     return [
@@ -104,17 +127,23 @@ def _weights(model: Any) -> list[Any]:
 
 
 def _helpers_of(model: Any) -> dict[str, Any]:
-    """The variables that hold its optimizers and their schedulers, unless those are sharded."""
+    """Its optimizers and their schedulers, unless those are sharded.
+
+    Each goes by its variable's name, or else by its class's if it is the only such one and trains the whole
+    model. One that trains a part may be a shard inside another.
+    """
     optim, weights = sys.modules["torch"].optim, set(map(id, _weights(model)))
-    found = {}
-    for name, value in list(main_namespace().items()):
-        is_scheduler = isinstance(value, optim.lr_scheduler.LRScheduler)
-        optimizer = value.optimizer if is_scheduler else value
+    names = {id(value): name for name, value in list(main_namespace().items())}
+    whole = {id(weight) for weight in _weights(model) if weight.requires_grad}
+    kinds, found = (optim.Optimizer, optim.lr_scheduler.LRScheduler), dict[str, list[Any]]()
+    for value in [each for each in gc.get_objects() if issubclass(type(each), kinds)]:
+        optimizer = getattr(value, "optimizer", value)  # of a scheduler, or of a trainer's wrapper
         if isinstance(optimizer, optim.Optimizer) and "distributed" not in type(optimizer).__module__:
-            trained = {id(weight) for part in optimizer.param_groups for weight in part["params"]}
-            if trained <= weights:
-                found[name] = value
-    return found
+            parts = getattr(optimizer, "param_groups", ())
+            trained = {id(weight) for part in parts for weight in part["params"]}
+            if trained <= weights and (id(value) in names or whole <= trained):
+                found.setdefault(names.get(id(value), type(value).__name__), []).append(value)
+    return {name: each[0] for name, each in found.items() if len(each) == 1}
 
 
 def _sums(state: Any) -> object:

@@ -1,5 +1,6 @@
 """A rank's variables: those that it has bound itself, and those that the caller has lent it."""
 
+import builtins
 import contextlib
 import gc
 import importlib
@@ -14,6 +15,7 @@ from typing import Any
 
 from torchgang._os.files import write_whole
 from torchgang._protocol.session import OWN
+from torchgang._worker.session import cells
 from torchgang._worker.targets import restore
 
 
@@ -23,6 +25,7 @@ class RankNamespace:
         self._lent = {name: value for name, value in self.main.items() if not name.startswith("__")}
         self._marks = dict.fromkeys(self._lent, "")  # of those, and of the variables of modules
         self._reported: dict[str, str] = {}
+        vars(builtins)[cells.BOUND] = self.own
 
     @contextlib.contextmanager
     def borrowing(self, marks: Mapping[str, str]) -> Iterator[None]:
@@ -43,10 +46,10 @@ class RankNamespace:
                 self._lent[name], self._marks[name] = value, marks.get(name, "")
         self._marks.update((key, mark) for key, mark in marks.items() if not key.isidentifier())
 
-    def assign(self, name: str, value: object) -> None:
-        self.main[name] = value
-        self._lent.pop(name, None)
-        self._marks.pop(name, None)
+    def own(self, *names: str) -> None:
+        for name in names:
+            self._lent.pop(name, None)
+            self._marks.pop(name, None)
 
     def changed_marks(self) -> dict[str, str] | None:
         self._forget_rebound()
@@ -72,8 +75,9 @@ class RankNamespace:
         successors = {
             id(old): after[key]
             for key, old in before.items()
-            if (isinstance(old, type | types.FunctionType) and old.__module__ == name)
-            and after.get(key, old) is not old
+            if isinstance(old, type | types.FunctionType)
+            or (callable(old) and "__wrapped__" in getattr(old, "__dict__", ()))
+            if getattr(old, "__module__", None) == name and after.get(key, old) is not old
         }
         _follow(successors, self._lent)
 

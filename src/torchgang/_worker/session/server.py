@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import types
 from typing import Any
 
@@ -21,7 +22,7 @@ from torchgang._serialize import tensors, values
 from torchgang._spec.errors import logged
 from torchgang._worker import channel as channels
 from torchgang._worker import failures, gpu, watch
-from torchgang._worker.session import cells
+from torchgang._worker.session import cells, models
 from torchgang._worker.session.groups import SessionGroups
 from torchgang._worker.session.namespace import RankNamespace
 from torchgang._worker.session.pieces import IncomingValue, OutgoingValue
@@ -54,6 +55,7 @@ class CallServer:
         self._main, self._watcher = threading.get_ident(), _MainWatcher(channel)
         self._running = self._interrupted = 0  # the latest call that has begun, and that was interrupted
         self._interrupt_waits = False
+        self._raised: types.TracebackType | None = None  # for a post-mortem, until the next call
         self._shown = SafeEvent()
         self._names = RankNamespace()
         self._display = RankDisplay(self._show, in_notebook)
@@ -128,8 +130,11 @@ class CallServer:
     def _answer(self, call: said.RankCall, given: IncomingValue) -> None:
         failure: Failure | None = None
         value, self._running, self._interrupt_waits = self._outgoing(call), call.call, False
+        self._raised = self._raised if call.action == "debug" else None
         try:
-            if call.action == "survey":
+            if call.action == "debug":
+                self._run(call, given, value)
+            elif call.action == "survey":
                 values.Pickler(value.write).write_value(self._groups.survey(call.argument), {})
             elif call.action == "repair":
                 self._groups.repair(call.argument)
@@ -143,6 +148,8 @@ class CallServer:
             # The frames are let go with the error, so a call that ran out of memory holds none.
             failure, value = failures.describe(error, self._channel.rank), self._outgoing(call)
             failures.send_exception(error, value.write)
+            if self._channel.assignment.worker.post_mortem and not failure.secondary:
+                self._raised = error.__traceback__
         if not self._channel.mine:
             os._exit(0)
         signal.signal(signal.SIGINT, self._on_interrupt)  # trainers leave handlers of their own
@@ -166,10 +173,16 @@ class CallServer:
                 raise pickle.PicklingError(text) from None
 
     def _load(self, call: said.RankCall, given: IncomingValue) -> Any:
+        before = dict(self._names.main)
         with self._names.borrowing(call.marks):
             _, loaded, _, _, setup = given.load(gpu.own_device_for)
             self._names.main.update(setup.main)
         restore.add(setup)
+        if call.action == "assign":
+            self._names.main.update(loaded)
+            self._names.own(*loaded)
+        with logged("compare optimizers with models"):
+            models.tell_of_parted_optimizers(before)
         return loaded
 
     def _carry_out(self, call: said.RankCall, loaded: Any) -> Any:
@@ -180,7 +193,11 @@ class CallServer:
             function, args, kwargs = loaded
             return function(*args, **kwargs)
         if call.action == "assign":
-            return self._names.assign(call.argument, loaded)
+            return None
+        if call.action == "debug":
+            if not all(failures.is_launchers(each) for each, _ in traceback.walk_tb(self._raised)):
+                importlib.import_module("pdb").post_mortem(self._raised)
+            return None
         if call.action == "reload":
             name, path, source = call.argument
             return self._names.reload(name, path, source, self._channel.assignment.program.root)

@@ -144,7 +144,9 @@ def apply(setup: Setup, root: str, remote: bool = False) -> None:
 def add(setup: Setup) -> None:
     """Apply what a later call of a session brings."""
     replaced = [each[:2] for each in setup.variables]
-    applied.variables = [*(each for each in applied.variables if each[:2] not in replaced), *setup.variables]
+    kept = [each for each in applied.variables if each[:2] not in replaced]
+    # A child gets the script's classes whole.
+    applied.variables = [*kept, *(each for each in setup.variables if each[0] != "__main__")]
     _set_sources_and_variables(setup)
 
 
