@@ -8,6 +8,8 @@ import socket
 import sys
 
 import pexpect
+import psutil
+from support import wait_until
 
 
 class Terminal:
@@ -31,6 +33,11 @@ class Terminal:
     def type(self, line, *pattern):
         self.process.sendline(line)
         return self.until(*pattern).partition("\n")[2]
+
+    def interrupt(self):
+        """Python's readline misses a signal that comes while it still echoes a key."""
+        wait_until(lambda: psutil.Process(self.process.pid).status() == psutil.STATUS_SLEEPING)
+        self.process.sendintr()
 
     def end(self):
         text = self.process.read().replace("\r", "")

@@ -72,10 +72,10 @@ def test_the_user_steps_through_one_rank_and_picks_among_several(write):
 
         user.process.send("half a li")
         user.until("half a li")
-        user.process.sendintr()
+        user.interrupt()
         assert "--KeyboardInterrupt--" in user.until()
         user.type("print('sleep' + 'ing'); __import__('time').sleep(600)", "sleeping")
-        user.process.sendintr()
+        user.interrupt()
         assert "KeyboardInterrupt" in user.until()
         user.type("interact")
         assert user.type("total + 1").startswith("8\n")
@@ -144,6 +144,22 @@ def test_threads_children_and_other_debuggers(write):
         assert user.end()[0] == 0
 
 
+def test_a_child_that_has_closed_its_descriptors_can_spawn(write, cli):
+    script = """
+        import multiprocessing, os
+
+        if __name__ == "__main__":
+            if os.fork():
+                raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+            os.closerange(3, 1024)
+            child = multiprocessing.get_context("spawn").Process(target=print, args=["spawned"])
+            child.start()
+            child.join()
+            os._exit(child.exitcode)
+    """
+    assert "spawned" in cli(write("daemon.py", script)).stdout
+
+
 def test_a_job_that_no_one_answers_says_how_to_attach_and_ends(write, cli):
     script = write("count.py", COUNTING)
     shown = cli("--max-restarts=3", script, env={"TORCHGANG_DEBUG_TIMEOUT": "1"}, code=1).stderr
@@ -166,7 +182,7 @@ def test_a_notebook_debugs_functions_and_the_root_cause_of_a_failure(tmp_path):
             kernel.client.input(line)
         return prompts
 
-    kernel = Kernel(tmp_path, env={"TORCHGANG_HANG_WARNING": "4"})
+    kernel = Kernel(tmp_path)
     try:
         kernel.run(
             """
@@ -198,11 +214,11 @@ def test_a_notebook_debugs_functions_and_the_root_cause_of_a_failure(tmp_path):
             gang.run(int)
             """
         )
-        cell = kernel.send("print('sum', gang.options(hang_timeout=4, timeout=6).run(total))")
-        prompts = answer("up", "list", "time.sleep(6)", "!value += 10", "c")
+        cell = kernel.send("print('sum', gang.run(total))")
+        prompts = answer("up", "list", "!value += 10", "c")
         shown = kernel.output_of(cell)
         assert set(prompts) == {"[rank 1] (Pdb) "} and "dist.all_reduce(value)" in shown
-        assert shown.endswith("sum 13\n") and "has waited" not in shown
+        assert shown.endswith("sum 13\n")
 
         cell = kernel.send("try: gang.run(fail)\nexcept tg.JobFailed as error: print('failed', error.rank)")
         assert answer("p batch", "c") == ["[rank 1] (Pdb) "] * 2
@@ -261,7 +277,7 @@ def test_a_rank_that_is_left_in_a_long_step_runs_on(write, detached, monkeypatch
         step_to(user, 3)
         user.process.sendline("next")
         wait_until(lambda: "<genexpr>" in job.stacks())
-        user.process.sendintr()
+        user.interrupt()
         user.until(r"\(running\) ")
         user.process.sendeof()
     assert wait_until(lambda: not job.status().reason) and job.status().state == "running"

@@ -46,6 +46,8 @@ def is_launchers(frame: FrameType) -> bool:
 
 def describe(error: BaseException, rank: int | None) -> Failure:
     code = exit_code(error)
+    if any(type(each).__name__ == "BdbQuit" for each in _chain(error)):
+        return Failure("breakpoint", "was ended from the debugger", rank, "", code)
     frames = error.__traceback__
     while frames and is_launchers(frames.tb_frame):
         frames = frames.tb_next
@@ -57,8 +59,6 @@ def describe(error: BaseException, rank: int | None) -> Failure:
         caught = error.__cause__ or error.__context__
         after = f" after it raised {_headline(caught)}" if isinstance(caught, Exception) else ""
         return Failure("exit", f"exited with code {code}{after}", rank, text, code, _is_secondary(error))
-    if type(error).__name__ == "BdbQuit":
-        return Failure("breakpoint", "was ended from the debugger", rank, "", code)
     summary = f"raised {_headline(error)}"
     # NCCL gives its reason on a later line.
     if (
@@ -90,12 +90,17 @@ def _message(error: BaseException) -> str:
     return ""
 
 
+def _chain(error: BaseException) -> list[BaseException]:
+    """It and the exceptions that led to it, the earliest last."""
+    chain = {id(error): error}
+    while (earlier := error.__cause__ or error.__context__) and id(earlier) not in chain:
+        chain[id(earlier)] = error = earlier
+    return list(chain.values())
+
+
 def _is_secondary(error: BaseException) -> bool:
     """Whether it all began with a lost peer. An error of the rank's own, earlier in the chain, wins."""
-    seen = set()
-    while id(error) not in seen and (earlier := error.__cause__ or error.__context__):
-        seen.add(id(error))
-        error = earlier
+    error = _chain(error)[-1]
     return type(error).__name__ in ("DistNetworkError", "DistStoreError") or (
         isinstance(error, RuntimeError) and bool(_PEER_GONE.search(_message(error)[:4000]))
     )

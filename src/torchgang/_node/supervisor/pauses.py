@@ -19,6 +19,8 @@ class PauseLinks:
     def __init__(self, reactor: Reactor, uplink: Uplink, drain_output: Callable[[int], object]) -> None:
         self._reactor, self._uplink, self._drain_output = reactor, uplink, drain_output
         self._ours, self._theirs = socket.socketpair(type=socket.SOCK_DGRAM)
+        # A Mac has room for only a few by default, and refuses the rest.
+        self._ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 256 << 10)
         self.fd = self._theirs.fileno()  # for the workers
         self._links: dict[str, tuple[Paused, Link]] = {}
         self._is_closed = False

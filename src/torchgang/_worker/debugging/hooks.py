@@ -19,7 +19,7 @@ sys.path.insert(0, folder)
 try:
     from torchgang._worker.debugging import hooks
     hooks.install(fd, *rest, is_child=True)
-except ImportError:
+except Exception:  # it may be another Python
     pass
 finally:
     sys.path.remove(folder)
@@ -29,6 +29,7 @@ finally:
 def install(fd: int, job: str, attempt: int, rank: int, root: str, is_child: bool = False) -> None:
     debuggee.fd, debuggee.job, debuggee.attempt, debuggee.rank = fd, job, attempt, rank
     debuggee.root, debuggee.pid = root, 0 if is_child else os.getpid()
+    debuggee.inode = os.fstat(fd).st_ino
     when_imported("pdb", _patch_pdb)
     when_imported("multiprocessing.spawn", _patch_spawn)
 
@@ -65,8 +66,10 @@ def _patch_spawn() -> None:
 
 class _InstallInChild:
     def __reduce__(self) -> tuple[Any, ...]:
-        from multiprocessing import reduction
+        from multiprocessing import context, reduction
 
+        if not context.get_spawning_popen() or not debuggee.has_socket():
+            return int, ()
         folder = os.path.dirname(sys.modules["torchgang"].__path__[0])
         rest = debuggee.job, debuggee.attempt, debuggee.rank, debuggee.root
         return exec, (_IN_CHILD, {"passed": reduction.DupFd(debuggee.fd), "folder": folder, "rest": rest})

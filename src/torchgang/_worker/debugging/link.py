@@ -41,11 +41,12 @@ class PauseLink:
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(True)  # the user may have set a default time-out
         # If the user's code has closed that descriptor, the link ends at once.
-        with theirs, contextlib.suppress(OSError), socket.socket(fileno=os.dup(debuggee.fd)) as door:
-            door.setblocking(True)
-            socket.send_fds(
-                door, [encode(Paused(debuggee.job, debuggee.attempt, self._pause))], [theirs.fileno()]
-            )
+        with theirs, contextlib.suppress(OSError):
+            if debuggee.has_socket():
+                with socket.socket(fileno=os.dup(debuggee.fd)) as door:
+                    door.setblocking(True)
+                    paused = Paused(debuggee.job, debuggee.attempt, self._pause)
+                    socket.send_fds(door, [encode(paused)], [theirs.fileno()])
         _thread.start_new_thread(self._listen, ())
 
     def send(self, reply: Reply) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import os
+import re
 import sys
 import threading
 import traceback
@@ -13,10 +14,12 @@ from typing import Any
 
 from torchgang._protocol.debugging import LONGEST_TEXT, Reply
 from torchgang._protocol.messages import Failure
+from torchgang._worker.debugging import debuggee
 from torchgang._worker.debugging.link import PauseLink
 from torchgang._worker.failures import is_launchers
 
 _own = threading.local()  # `link` outlasts a debugger, as a step may meet another breakpoint()
+_PLACE = r"""(?=/[^\n"]*(\(\d+\)|:\d+|", line \d+))"""  # a path with a line, as pdb and tracebacks write it
 
 
 class _Leave(BaseException):
@@ -30,7 +33,12 @@ def connect(debugger: Any) -> None:
     debugger.interaction = functools.partial(console.interact, debugger.interaction)
     debugger.get_stack = functools.partial(_without_launcher, debugger.get_stack)
     for name in ("do_interact", "do_clear", "do_cl"):  # they use the standard streams
-        setattr(debugger, name, functools.partial(console.redirected, getattr(debugger, name)))
+        command = getattr(debugger, name)
+        setattr(debugger, name, functools.wraps(command)(functools.partial(console.redirected, command)))
+    if debuggee.root:  # the user names the caller's files, and so does code that came by value
+        canonic, look_up = debugger.canonic, debugger.lookupmodule
+        debugger.canonic = functools.cache(lambda path: canonic(_on_node(path)))
+        debugger.lookupmodule = lambda path: look_up(_on_node(path))
     if hasattr(debugger, "pt_init"):  # IPython's would want a terminal
         import cmd
 
@@ -60,6 +68,10 @@ def post_mortem(error: BaseException, failure: Failure) -> Iterator[None]:
         debugger.reset()
         debugger.stdin.error = error
         debugger.interaction(None, error if sys.version_info >= (3, 13) else error.__traceback__)
+
+
+def _on_node(path: str) -> str:
+    return debuggee.root + path if os.path.isabs(path) and os.path.isfile(debuggee.root + path) else path
 
 
 def _without_launcher(get_stack: Callable[..., Any], *args: Any) -> tuple[list[Any], int]:
@@ -120,6 +132,8 @@ class _PdbConsole(io.TextIOBase):
             link.close()
 
     def redirected(self, command: Callable[[str], object], argument: str) -> object:
+        if not self._link:  # pdb clears a temporary breakpoint before it stops there
+            return command(argument)
         before = sys.stdin, sys.stdout, sys.stderr
         sys.stdin = sys.stdout = sys.stderr = self
         try:
@@ -131,9 +145,11 @@ class _PdbConsole(io.TextIOBase):
         return True
 
     def write(self, text: str) -> int:
-        if threading.get_ident() != self._thread and sys.__stdout__:  # this is sys.stdout during a command
+        # This is sys.stdout during a command, and stays so if the commands of two threads have overlapped.
+        is_left_over = sys.stdout is self and not self._link
+        if (is_left_over or threading.get_ident() != self._thread) and sys.__stdout__:
             return sys.__stdout__.write(text)
-        self._unsent += text
+        self._unsent += re.sub(re.escape(debuggee.root) + _PLACE, "", text) if debuggee.root else text
         if "\n" in text or len(self._unsent) > LONGEST_TEXT:
             self._send(self._unsent.rpartition("\n")[2] if "\n" in text else "")
         return len(text)
