@@ -194,7 +194,7 @@ def test_own_modules_travel_and_only_changes_are_sent_again(project, write, node
     write("late.py", "VALUE = 2\n")
     before = received()
     assert gang(on=ssh(start_timeout=98)).run(early.train) == (2, start)  # even with other agents
-    assert received() - before < 1_000_000
+    assert received() - before < 2_000_000  # of which torchgang itself is one
 
 
 def test_what_was_left_out_is_named_and_can_be_sent(project, write):

@@ -100,7 +100,8 @@ def find_nodes(engine: Engine, options: JobOptions, parts: Sequence[Part] = ()) 
 def prepare(request: JobRequest, undo: contextlib.ExitStack) -> Prepared:
     """`undo` gets what takes all this back."""
     engine, options, target, launch = request.engine, request.options, request.target, request.launch
-    _check_capabilities(engine, options, target.parts)  # before anything starts a session
+    # Before anything starts a session. A front end that has chosen the nodes knows what they can run.
+    _check_capabilities(engine, options, () if request.nodes else target.parts)
     parts = target.parts or (Part(launch.torchrun.role if launch.torchrun else "default", target, options),)
     policy = Policy(
         options.checkpoint_dir or "", target.fingerprint, options.keep_checkpoints, options.force_resume
