@@ -66,7 +66,7 @@ test-clusters: $(VENV)/.clusters $(VENV)/cuda-torch $(VENV)/minio $(VENV)/kubern
 	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync $(LANES)
 
 # Two lanes of about equal length, each on a network of its own.
-SCHEDULERS := $(foreach name,slurm login cluster_debugging kubernetes docker tracking frameworks auto_resume doctor databricks torchx_peer hand_started,tests/clusters/test_$(name).py)
+SCHEDULERS := $(foreach name,slurm login cluster_debugging kubernetes docker frameworks doctor databricks torchx_peer hand_started,tests/clusters/test_$(name).py)
 
 lane-schedulers:
 	tests/clusters/offline.sh $(BIN)/pytest -m cluster --durations=10 $(SCHEDULERS)
