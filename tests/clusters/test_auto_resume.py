@@ -116,6 +116,7 @@ def test_a_script_on_hosts_that_share_no_files(write, cli, nodes, run):
     for name in ("trainers.py", "../support.py"):
         shutil.copy(Path(__file__).parent / name, ".")
     hosts = ["--on=ssh", "-o", "hosts=n1,n2", "-o", f"config={lab.ssh_config()}", "--nnodes=2"]
+    hosts += ["--env", "OMP_NUM_THREADS=1"]  # or Accelerate asks psutil, which the test hosts lack
     out = cli(*hosts, "--auto-resume", "--max-restarts=1", "train.py").stdout
     assert re.findall(r"first step: (.*)", out) == ["0", "4"]
     (calm, _), _ = run(2, trainers.hugging_face, gang={"auto_resume": False}, save_strategy="no")
