@@ -301,7 +301,9 @@ def test_copies_on_each_node_keep_checkpoints_through_a_restart_and_for_the_next
 
 
 @pytest.mark.slow
-def test_copies_on_each_node_save_in_the_background_and_leave_none_of_our_own_series(write, start, monkeypatch):
+def test_copies_on_each_node_save_in_the_background_and_leave_none_of_our_own_series(
+    write, start, monkeypatch
+):
     monkeypatch.setenv("TORCHGANG_HOME", "records")
     write(
         "train.py",
