@@ -49,7 +49,7 @@ def test_shards_loaders_checkpoints_and_a_hang():
     ]
 
 
-def test_steps_goes_on_after_a_killed_rank():
+def test_steps_goes_on_after_a_killed_rank(capsys):
     def work(die_at):
         import os
 
@@ -69,4 +69,5 @@ def test_steps_goes_on_after_a_killed_rank():
 
     gang = tg.Gang(2, backend="gloo", max_restarts=1)
     job = gang.submit(work, 6)
-    assert job.result() == gang.run(work, None) and "going on at step 6" in job.logs()
+    assert job.result() == gang.run(work, None)
+    assert "going on at step 6" in capsys.readouterr().err

@@ -154,7 +154,9 @@ MEASURES = """
         return value, [(after - was) >> 20 for was, after in zip(before, peaks())]
 
     def work(state):
-        return torch.cuda.max_memory_allocated() >> 20, growth(lambda: tg.save_checkpoint(state))[1], state
+        received = torch.cuda.max_memory_allocated() >> 20
+        layers = [part.clone() for part in state.split(25 << 20)]  # torch.save stages one at a time
+        return received, growth(lambda: tg.save_checkpoint(layers))[1], state
 
     state = big()
     job, sending = growth(lambda: tg.Gang().submit(work, state))
