@@ -139,6 +139,15 @@ def host(name):
     return Host(name, {"n1": 11, "n2": 12, "master": 20}[name])
 
 
+@functools.cache
+def path_with_psutil():
+    """A PYTHONPATH for Accelerate. The hosts lack psutil, to show that torchgang does without."""
+    _network()
+    (folder := ROOT / "psutil").mkdir()
+    (folder / "psutil").symlink_to(ROOT / "packages/psutil")
+    return str(folder)
+
+
 def nodes():
     return host("n1"), host("n2")
 

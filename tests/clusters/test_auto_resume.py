@@ -1,6 +1,5 @@
 """`auto_resume` with real trainers. tests/resume/test_auto_logic.py has its decisions."""
 
-import inspect
 import re
 import shutil
 from pathlib import Path
@@ -114,10 +113,10 @@ def test_a_script_on_hosts_that_share_no_files(write, cli, nodes, run):
         print(f"found {trainers.hugging_face(faults, save_strategy='no')[0]}\\n", end="")
         """,
     )
-    shutil.copy(trainers.__file__, ".")
-    write("support.py", "import time\n" + inspect.getsource(trainers.wait_until))  # the rest needs psutil
+    for name in ("trainers.py", "../support.py"):
+        shutil.copy(Path(__file__).parent / name, ".")
     hosts = ["--on=ssh", "-o", "hosts=n1,n2", "-o", f"config={lab.ssh_config()}", "--nnodes=2"]
-    hosts += ["--env", "OMP_NUM_THREADS=1"]  # or Accelerate asks psutil, which the test hosts lack
+    hosts += ["--env", f"PYTHONPATH={lab.path_with_psutil()}"]
     out = cli(*hosts, "--auto-resume", "--max-restarts=1", "train.py").stdout
     assert re.findall(r"first step: (.*)", out) == ["0", "4"]
     (calm, _), _ = run(2, trainers.hugging_face, gang={"auto_resume": False}, save_strategy="no")

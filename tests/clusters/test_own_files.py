@@ -191,8 +191,8 @@ def test_hugging_faces_trainer_resumes_on_two_nodes_by_itself():
         transformers.Trainer(Model(1, 1), options, train_dataset=data).train(resume_from_checkpoint=last)
         return last, len(seen), found
 
-    threads = {"OMP_NUM_THREADS": "1"}  # or Accelerate asks psutil, which the test hosts lack
-    first, second = gang(max_restarts=1, outputs="out", env=threads).submit(work).results()
+    env = {"PYTHONPATH": lab.path_with_psutil()}
+    first, second = gang(max_restarts=1, outputs="out", env=env).submit(work).results()
     assert first == second and first[:2] == ("out/checkpoint-6", 3) and "rng_state_1.pth" in first[2]
     assert sorted(os.listdir("out/checkpoint-9")) == first[2]
     assert os.listdir("out") == ["checkpoint-9"], list(Path("out").rglob("*"))

@@ -155,7 +155,7 @@ MEASURES = """
 
     def work(state):
         received = torch.cuda.max_memory_allocated() >> 20
-        layers = [part.clone() for part in state.split(25 << 20)]  # torch.save stages one at a time
+        layers = [part.clone() for part in state.split(50 << 20)]  # torch.save stages one at a time
         return received, growth(lambda: tg.save_checkpoint(layers))[1], state
 
     state = big()
