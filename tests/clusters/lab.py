@@ -69,6 +69,7 @@ class Host:
         for interface, address in addresses.items():
             self.ip(f"addr add {address} dev {interface}")
             self.ip(f"link set {interface} up")
+        _ip(f"neigh flush to {self.address}")  # an earlier host may have had it
 
     def _unshare(self):
         return ("unshare", "--net", "--uts", "--mount")

@@ -123,4 +123,5 @@ def site(cluster):
         for name in SLURM_COMMANDS:
             script(state / "bin" / name, f"echo {name} is not on this laptop >&2; exit 127")
         stack.enter_context(environment(PATH=f"{state}/bin:{os.environ['PATH']}"))
-        yield Site(state / "config", home, node, jump)
+        stack.callback((made := Site(state / "config", home, node, jump)).cut_connections)
+        yield made
