@@ -7,6 +7,7 @@ from typing import Any
 
 from torchgang._os.system import LINUX, WINDOWS
 
+_MFD_CLOEXEC = 1
 _ZEROS_AT_ONCE = 4 << 20
 _LONGEST_SOCKET_FOLDER = 64  # a Mac has room for 103 bytes in all
 
@@ -59,8 +60,12 @@ def _holding(data: bytes) -> int:
 def in_memory(label: str) -> int:
     """An empty file, in memory if the system has such files. /dev/shm would be small in a container."""
     if LINUX:
-        with contextlib.suppress(AttributeError, OSError):
-            return os.memfd_create(label)
+        import ctypes
+
+        # conda's Pythons have no os.memfd_create, though the C library that they run on does.
+        with contextlib.suppress(AttributeError):
+            if (fd := int(ctypes.CDLL(None).memfd_create(label.encode(), _MFD_CLOEXEC))) >= 0:
+                return fd
     return _holding(b"")
 
 

@@ -9,7 +9,7 @@ import re
 import weakref
 from typing import IO
 
-from torchgang._os.descriptors import path_in
+from torchgang._os import descriptors
 from torchgang._os.system import LINUX
 
 _NAME = r"torchgang-file-(\d{1,9})-\w+"
@@ -45,12 +45,12 @@ def on_disk(buffering: int = -1) -> IO[bytes]:
 
 def in_memory(label: str) -> IO[bytes]:
     """Unbuffered. A system that has no files in memory gives one on disk, which its cache holds."""
-    return open(os.memfd_create(label), "r+b", buffering=0) if LINUX else on_disk(buffering=0)
+    return open(descriptors.in_memory(label), "r+b", buffering=0) if LINUX else on_disk(buffering=0)
 
 
 def path_of(file: IO[bytes]) -> str:
     """Of a file from this module, for as long as it is in use here."""
-    return path_in(os.getpid(), file.fileno()) if LINUX else file.name
+    return descriptors.path_in(os.getpid(), file.fileno()) if LINUX else file.name
 
 
 def sweep() -> None:

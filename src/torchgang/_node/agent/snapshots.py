@@ -63,9 +63,9 @@ class _JobSnapshots:
         self._ranks: dict[str, int] = {}  # that has opened each series
 
     def open(self, request: m.OpenSnapshots, local_rank: int) -> m.SnapshotFiles:
-        """Without paths if this system has no memory files, or no more descriptors."""
+        """Without paths if there are no more descriptors."""
         key, self._ranks[request.series] = (request.series, local_rank), request.rank
-        with contextlib.suppress(OSError, AttributeError):
+        with contextlib.suppress(OSError):
             if key not in self._files:
                 self._files[key] = [unnamed_file.in_memory("torchgang-snapshot") for _ in range(_GENERATIONS)]
         paths = list(map(unnamed_file.path_of, self._files.get(key, ())))
