@@ -265,13 +265,17 @@ class _Reader:
             self._add_text(line, path.parent, self._lines)
         names = set(map(name_in, lines))
         used = Counter(it.get("source", {}).get("registry") for it in locked if it["name"] in names)
-        indexes = _toml(path.with_name("pyproject.toml")).get("tool", {}).get("uv", {}).get("index", ())
-        with_login = {re.sub(r"://[^/]*@", "://", it["url"]).rstrip("/"): _named(it) for it in indexes}
-        for url, _ in reversed(used.most_common()):
-            if url and "://" not in url:
+        table = _toml(path.with_name("pyproject.toml")).get("tool", {}).get("uv", {})
+        indexes = [*table.get("index", ()), *([{"url": table["index-url"]}] if "index-url" in table else [])]
+        declared = {re.sub(r"://[^/]*@", "://", it["url"]).rstrip("/"): _named(it) for it in indexes}
+        urls = [url for url, _ in used.most_common() if url]
+        # The main one that the project does not name was the default, for which the nodes may have a mirror.
+        default = next((url for url in urls if "://" in url and url.rstrip("/") not in declared), None)
+        for url in reversed(urls):
+            if "://" not in url:
                 self._add_option("--find-links", url, path.parent, self._lines)
-            elif url and "://pypi.org/" not in url:  # for which the nodes may have a mirror
-                self._extend("UV_INDEX", with_login.get(url.rstrip("/"), url))
+            elif url != default:
+                self._extend("UV_INDEX", declared.get(url.rstrip("/"), url))
         self._variables.setdefault("UV_INDEX_STRATEGY", "unsafe-first-match")  # the hashes make it safe
 
     def _extend(self, variable: str, value: str) -> None:
