@@ -77,9 +77,9 @@ def start():
 
 @pytest.fixture
 def python(start):
-    def python(*args, code=0, input=None, **options):
+    def python(*args, code=0, input=None, timeout=90, **options):
         process = start(*args, stdin=subprocess.PIPE, **options)
-        out, err = (stream.decode(errors="replace") for stream in process.communicate(input, timeout=90))
+        out, err = (stream.decode(errors="replace") for stream in process.communicate(input, timeout))
         assert process.returncode == code, out + err
         return subprocess.CompletedProcess(args, process.returncode, out, err)
 

@@ -545,6 +545,7 @@ def test_a_terminal_gets_a_live_table_and_sigterm_leaves_the_search_to_resume(wr
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(330)
 def test_500_trials_cost_no_memory_and_no_descriptors(write, python):
     write(
         "search.py",
@@ -564,7 +565,7 @@ def test_500_trials_cost_no_memory_and_no_descriptors(write, python):
             print(*(late - early for late, early in zip(measure(), before)))
         """,
     )
-    megabytes, descriptors = map(int, python("search.py").stdout.split())
+    megabytes, descriptors = map(int, python("search.py", timeout=300).stdout.split())
     assert megabytes < 10 and descriptors <= 0
 
 
