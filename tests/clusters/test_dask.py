@@ -6,7 +6,15 @@ import lab_dask
 import lab_gpus
 import pytest
 from support import wait_until
-from work import TrainsOnShards, saving_when_told, started, training, until_disturbed, where
+from work import (
+    TrainsOnShards,
+    check_a_bad_machine_is_replaced,
+    saving_when_told,
+    started,
+    training,
+    until_disturbed,
+    where,
+)
 
 import torchgang as tg
 from torchgang.engines import Dask
@@ -79,15 +87,7 @@ def test_a_killed_worker_is_replaced(nodes):
 
 
 def test_a_machine_with_hardware_errors_is_replaced(capsys):
-    def work(bad):
-        if os.uname().nodename == bad:
-            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
-        return os.uname().nodename
-
-    with tg.Gang(1, on="dask", cpus_per_worker=0.5, warm=False, max_restarts=1) as gang:
-        first = gang.run(work, None)
-        assert {first, gang.run(work, first)} == {"n1", "n2"}
-    assert f"{first} is a bad node: it has had 2 hardware errors" in capsys.readouterr().err
+    check_a_bad_machine_is_replaced("dask", capsys)
 
 
 def test_with_no_other_worker_the_job_goes_on_with_the_bad_one(monkeypatch, capsys):

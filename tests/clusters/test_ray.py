@@ -12,7 +12,15 @@ import lab_gpus
 import lab_ray
 import pytest
 from support import alive, wait_until
-from work import TrainsOnShards, saving_when_told, started, training, until_disturbed, where
+from work import (
+    TrainsOnShards,
+    check_a_bad_machine_is_replaced,
+    saving_when_told,
+    started,
+    training,
+    until_disturbed,
+    where,
+)
 
 import torchgang as tg
 from torchgang.compat import ray_tune
@@ -105,15 +113,7 @@ def test_a_killed_actor_is_replaced_within_the_group(nodes):
 
 
 def test_a_machine_with_hardware_errors_is_replaced(capsys):
-    def work(bad):
-        if os.uname().nodename == bad:
-            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
-        return os.uname().nodename
-
-    with tg.Gang(1, on="ray", cpus_per_worker=0.5, warm=False, max_restarts=1) as gang:
-        first = gang.run(work, None)
-        assert {first, gang.run(work, first)} == {"n1", "n2"}
-    assert f"{first} is a bad node: it has had 2 hardware errors" in capsys.readouterr().err
+    check_a_bad_machine_is_replaced("ray", capsys)
 
 
 def test_trials_run_side_by_side_and_the_extra_machines_are_given_back():

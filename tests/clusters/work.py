@@ -171,3 +171,15 @@ def use_a_session(gang, project):
         ranks.reload("edited_later")
         assert ranks.eval("answer()") == ["new", "new"]
     assert ranks.job.status().state == "succeeded"
+
+
+def check_a_bad_machine_is_replaced(on, capsys):
+    def work(bad):
+        if os.uname().nodename == bad:
+            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+        return os.uname().nodename
+
+    with tg.Gang(1, on=on, cpus_per_worker=0.5, warm=False, max_restarts=1) as gang:
+        first = gang.run(work, None)
+        assert {first, gang.run(work, first)} == {"n1", "n2"}
+    assert f"{first} is a bad node: it has had 2 hardware errors" in capsys.readouterr().err

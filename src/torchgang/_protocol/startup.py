@@ -1,6 +1,7 @@
 """What a process that has just been bootstrapped reads first. It may hold a key, so it is no argument."""
 
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torchgang._spec.settings import setting
@@ -37,3 +38,8 @@ class AgentSettings:
 
 def sized(data: bytes) -> bytes:
     return LENGTH.pack(len(data)) + data
+
+
+def read_sized(read: Callable[[int], bytes]) -> bytes:
+    """Undo `sized`. `read` gives exactly so many bytes."""
+    return read(*LENGTH.unpack(read(LENGTH.size)))

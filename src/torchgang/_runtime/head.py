@@ -18,7 +18,7 @@ from torchgang._checkpoint.store import Checkpoints, Policy
 from torchgang._control.plans import JobPlan
 from torchgang._protocol.events import Notice
 from torchgang._protocol.frames import MAX_BODY, pieces
-from torchgang._protocol.startup import LENGTH, sized
+from torchgang._protocol.startup import read_sized, sized
 from torchgang._runtime.placement import JobInputs, JobOwner, Pool
 from torchgang._serialize.tables import Layout, Table
 from torchgang._spec.errors import UsageError
@@ -106,7 +106,7 @@ def write_package(package: JobPackage, inputs: JobInputs) -> Iterator[bytes]:
 
 
 def read_package(stream: IO[bytes]) -> tuple[JobPackage, JobInputs]:
-    package, manifest = pickle.loads(_exactly(stream, *LENGTH.unpack(_exactly(stream, LENGTH.size))))
+    package, manifest = pickle.loads(read_sized(lambda size: _exactly(stream, size)))
     contents, *payloads = (None if size is None else _spool(stream, size) for size in manifest.sizes)
     tables = [Table(role, layout, _spool(stream, layout.offsets[-1])) for role, layout in manifest.tables]
     checkpoints = Checkpoints(manifest.policy)

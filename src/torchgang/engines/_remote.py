@@ -1,5 +1,6 @@
 """The base of all engines for other machines."""
 
+import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -124,3 +125,8 @@ def requested_nodes(options: JobOptions, size: int, image: str | None = None) ->
 def python_choices(python: str | None, has_setup: bool) -> list[str]:
     """List the interpreters that a node tries, in order."""
     return [python] if python else ["python3"] if has_setup else [sys.executable, "python3"]
+
+
+def quote_path(path: str) -> str:
+    """Quote a path for another machine's shell, where `~/` is the home folder."""
+    return '"$HOME"' + shlex.quote(path[1:]) if path.startswith("~/") else shlex.quote(path)

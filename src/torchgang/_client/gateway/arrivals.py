@@ -14,7 +14,7 @@ from torchgang._node.agent import cache
 from torchgang._node.bootstrap import private_folder
 from torchgang._protocol.frames import MAX_BODY
 from torchgang._protocol.manifests import File, FileTree, pack
-from torchgang._protocol.startup import LENGTH
+from torchgang._protocol.startup import read_sized
 from torchgang._records.record import Record
 from torchgang._runtime import head
 from torchgang._runtime.placement import JobInputs
@@ -46,7 +46,7 @@ def store_contents(parcel: Parcel, bulk: IO[bytes]) -> dict[str, str]:
     (code, code_sizes), (large, large_sizes) = _by_cache(parcel.enclosed)
     with _storing(code):
         for digest in code_sizes:
-            code.add(digest, [zlib.decompress(bulk.read(*LENGTH.unpack(bulk.read(LENGTH.size))))])
+            code.add(digest, [zlib.decompress(read_sized(bulk.read))])
     with _storing(large):
         if sum(large_sizes.values()) > _WORTH_TIDYING:
             large.tidy(room=sum(large_sizes.values()))

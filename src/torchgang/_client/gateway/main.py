@@ -22,7 +22,7 @@ from torchgang._protocol.frames import Frame, frame
 from torchgang._protocol.link import Connection, Pipes, socket_pair, take_stream
 from torchgang._protocol.messages import KEPT_DAYS, Chunk, Failure
 from torchgang._protocol.resumable import Resumable
-from torchgang._protocol.startup import LENGTH
+from torchgang._protocol.startup import read_sized
 from torchgang._protocol.tls_listener import TlsListener
 from torchgang._records import requests, retention
 from torchgang._records.record import Record
@@ -219,10 +219,8 @@ class Gateway:
 
 
 def _other_calls() -> dict[str, Any]:
-    from torchgang._client.gateway import (
-        checkpoints,
-        detached,
-    )  # slow to compile, and a first run needs neither
+    # Slow to compile, and a first run needs neither.
+    from torchgang._client.gateway import checkpoints, detached
 
     return {"checkpoint": checkpoints.newest_as_frames, **detached.CALLS}
 
@@ -232,7 +230,7 @@ def _encoded(parts: Iterable[Frame]) -> Iterator[bytes]:
 
 
 def main(args: list[str]) -> None:
-    settings = json.loads(read_exactly(0, *LENGTH.unpack(read_exactly(0, LENGTH.size))))
+    settings = json.loads(read_sized(lambda size: read_exactly(0, size)))
     identity.use_always(settings["identity"])
     gateway = Gateway(Pipes(take_stream(0), take_stream(1)), settings["identity"], settings["timeout"])
     os.close(take_stream(2))  # sshd would keep the session for as long as that is open

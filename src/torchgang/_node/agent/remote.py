@@ -47,7 +47,7 @@ from torchgang._protocol.messages import (
     Stop,
     WindowUpdate,
 )
-from torchgang._protocol.startup import BEATS, LENGTH, AgentSettings
+from torchgang._protocol.startup import BEATS, AgentSettings, read_sized
 from torchgang._version import __version__
 
 _BUNDLE = os.path.dirname(os.path.dirname(BOOT))
@@ -268,7 +268,7 @@ def _connect(settings: AgentSettings) -> Connection:
 
 
 def read_settings() -> AgentSettings:
-    return AgentSettings(**json.loads(read_exactly(0, *LENGTH.unpack(read_exactly(0, LENGTH.size)))))
+    return AgentSettings(**json.loads(read_sized(lambda size: read_exactly(0, size))))
 
 
 def main(args: list[str]) -> None:

@@ -19,7 +19,7 @@ from typing import IO, Any
 
 from torchgang._protocol.frames import MAX_BODY, Decoder, Frame, frame
 from torchgang._protocol.messages import Message
-from torchgang._protocol.startup import LENGTH, sized
+from torchgang._protocol.startup import read_sized, sized
 from torchgang._spec.errors import Error, PlacementError, UsageError, log_error
 from torchgang._spec.frozen import frozen
 
@@ -114,7 +114,7 @@ class Calls:
         assert self._handler is not None
         try:
             bulk = io.BufferedReader(_Reader(self._receive(number, call)))
-            args = pickle.loads(bulk.read(*LENGTH.unpack(bulk.read(LENGTH.size))))
+            args = pickle.loads(read_sized(bulk.read))
             answer = self._handler(name, args, bulk)
             if isinstance(answer, Iterator):
                 self._send_all(number, call, answer)

@@ -27,6 +27,7 @@ from torchgang._spec.settings import setting
 from torchgang.engines._login import relay
 from torchgang.engines._login.calls import Calls, Disconnected, in_background
 from torchgang.engines._login.ssh import SharedConnection
+from torchgang.engines._remote import quote_path
 from torchgang.engines._shared.bundle import READY, bundle, source
 from torchgang.engines._shared.cleanup_guard import CleanupGuard
 from torchgang.engines._shared.identity import new_identity
@@ -203,11 +204,10 @@ class GatewaySession:
 
 def _script(login: Login, arguments: Sequence[str]) -> bytes:
     """Write the shell's input as one block, so that it has read all before Python reads on."""
-    named = [] if login.python is None else [login.python]
-    choices = " ".join(f'"$HOME"{shlex.quote(it[1:])}' if it[:2] == "~/" else shlex.quote(it) for it in named)
+    named = quote_path(login.python) if login.python else ""
     setup = "".join(f"eval {shlex.quote(line)} </dev/null >&2; " for line in login.setup)
     lines = [
-        f"find_python() {{ for python in {choices} {' '.join(_PYTHONS)}; do",
+        f"find_python() {{ for python in {named} {' '.join(_PYTHONS)}; do",
         f'  "$python" -I -c {shlex.quote(_FITS)} </dev/null &>/dev/null && return; done; }}',
         f"command -v sbatch >/dev/null && find_python || {{ {setup}find_python; }} ||",
         f"  {{ echo {shlex.quote(_NO_PYTHON)} >&2; exit 127; }}",

@@ -17,7 +17,7 @@ from torchgang._spec.checks import refuse
 from torchgang._spec.errors import PlacementError, UsageError
 from torchgang.engines import JobOptions, NodePlan, NodeRequest, Nodes, Release, RemoteEngine, option
 from torchgang.engines._options import existing_file, path, text
-from torchgang.engines._remote import python_choices
+from torchgang.engines._remote import python_choices, quote_path
 from torchgang.engines._shared.packing import side_by_side
 from torchgang.engines._shared.piped import pauses
 from torchgang.engines._shared.reasons import with_advice
@@ -183,7 +183,7 @@ class SSH(RemoteEngine):
     def _script(self) -> bytes:
         """Write the shell's input as one block, so that it has read all before Python reads on."""
         choices = python_choices(self.python, bool(self.setup))
-        paths = " ".join(map(_quote_path, choices))
+        paths = " ".join(map(quote_path, choices))
         arguments = shlex.join(self.agent_command()[1:])
         missing = shlex.quote(f"there is no {choices[-1]}")
         setup = f"eval {shlex.quote(self.setup or '')} </dev/null >&2 || {{ echo setup failed >&2; exit 1; }}"
@@ -193,10 +193,6 @@ class SSH(RemoteEngine):
             f"printf '%s\\n' {missing} >&2; exit {_NO_PYTHON}",
         ]
         return os.fsencode("{\n" + "\n".join(lines) + "\n}\n")
-
-
-def _quote_path(python: str) -> str:
-    return '"$HOME"' + shlex.quote(python[1:]) if python.startswith("~/") else shlex.quote(python)
 
 
 def _was_dropped(errors: list[str]) -> bool:
